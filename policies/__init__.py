@@ -1,0 +1,1 @@
+"""Decides what may pass, and when. Knows no HTTP."""

@@ -1,0 +1,51 @@
+-- The twin of sliding_window.py. The counts are the bucket's own array part.
+local function weigh(bucket)
+  local total = 0
+  for index = 1, #bucket do total = total + bucket[index] end
+  bucket.used = total - muldiv(bucket[1], bucket.stamp % bucket.length, bucket.length)
+end
+
+algorithms.sliding_window = {
+  open = function(rule, state, now)
+    local length, size = ceil(rule.period / rule.slices), rule.slices + 1
+    local bucket = { 0, 0, rule = rule, used = 0, stamp = now, length = length }
+    for index = 3, size do bucket[index] = 0 end
+    if state then
+      local stamp = unpack_state('<d', state)
+      bucket.stamp = max(stamp, now)
+      local passed = floor(bucket.stamp / length) - floor(stamp / length)
+      for index = 1, size - passed do
+        bucket[index] = unpack_state('<d', state, 8 * (index + passed) + 1)
+      end
+      weigh(bucket)
+    end
+    return bucket
+  end,
+
+  wait_for = function(bucket, level, now)
+    if bucket.used <= level then return 0 end
+    local index, length = #bucket, bucket.length
+    while bucket[index] <= level do
+      level, index = level - bucket[index], index - 1
+    end
+    local gone_at = (floor(bucket.stamp / length) + index) * length
+    return gone_at - muldiv(level, length, bucket[index]) - now
+  end,
+
+  add = function(bucket, units)
+    bucket[#bucket] = bucket[#bucket] + units
+    bucket.used = bucket.used + units
+  end,
+
+  refund = function(bucket, units, charged_at)
+    local age = floor(bucket.stamp / bucket.length) - floor(charged_at / bucket.length)
+    if age >= 0 and age < #bucket then
+      bucket[#bucket - age] = max(0, bucket[#bucket - age] - units)
+      weigh(bucket)
+    end
+  end,
+
+  dump = function(bucket)
+    return pack('<d' .. string.rep('d', #bucket), bucket.stamp, unpack(bucket))
+  end,
+}

@@ -1,0 +1,122 @@
+"""The words that the algorithms, the stores and their callers share.
+
+Times and durations are whole microseconds. They count from the epoch on the store's clock.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from policies.periods import Calendar
+
+MILLISECOND = 1_000
+SECOND = 1_000_000
+
+# Above any real plan, and small enough that sums of units stay exact in Lua's doubles.
+MAX_UNITS = 10**12
+
+Algorithm = Literal["token_bucket", "sliding_window", "sliding_log", "fixed_window", "slots"]
+
+
+class StoreUnavailable(Exception):
+    """The store cannot decide. The message is the cause, and holds no password."""
+
+
+class Overloaded(Exception):
+    """A bound of this process is reached. The message names it."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Rule:
+    """One limit's numbers for one tier. A quota is a fixed window that follows a calendar."""
+
+    limit: str
+    per: str
+    algorithm: Algorithm
+    count: int
+    period: int
+    capacity: int
+    slices: int = 1
+    calendar: Calendar | None = None
+    shadow: bool = False
+    settles: bool = False  # charges may come back at any moment, so a refusal proves nothing
+    family: str = field(init=False)  # with a subject, names a bucket
+
+    def __post_init__(self) -> None:
+        # Only what gives a stored state its meaning is in the name, so other edits keep it.
+        if self.calendar:
+            shape = f"quota-{self.calendar.unit}"
+        elif self.algorithm in ("token_bucket", "slots"):
+            shape = self.algorithm
+        else:
+            shape = f"{self.algorithm}-{self.period // MILLISECOND}-{self.slices}"
+        object.__setattr__(self, "family", f"{self.limit}:{self.per}:{shape}")
+
+    def window_end(self, time: int) -> int:
+        """When the fixed window that holds `time` ends."""
+        if self.calendar:
+            return self.calendar.period_at(time)[1]
+        return time - time % self.period + self.period
+
+
+class Charge(NamedTuple):
+    rule: Rule
+    cost: int
+
+
+class Plan:
+    """The charges that a kind of request meets. Built once, and compared by identity."""
+
+    __slots__ = ("charges", "slots")
+
+    def __init__(self, charges: list[Charge]) -> None:
+        self.charges = tuple(charges)
+        self.slots = [i for i, (rule, _) in enumerate(charges) if rule.algorithm == "slots"]
+
+
+class Standing(NamedTuple):
+    """How one bucket stands after a decision."""
+
+    wait: int  # until this cost fits; 0 if it did
+    remaining: int
+    reset: int  # until the allowance is whole again
+
+
+@dataclass(slots=True)
+class Verdict:
+    """A store's answer, and the receipt by which its charges are settled."""
+
+    plan: Plan
+    subjects: tuple[str, ...]  # one for each charge
+    allowed: bool
+    # Each charge's Standing, end to end: flat, because this is made for every request.
+    # Empty if the request passed unchecked.
+    figures: list[int]
+    at: int
+    ticket: str = ""  # names the slots that it holds
+    shared: bool = False  # whether Redis was charged, rather than this process
+
+    def standings(self) -> list[Standing]:
+        return [Standing(*self.figures[i : i + 3]) for i in range(0, len(self.figures), 3)]
+
+    def charged(self, index: int) -> bool:
+        """A shadow limit that would have refused is not charged, though the request passed."""
+        return self.allowed and not (self.figures and self.figures[3 * index])
+
+
+class Pace(NamedTuple):
+    """What one upstream can take. Zero sets no bound."""
+
+    name: str
+    interval: int
+    in_flight: int
+
+
+class Claim(NamedTuple):
+    """Departures granted to one process: the first after `delay`, then one each interval."""
+
+    pace: Pace
+    tickets: list[str]  # one for each departure
+    delay: int
+    first: int  # the first departure, on the store's clock
+    previous: int  # the one before it, for giving these back
+    shared: bool = False

@@ -1,0 +1,50 @@
+"""Days, weeks and months, as a customer's calendar has them."""
+
+from calendar import monthrange
+from datetime import date, datetime, timedelta
+from functools import lru_cache
+from typing import Literal, NamedTuple
+from zoneinfo import ZoneInfo
+
+Unit = Literal["day", "week", "month"]
+
+_MICROSECONDS = 1_000_000
+# Every time zone's midnight falls on a quarter of an hour, so one answer serves all of it.
+_QUARTER_HOUR = 900
+
+
+class Calendar(NamedTuple):
+    unit: Unit
+    timezone: str = "UTC"
+    billing_day: int = 1
+
+    def period_at(self, time: int) -> tuple[int, int]:
+        """The start and end of the period that holds `time`."""
+        return _period(self, time // _MICROSECONDS // _QUARTER_HOUR)
+
+
+@lru_cache(maxsize=4096)
+def _period(calendar: Calendar, quarter: int) -> tuple[int, int]:
+    zone = ZoneInfo(calendar.timezone)
+    today = datetime.fromtimestamp(quarter * _QUARTER_HOUR, zone).date()
+    if calendar.unit == "day":
+        first, following = today, today + timedelta(days=1)
+    elif calendar.unit == "week":
+        first = today - timedelta(days=today.weekday())
+        following = first + timedelta(weeks=1)
+    else:
+        month = today.year * 12 + today.month - 1
+        if today < _billing_date(month, calendar.billing_day):
+            month -= 1
+        first = _billing_date(month, calendar.billing_day)
+        following = _billing_date(month + 1, calendar.billing_day)
+    return _midnight(first, zone), _midnight(following, zone)
+
+
+def _billing_date(months_since_year_zero: int, day: int) -> date:
+    year, month = divmod(months_since_year_zero, 12)
+    return date(year, month + 1, min(day, monthrange(year, month + 1)[1]))
+
+
+def _midnight(day: date, zone: ZoneInfo) -> int:
+    return int(datetime(day.year, day.month, day.day, tzinfo=zone).timestamp()) * _MICROSECONDS
