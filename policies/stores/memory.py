@@ -1,0 +1,194 @@
+"""The store of one process."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Sequence
+
+from policies.algorithms import ALGORITHMS
+from policies.algorithms.bucket import Bucket, State
+from policies.algorithms.pace import first_departure
+from policies.model import Claim, Pace, Plan, Rule, Standing, Verdict
+from policies.stores import Clock, new_ticket, wall_clock
+from policies.stores.table import NEVER, PINNED, Table, label
+
+# Two buckets for each of a million addresses, with room to spare.
+MAX_BUCKETS = 2_500_000
+# Quotas are never evicted, so they have a table of their own that cannot crowd out the rates.
+MAX_QUOTAS = 2_000_000
+
+_SWEEP_EVERY = 0.1
+_SWEEP_SHARE = 1 / 300  # all of a table each 30 seconds
+
+
+class MemoryStore:
+    available = True
+
+    def __init__(self, clock: Clock = wall_clock, capacity: int = MAX_BUCKETS) -> None:
+        self.clock = clock
+        self.buckets = Table("buckets", capacity)
+        self.quotas = Table("quotas", MAX_QUOTAS)
+        # Quota states changed since someone who saves them last looked; None if nobody does.
+        self.journal: dict[tuple[str, str], State | None] | None = None
+        self._departures: dict[str, tuple[int, int]] = {}
+        self._in_flight: defaultdict[str, set[str]] = defaultdict(set)
+        self._sweeper: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        self._sweeper = asyncio.create_task(self._sweep_forever())
+
+    async def close(self) -> None:
+        if self._sweeper:
+            self._sweeper.cancel()
+
+    async def _sweep_forever(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_EVERY)
+            self.sweep(_SWEEP_SHARE)
+
+    def sweep(self, share: float) -> None:
+        for table in (self.buckets, self.quotas):
+            if table.size:
+                table.sweep(self.clock(), share)
+
+    async def admit(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict:
+        return self.decide(plan, subjects)
+
+    def decide(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict:
+        now = self.clock()
+        allowed = True
+        crowded = None
+        opened = []
+        for (rule, cost), subject in zip(plan.charges, subjects):  # noqa: B905 - strict is slow
+            table = self.quotas if rule.calendar else self.buckets
+            states = table.states(rule.family, subject)
+            state = states.get(subject)
+            bucket = ALGORITHMS[rule.algorithm](rule, state, now)
+            wait = 0
+            if bucket.used + cost > rule.capacity:
+                wait = bucket.until(rule.capacity - cost)
+                allowed = allowed and rule.shadow
+            elif state is None and table.size >= table.capacity:
+                crowded = table
+            opened.append((rule, cost, subject, states, bucket, wait))
+        if crowded and allowed:
+            crowded.make_room(now)
+
+        figures: list[int] = []
+        for rule, cost, subject, states, bucket, wait in opened:
+            if allowed and not wait:
+                bucket.add(cost)
+                reset = self._save(rule, subject, states, bucket, now, cost)
+            elif bucket.stale:
+                reset = self._save(rule, subject, states, bucket, now, cost)
+            else:
+                reset = bucket.until(0)
+            remaining = rule.capacity - bucket.used
+            figures += (wait, remaining if remaining > 0 else 0, reset)
+        return Verdict(plan, subjects, allowed, figures, now)
+
+    def _save(
+        self,
+        rule: Rule,
+        subject: str,
+        states: dict[str, State],
+        bucket: Bucket,
+        now: int,
+        cost: int = 1,
+    ) -> int:
+        """Store the bucket, or drop it if it is as good as fresh. Returns its reset."""
+        before = len(states)
+        reset = bucket.until(0)
+        if not reset:
+            states.pop(subject, None)
+        elif rule.algorithm == "slots":
+            states[subject] = bucket.dump(label(NEVER, PINNED))
+        elif rule.calendar or bucket.used + (cost or 1) > rule.capacity:
+            states[subject] = bucket.dump(label(now + reset, PINNED))
+        else:
+            states[subject] = bucket.dump(label(now + reset, bucket.used * PINNED // rule.capacity))
+        if not rule.calendar:
+            self.buckets.size += len(states) - before
+        else:
+            self.quotas.size += len(states) - before
+            if self.journal is not None:
+                self.journal[rule.family, subject] = states.get(subject)
+        return reset
+
+    def _states(self, rule: Rule, subject: str) -> dict[str, State]:
+        return (self.quotas if rule.calendar else self.buckets).states(rule.family, subject)
+
+    def correct(self, rule: Rule, subject: str, units: int, charged_at: int) -> None:
+        now = self.clock()
+        states = self._states(rule, subject)
+        bucket = ALGORITHMS[rule.algorithm](rule, states.get(subject), now)
+        if units > 0:
+            bucket.add(units)
+        else:
+            bucket.refund(-units, charged_at)
+        self._save(rule, subject, states, bucket, now)
+
+    def restore(self, rule: Rule, subject: str, used: int, at: int) -> None:
+        """Make a bucket what it would be had `used` units been charged to a fresh one."""
+        bucket = ALGORITHMS[rule.algorithm](rule, None, at)
+        bucket.add(used)
+        self._save(rule, subject, self._states(rule, subject), bucket, at)
+
+    def settle(self, verdict: Verdict, corrections: Sequence[int]) -> None:
+        for (rule, _), subject, units in zip(
+            verdict.plan.charges, verdict.subjects, corrections, strict=True
+        ):
+            if units:
+                self.correct(rule, subject, units, verdict.at)
+
+    def release(self, verdict: Verdict) -> None:
+        for index in verdict.plan.slots:
+            rule, cost = verdict.plan.charges[index]
+            if cost and verdict.charged(index):
+                self.correct(rule, verdict.subjects[index], -1, verdict.at)
+
+    async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[Standing]:
+        now = self.clock()
+        standings = []
+        for (rule, cost), subject in zip(plan.charges, subjects, strict=True):
+            bucket = ALGORITHMS[rule.algorithm](rule, self._states(rule, subject).get(subject), now)
+            wait, remaining = bucket.until(rule.capacity - cost), rule.capacity - bucket.used
+            standings.append(Standing(wait, max(0, remaining), bucket.until(0)))
+        return standings
+
+    async def reset(self, plan: Plan, subjects: tuple[str, ...]) -> None:
+        for (rule, _), subject in zip(plan.charges, subjects, strict=True):
+            if rule.algorithm != "slots":  # those requests are still in flight
+                self.restore(rule, subject, 0, self.clock())
+
+    def forget_refusals(self) -> None:
+        """Deciding is as cheap here as remembering would be."""
+
+    async def claim(self, pace: Pace, wanted: int, earliest: int) -> Claim:
+        now = self.clock()
+        if pace.in_flight:
+            wanted = min(wanted, pace.in_flight - len(self._in_flight[pace.name]))
+        last, stamp = self._departures.get(pace.name, (0, 0))
+        first = first_departure(pace, last, stamp, now, earliest)
+        tickets = [new_ticket() for _ in range(wanted)]
+        claim = Claim(pace, tickets, first - now, first, last)
+        self.note_claim(claim)
+        return claim
+
+    def note_claim(self, claim: Claim) -> None:
+        """Count these departures, whoever granted them."""
+        if claim.tickets:
+            now = self.clock()
+            first = now + claim.delay if claim.shared else claim.first
+            last = first + (len(claim.tickets) - 1) * claim.pace.interval
+            self._departures[claim.pace.name] = last, now
+            if claim.pace.in_flight:
+                self._in_flight[claim.pace.name].update(claim.tickets)
+
+    def give_back(self, claim: Claim, used: int) -> None:
+        if claim.tickets:
+            last = claim.first + (used - 1) * claim.pace.interval if used else claim.previous
+            self._departures[claim.pace.name] = last, self.clock()
+            self._in_flight[claim.pace.name].difference_update(claim.tickets[used:])
+
+    def vacate(self, pace: Pace, ticket: str) -> None:
+        self._in_flight[pace.name].discard(ticket)

@@ -1,0 +1,124 @@
+"""Finds the one Redis that holds our keys, and connects to it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from redis.asyncio.connection import AbstractConnection, Connection, parse_url
+from redis.asyncio.sentinel import Sentinel
+
+Node = tuple[str, int]
+
+_SCHEMES = "redis://, rediss://, unix://, redis+cluster:// or redis+sentinel://"
+_QUERY = {
+    "db",
+    "username",
+    "password",
+    "sentinel_username",
+    "sentinel_password",
+    "ssl_ca_certs",
+    "ssl_certfile",
+    "ssl_keyfile",
+    "ssl_cert_reqs",
+    "ssl_check_hostname",
+}
+# Short, so that one dead Sentinel does not keep us from the next.
+_SENTINEL_TIMEOUT = 0.5
+
+
+@dataclass(frozen=True)
+class Location:
+    """A store URL, parsed."""
+
+    nodes: list[Node]  # empty for a Unix socket
+    service: str  # with Sentinel, the name of the primary
+    options: dict[str, Any] = field(repr=False)  # for redis-py; these hold the password
+
+
+def parse_location(url: str) -> Location:
+    scheme, _, rest = url.strip().partition("://")
+    scheme, _, topology = scheme.lower().partition("+")
+    if scheme not in ("redis", "rediss", "unix") or topology not in ("", "cluster", "sentinel"):
+        raise ValueError(f"begin with {_SCHEMES}")
+    unreadable = "write redis://[USER:PASSWORD@]HOST:PORT/DB, percent-encoding the password"
+    try:
+        parts = urlsplit(f"{scheme}://{rest}")
+        credentials, at, hosts = parts.netloc.rpartition("@")
+        service, path = "", parts.path
+        if topology == "sentinel":
+            service, _, database = path.strip("/").partition("/")
+            path = f"/{database}"
+        options = dict(parse_url(f"{scheme}://{credentials}{at}{path}?{parts.query}"))
+        listed = [] if scheme == "unix" else [urlsplit(f"//{host}") for host in hosts.split(",")]
+        port = 26379 if topology == "sentinel" else 6379
+        nodes = [(node.hostname or "", node.port or port) for node in listed]
+    except ValueError:  # whose text may quote the password
+        raise ValueError(unreadable) from None
+    if scheme == "unix":
+        if "path" not in options or hosts:
+            raise ValueError("write the socket's whole path, as in unix:///run/redis.sock")
+    elif not all(host for host, _ in nodes) or not (path.strip("/") or "0").isdecimal():
+        raise ValueError(unreadable)
+    if len(nodes) > 1 and not topology:
+        raise ValueError("several hosts need redis+cluster:// or redis+sentinel://")
+    if topology == "sentinel" and not service:
+        raise ValueError("name the service, as in redis+sentinel://host:26379/mymaster")
+    if options.keys() - _QUERY - {"path", "connection_class"}:
+        raise ValueError(f"the query may set only {', '.join(sorted(_QUERY))}")
+    if scheme != "rediss" and any(option.startswith("ssl_") for option in options):
+        raise ValueError("the ssl_ options need rediss://")
+    return Location(nodes, service, options)
+
+
+class Link:
+    def __init__(self, location: Location) -> None:
+        options = dict(location.options)
+        self._connection_class = options.pop("connection_class", Connection)
+        sentinel_options = {
+            "username": options.pop("sentinel_username", None),
+            "password": options.pop("sentinel_password", None),
+            "ssl": self._connection_class is not Connection,
+            "socket_timeout": _SENTINEL_TIMEOUT,
+            "socket_connect_timeout": _SENTINEL_TIMEOUT,
+            "retry": None,
+            **{name: value for name, value in options.items() if name.startswith("ssl_")},
+        }
+        self._options = options
+        self._service = location.service
+        self._nodes = list(location.nodes)
+        self._sentinel: Any = None
+        if location.service:
+            self._sentinel = Sentinel(self._nodes, sentinel_kwargs=sentinel_options)
+        self._node: Node | None = None
+
+    async def connect(self) -> AbstractConnection:
+        """One attempt. It never resends, and the channel keeps the time."""
+        if self._sentinel:
+            self._node = await self._sentinel.discover_master(self._service)
+        elif self._nodes:
+            self._node = self._nodes[0]
+        address = {"host": self._node[0], "port": self._node[1]} if self._node else {}
+        connection: AbstractConnection = self._connection_class(
+            **self._options, **address, protocol=2, socket_timeout=None, driver_info=None
+        )
+        await connection.connect()  # type: ignore[no-untyped-call]
+        return connection
+
+    def redirect(self, host: str, port: int) -> None:
+        """A cluster says that our slot lives there. An empty host means the same one."""
+        node = (host or self._nodes[0][0], port)
+        self._nodes = [node, *(other for other in self._nodes if other != node)]
+
+    def try_next(self) -> None:
+        """Any node of a cluster can say where our slot went."""
+        self._nodes = self._nodes[1:] + self._nodes[:1]
+
+    async def superseded(self) -> bool:
+        """Whether Sentinel has promoted another. The old primary takes writes for a while yet."""
+        if not self._sentinel:
+            return False
+        return bool(await self._sentinel.discover_master(self._service) != self._node)
+
+    async def close(self) -> None:
+        for client in self._sentinel.sentinels if self._sentinel else ():
+            await client.aclose()

@@ -1,0 +1,141 @@
+"""Names the keys, and words each operation for operations.lua."""
+
+import json
+from operator import add
+from typing import Any
+
+from policies.model import SECOND, Charge, Claim, Pace, Plan, Rule, Standing
+from policies.stores import Clock, new_ticket
+from policies.stores.redis.channel import Channel, Reply
+
+# In every key. It changes whenever a stored value's layout does.
+FORMAT_VERSION = 1
+
+# Worded operations hold a calendar's next boundaries, so they are not kept for long.
+_REWORD_AFTER = 60 * SECOND
+
+Lease = tuple[str, str]  # a key and a ticket
+
+
+def _word(name: str, **details: Any) -> bytes:
+    return json.dumps({"name": name, **details}, separators=(",", ":")).encode()
+
+
+_BEAT, _RENEW, _RELEASE, _RESET = map(_word, ("beat", "renew", "release", "reset"))
+
+
+class RedisStore:
+    """Each method joins the channel at once, so operations run in the order of the calls."""
+
+    def __init__(self, channel: Channel, prefix: str, clock: Clock) -> None:
+        self._process = new_ticket()
+        self._channel = channel
+        # The braces are a cluster's hash tag: one slot for all keys keeps a decision atomic.
+        self._prefix = f"{prefix}:{{{prefix}}}:v{FORMAT_VERSION}:"
+        self._clock = clock
+        self._admissions: dict[Plan, tuple[bytes, list[str]]] = {}
+        self._corrections: dict[Rule, bytes] = {}
+        self._worded_at = clock()
+
+    def key(self, rule: Rule, subject: str) -> str:
+        return f"{self._prefix}{rule.family}:{subject}"
+
+    def keys(self, plan: Plan, subjects: tuple[str, ...]) -> list[str]:
+        return list(map(add, (self._admissions.get(plan) or self._learn(plan))[1], subjects))
+
+    def _learn(self, plan: Plan) -> tuple[bytes, list[str]]:
+        operation = _word("admit", rules=[self._describe(charge) for charge in plan.charges])
+        self._admissions[plan] = operation, [self.key(rule, "") for rule, _ in plan.charges]
+        return self._admissions[plan]
+
+    def _describe(self, charge: Charge) -> dict[str, Any]:
+        rule = charge.rule
+        described: dict[str, Any] = {
+            "algorithm": rule.algorithm,
+            "count": rule.count,
+            "period": rule.period,
+            "capacity": rule.capacity,
+            "cost": charge.cost,
+        }
+        if rule.algorithm == "sliding_window":
+            described["slices"] = rule.slices
+        if rule.shadow:
+            described["shadow"] = True
+        if rule.calendar:
+            # Redis picks among these by its own clock, which may be a whole period off ours.
+            start, end = rule.calendar.period_at(self._clock())
+            described["boundaries"] = [start, end, rule.window_end(end)]
+        return described
+
+    def age_wording(self) -> None:
+        if abs(self._clock() - self._worded_at) > _REWORD_AFTER:
+            self._admissions.clear()
+            self._corrections.clear()
+            self._worded_at = self._clock()
+
+    def admit(self, plan: Plan, keys: list[str], ticket: str) -> Reply:
+        """Takes what `keys` gave. Replies with the figures, then 1 if allowed, then the time."""
+        return self._channel.submit(self._admissions[plan][0], ticket, keys, 3 * len(keys) + 2)
+
+    def correct(self, rule: Rule, subject: str, units: int, charged_at: int) -> Reply:
+        if rule not in self._corrections:
+            self._corrections[rule] = _word("correct", rules=[self._describe(Charge(rule, 0))])
+        return self._channel.submit(
+            self._corrections[rule], f"{units} {charged_at}", [self.key(rule, subject)]
+        )
+
+    async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[Standing]:
+        operation = _word("peek", rules=[self._describe(charge) for charge in plan.charges])
+        keys = self.keys(plan, subjects)
+        numbers = await self._channel.submit(operation, "", keys, 3 * len(keys))
+        return [Standing(*numbers[i : i + 3]) for i in range(0, len(numbers), 3)]
+
+    def reset(self, key: str) -> Reply:
+        return self._channel.submit(_RESET, "", [key])
+
+    def renew(self, lease: Lease) -> Reply:
+        return self._channel.submit(_RENEW, lease[1], lease[:1])
+
+    def release(self, lease: Lease) -> Reply:
+        return self._channel.submit(_RELEASE, lease[1], lease[:1])
+
+    def beat(self) -> Reply:
+        """Replies with the number of processes alive, and this one's place among them."""
+        return self._channel.submit(_BEAT, self._process, [self._prefix + "processes"], 2)
+
+    def leave(self) -> Reply:
+        return self.release((self._prefix + "processes", self._process))
+
+    def queue_key(self, pace: Pace, part: str) -> str:
+        return f"{self._prefix}{pace.name}:queue:{part}"
+
+    async def claim(self, pace: Pace, wanted: int, earliest: int) -> Claim:
+        granted, delay, first, previous = await self._ask_claim(
+            pace, wanted, earliest, ticket := new_ticket()
+        )
+        tickets = [f"{ticket}.{number}" for number in range(granted)]
+        return Claim(pace, tickets, delay, first, previous, shared=True)
+
+    def _ask_claim(self, pace: Pace, wanted: int, earliest: int, ticket: str) -> Reply:
+        operation = _word(
+            "claim",
+            interval=pace.interval,
+            in_flight=pace.in_flight,
+            wanted=wanted,
+            earliest=earliest,
+            process=self._process,
+        )
+        keys = [self.queue_key(pace, part) for part in ("pace", "slots", "line")]
+        return self._channel.submit(operation, ticket, keys, 4)
+
+    def give_back(self, claim: Claim, used: int) -> Reply:
+        pace = claim.pace
+        if not claim.tickets:  # all that it holds is a place in the line
+            return self._ask_claim(pace, 0, 0, "")
+        operation = _word(
+            "give_back",
+            interval=pace.interval,
+            last=claim.first + (len(claim.tickets) - 1) * pace.interval,
+            last_used=claim.first + (used - 1) * pace.interval if used else claim.previous,
+        )
+        return self._channel.submit(operation, "", [self.queue_key(pace, "pace")])
