@@ -1,0 +1,1 @@
+"""A rate-limiting reverse proxy. Speaks HTTP; `policies` decides."""

@@ -1,0 +1,165 @@
+"""From files to one checked Config, or to every problem at once."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tomli
+from pydantic import ValidationError
+
+from gateway.config.problems import ConfigError, Document
+from gateway.config.schema import Admin, ClientsFile, Settings
+from gateway.config.section import Key, Section
+from gateway.config.values import Surroundings
+
+STARTER = files("gateway.config").joinpath("starter.toml").read_text()
+
+_VARIABLE = re.compile(r"\$\$\{|\$\{(?:(\w+)(?::-([^}]*))?\})?")
+
+Model = TypeVar("Model", bound=Section)
+Overrides = dict[str, Any]  # for [server], from the command line
+# Name, tier and billing day: plain tuples, which pass quickly between processes.
+Listing = tuple[str, str, int]
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings  # its clients are moved to the tables below
+    by_key: dict[bytes, Listing] = field(repr=False)
+    by_name: dict[str, Listing] = field(repr=False)
+    tiers: frozenset[str]  # those that listed clients have
+
+
+class _AdminOnly(Section):
+    admin: Admin
+
+
+def load(path: Path, overrides: Overrides | None = None) -> Config:
+    return build(read(path), path.absolute().parent, overrides)
+
+
+def load_admin(path: Path) -> Admin:
+    """Only [admin]: asking a running gateway needs none of the file's other secrets."""
+    document = read(path)
+    content = {"admin": expand(document, document.content.get("admin", {}), ("admin",))}
+    part = _validate(document, content, _AdminOnly, Surroundings(path.absolute().parent))
+    if document.problems or not part:
+        raise ConfigError(document.problems)
+    return part.admin
+
+
+def read(path: Path) -> Document:
+    try:
+        return Document(str(path), tomli.loads(path.read_text("utf-8-sig")))
+    except FileNotFoundError:
+        problem = "no such file; `gateway init` writes a starter, and -c names another"
+    except OSError as error:
+        problem = f"cannot be read: {error.strerror}"
+    except UnicodeDecodeError:
+        problem = "is not UTF-8 text; save it as UTF-8"
+    except (tomli.TOMLDecodeError, RecursionError) as error:
+        problem = f"is not valid TOML: {error}"
+    raise ConfigError([f"{path}: {problem}"])
+
+
+def build(document: Document, folder: Path, overrides: Overrides | None = None) -> Config:
+    if overrides and isinstance(server := document.content.setdefault("server", {}), dict):
+        server.update(overrides)
+    content = expand(document, document.content)
+    surroundings = _survey(content, folder)
+    parts: list[tuple[Document, ClientsFile | None]] = [
+        (document, settings := _validate(document, content, Settings, surroundings))
+    ]
+    name = _table(content, "keys").get("file")
+    if isinstance(name, str) and (path := folder / Path(name.strip()).expanduser()).is_file():
+        try:
+            extra = read(path)
+        except ConfigError as error:
+            document.problems += error.problems
+        else:
+            more = _validate(extra, expand(extra, extra.content), ClientsFile, surroundings)
+            parts.append((extra, more))
+    by_key, by_name = _index_clients(parts)
+    if problems := [problem for part, _ in parts for problem in part.problems]:
+        raise ConfigError(problems)
+    assert settings
+    tiers = frozenset(tier for _, tier, _ in by_name.values())
+    return Config(settings.model_copy(update={"clients": {}}), by_key, by_name, tiers)
+
+
+def expand(document: Document, value: Any, key: Key = ()) -> Any:
+    """Read the environment into every string."""
+    if isinstance(value, dict):
+        return {name: expand(document, item, (*key, name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [expand(document, item, (*key, index)) for index, item in enumerate(value)]
+    if not isinstance(value, str) or "${" not in value:
+        return value
+    fixes = []
+
+    def substitute(found: re.Match[str]) -> str:
+        name, default = found.groups()
+        if found[0] == "$${":
+            return "${"
+        if not name:
+            fixes.append("write ${NAME} or ${NAME:-default}, or $${ for the characters themselves")
+        elif default is not None:
+            return os.environ.get(name) or default
+        elif name not in os.environ:
+            fixes.append(f"set {name} in the environment, or write ${{{name}:-default}}")
+        return os.environ.get(name or "", "")
+
+    expanded = _VARIABLE.sub(substitute, value)
+    if fixes:
+        document.report(key, "; ".join(fixes))
+        document.unreadable.add(key)
+    return expanded
+
+
+def _table(content: dict[str, Any], name: str) -> dict[str, Any]:
+    table = content.get(name)
+    return table if isinstance(table, dict) else {}
+
+
+def _survey(content: dict[str, Any], folder: Path) -> Surroundings:
+    return Surroundings(
+        folder,
+        upstreams=list(_table(content, "upstreams")),
+        has_redis=_table(content, "store").get("url", "") not in ("", "memory", "memory://"),
+        knows_clients=bool(
+            content.get("clients")
+            or _table(content, "keys").keys() & {"unlisted", "file", "lookup", "jwt"}
+        ),
+    )
+
+
+def _validate(
+    document: Document, content: object, model: type[Model], surroundings: Surroundings
+) -> Model | None:
+    try:
+        return model.model_validate(content, context=surroundings)
+    except ValidationError as error:
+        document.report_all(error, model)
+        return None
+
+
+def _index_clients(
+    parts: list[tuple[Document, ClientsFile | None]],
+) -> tuple[dict[bytes, Listing], dict[str, Listing]]:
+    by_key: dict[bytes, Listing] = {}
+    by_name: dict[str, Listing] = {}
+    tiers: dict[str, str] = {}
+    for document, part in parts:
+        for name, client in part.clients.items() if part else ():
+            if name in by_name:
+                document.report(("clients", name), f"it is in {parts[0][0].name} too; keep one")
+            listing = name, tiers.setdefault(client.tier, client.tier), client.billing_day
+            by_name[name] = listing
+            for index, key in enumerate(client.keys):
+                if (owner := by_key.setdefault(key, listing)[0]) != name:
+                    fix = f"client {owner} has this key too; give each its own"
+                    document.report(("clients", name, "keys", index), fix)
+    return by_key, by_name

@@ -1,0 +1,305 @@
+"""The kinds of value in the file, each read from the way people write it.
+
+A ValueError raised here tells the user how to fix the value, and never repeats it.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from ipaddress import IPv4Network, IPv6Network, ip_network
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, TypeVar
+from urllib.parse import urlsplit
+from zoneinfo import ZoneInfo, available_timezones
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo
+
+from policies import rates
+from policies.model import MAX_UNITS, MILLISECOND, SECOND
+from policies.stores.redis.link import Location, parse_location
+
+Item = TypeVar("Item")
+
+_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_PRIVATE = "10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 127.0.0.0/8 fc00::/7 ::1/128"
+PRIVATE_NETWORKS = [ip_network(network) for network in _PRIVATE.split()]
+# Without the colon and bar that separate the parts of store keys and subjects.
+_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+
+
+@dataclass
+class Surroundings:
+    """What a value's check needs to know of the rest of the file, which may itself be wrong."""
+
+    folder: Path
+    upstreams: list[str] = field(default_factory=list)
+    has_redis: bool = False
+    knows_clients: bool = False
+
+
+def surroundings(info: ValidationInfo) -> Surroundings:
+    assert isinstance(info.context, Surroundings)
+    return info.context
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    close = get_close_matches(word.lower().replace("-", "_"), list(choices), n=1)
+    return f'did you mean "{close[0]}"? ' if close else ""
+
+
+def _text(value: object, example: str) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f'write it as text in quotes, such as "{example}"')
+    return value.strip()
+
+
+def _from_text(parse: Callable[[str], Any], example: str) -> PlainValidator:
+    return PlainValidator(lambda value: parse(_text(value, example)))
+
+
+def as_list(value: object) -> object:
+    if value == []:
+        raise ValueError("give at least one value, or leave the key out")
+    return value if isinstance(value, list) else [value]
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("write a whole number")
+    return value
+
+
+def _seconds(value: object) -> float:
+    duration = 0 if value in (0, "0") else rates.parse_duration(_text(value, "10s"))
+    if duration > rates.MAX_PERIOD:
+        raise ValueError("the longest is 366 days")
+    return duration / SECOND
+
+
+def _at_least_a_millisecond(seconds: float) -> float:
+    if seconds < MILLISECOND / SECOND:
+        raise ValueError("the shortest is 1ms")
+    return seconds
+
+
+def _size(value: object) -> int:
+    size = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(i?b)?|b)?", str(value).lower())
+    if not size:
+        raise ValueError('write a size such as "512KiB", "10MiB" or "1GB"')
+    base: int = 1000 if size[3] == "b" else 1024  # a bare "10m" is nginx's, and binary
+    return int(float(size[1]) * base ** " kmgt".index(size[2] or " "))
+
+
+def _file(value: object, info: ValidationInfo) -> Path:
+    return surroundings(info).folder / Path(_text(value, "name.ext")).expanduser()
+
+
+def _readable(path: Path) -> Path:
+    try:
+        path.open("rb").close()
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    return path
+
+
+class Endpoint(NamedTuple):
+    """A TCP address, or a Unix socket's path."""
+
+    host: str = ""
+    port: int = 0
+    path: str = ""
+    tls: bool = False
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"unix:{self.path}" if self.path else f"{host}:{self.port}"
+
+    @property
+    def url(self) -> str:
+        return str(self) if self.path else f"{'https' if self.tls else 'http'}://{self}"
+
+
+def _unix_socket(text: str, folder: Path) -> Endpoint:
+    path = text.removeprefix("unix:").removeprefix("//")
+    if not path:
+        raise ValueError('name the socket, as in "unix:/run/app.sock"')
+    return Endpoint(path=str(folder / path))
+
+
+def parse_listen(value: object, folder: Path) -> Endpoint:
+    text = str(value).strip()
+    if text.startswith("unix:"):
+        return _unix_socket(text, folder)
+    address = re.fullmatch(r"(?:(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]*):)?([0-9]{1,5})", text)
+    if not address or int(address[2]) > 65535:
+        raise ValueError('write HOST:PORT, such as "127.0.0.1:8080" or "[::]:80", or "unix:PATH"')
+    host = "127.0.0.1" if address[1] is None else address[1].strip("[]") or "0.0.0.0"
+    return Endpoint(host, int(address[2]))
+
+
+def _web_url(text: str) -> str:
+    try:
+        url = urlsplit(text)
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
+            url.hostname.encode("idna")
+            if not re.search(r"\s", text):
+                return text
+    except ValueError:
+        pass
+    raise ValueError('write a whole URL, such as "http://127.0.0.1:9000"')
+
+
+def parse_server_url(value: object, folder: Path) -> Endpoint:
+    text = _text(value, "http://127.0.0.1:9000")
+    if text.startswith("unix:"):
+        return _unix_socket(text, folder)
+    url = urlsplit(_web_url(text))
+    if url.path.strip("/") or url.query or url.fragment:
+        raise ValueError("give only the scheme, host and port: a request keeps its own path")
+    if url.username or url.password:
+        raise ValueError("leave out the credentials, and send them with set_headers")
+    tls = url.scheme == "https"
+    host = (url.hostname or "").encode("idna").decode()
+    return Endpoint(host, url.port or (443 if tls else 80), tls=tls)
+
+
+def _location(value: object, info: ValidationInfo) -> Location | None:
+    text = _text(value, "redis://127.0.0.1:6379/0")
+    if text in ("", "memory", "memory://"):
+        return None
+    location = parse_location(text)
+    for option in location.options.keys() & {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile"}:
+        location.options[option] = str(_readable(_file(location.options[option], info)))
+    return location
+
+
+def _networks(text: str) -> list[IPv4Network | IPv6Network]:
+    try:
+        return PRIVATE_NETWORKS if text.lower() == "private" else [ip_network(text, strict=False)]
+    except ValueError:
+        raise ValueError('write an address, a range such as "10.0.0.0/8", or "private"') from None
+
+
+def _matching(pattern: str | re.Pattern[str], fix: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text.strip()):
+            raise ValueError(fix)
+        return text.strip()
+
+    return AfterValidator(check)
+
+
+def _named_places(bare: list[str], named: list[str]) -> Callable[[str], str]:
+    choices = [*bare, *(f"{kind}:NAME" for kind in named)]
+
+    def parse(text: str) -> str:
+        kind, _, name = (part.strip() for part in text.partition(":"))
+        kind = kind.lower()
+        if kind in bare and not name:
+            return kind
+        if kind in named and _TOKEN.fullmatch(name):
+            return f"{kind}:{name.lower() if kind == 'header' else name}"
+        raise ValueError(f"{suggest(kind, choices)}the choices are {', '.join(choices)}")
+
+    return parse
+
+
+def _cost_source(text: str) -> str:
+    if text.startswith("json:/") or (text[:7] == "header:" and _TOKEN.fullmatch(text[7:].strip())):
+        return text
+    raise ValueError('write "header:NAME", or a JSON pointer such as "json:/usage/total_tokens"')
+
+
+def _timezone(text: str) -> str:
+    try:
+        return ZoneInfo(text).key
+    except (KeyError, ValueError, OSError):
+        zones = {zone.lower(): zone for zone in available_timezones()}
+    if text.lower() in zones:
+        return zones[text.lower()]
+    raise ValueError(f'{suggest(text, zones.values())}write a name such as "Europe/Berlin"')
+
+
+def digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+
+
+def _key_digest(text: str) -> bytes:
+    if not text:
+        raise ValueError("a key cannot be empty")
+    if text[:7].lower() != "sha256:":
+        return digest(text)
+    if not re.fullmatch("[0-9A-Fa-f]{64}", text[7:]):
+        raise ValueError('"sha256:" needs 64 hex digits after it; `gateway key NAME` makes a key')
+    return bytes.fromhex(text[7:])
+
+
+def _origin(text: str) -> str:
+    origin = text.lower().rstrip("/")
+    if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+", origin):
+        raise ValueError('write a scheme and host, such as "https://app.example.com", or "*"')
+    return re.sub(r"^(https://.*):443$|^(http://.*):80$", r"\1\2", origin)
+
+
+Many = Annotated[list[Item], BeforeValidator(as_list)]
+ManyOrNone = Annotated[list[Item], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
+
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Cost = Annotated[Whole, Field(ge=0, le=MAX_UNITS)]
+Count = Annotated[Whole, Field(ge=1, le=MAX_UNITS)]
+Delay = Annotated[float, PlainValidator(_seconds)]
+Timeout = Annotated[Delay, AfterValidator(_at_least_a_millisecond)]
+Size = Annotated[int, PlainValidator(_size)]
+Rate = Annotated[rates.Rate, _from_text(rates.parse_rate, "100/min")]
+Quota = Annotated[rates.Quota, _from_text(rates.parse_quota, "100000/month")]
+Timezone = Annotated[str, _from_text(_timezone, "Europe/Berlin")]
+
+File = Annotated[Path, PlainValidator(_file)]
+ReadableFile = Annotated[File, AfterValidator(_readable)]
+Listen = Annotated[Endpoint, PlainValidator(lambda v, i: parse_listen(v, surroundings(i).folder))]
+ServerUrl = Annotated[
+    Endpoint, PlainValidator(lambda v, i: parse_server_url(v, surroundings(i).folder))
+]
+WebUrl = Annotated[str, _from_text(_web_url, "https://example.com/path")]
+StoreUrl = Annotated[Location | None, PlainValidator(_location)]
+Networks = Annotated[list[IPv4Network | IPv6Network], _from_text(_networks, "10.0.0.0/8")]
+Origin = Annotated[str, _from_text(_origin, "https://app.example.com")]
+
+Name = Annotated[str, _matching(_NAME, "use up to 64 letters, digits, dots, dashes or underscores")]
+Label = Annotated[str, _matching(r".{1,200}", "use 1 to 200 characters on one line")]
+HeaderName = Annotated[str, _matching(_TOKEN, "write a header's name alone, such as X-Tenant")]
+HeaderValue = Annotated[
+    str, _matching(r"[^\x00-\x08\x0a-\x1f\x7f]*", "a header's value must be one line of text")
+]
+Method = Annotated[
+    str,
+    _matching("[A-Za-z-]+", 'write one method, or a list such as ["GET", "POST"]'),
+    AfterValidator(str.upper),
+]
+HostPattern = Annotated[
+    str,
+    _matching(
+        r"[A-Za-z0-9_.*-]+|\[[0-9A-Fa-f:.]+\]",
+        'write an ASCII host name with no scheme or port, such as "*.example.com"',
+    ),
+]
+PathPattern = Annotated[
+    str,
+    _matching(r"/[^?#]*", 'begin with "/", and leave out the query: it is never matched'),
+    _matching(r"[^{}]*", 'write "*" for a segment that varies, as in "/users/*"'),
+    _matching(
+        r"(/(\*\*|([^/*]|\*(?!\*))*))+",
+        '"**" must be a whole segment, as in "/api/**" or "/**/*.php"',
+    ),
+]
+PlainPath = Annotated[
+    str, _matching(r"/[!-\"$-)+-~]*", 'write an ASCII path that begins with "/", with no "*"')
+]
+KeyPlace = Annotated[
+    str, _from_text(_named_places(["bearer"], ["header", "query", "cookie"]), "header:X-API-Key")
+]
+Per = Annotated[str, _from_text(_named_places(["ip", "client", "global"], ["header"]), "ip")]
+CostSource = Annotated[str, _from_text(_cost_source, "header:X-Cost")]
+KeyDigest = Annotated[bytes, _from_text(_key_digest, "sha256:...")]
