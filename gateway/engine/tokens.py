@@ -1,0 +1,162 @@
+"""Verifies JSON Web Tokens, against a secret, a public key or a provider's key set."""
+
+import asyncio
+import json
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jwt
+from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519, rsa
+from cryptography.hazmat.primitives.serialization import load_pem_public_key
+
+from gateway.config.limits import DEFAULT_TIER
+from gateway.config.schema import Jwt
+from gateway.engine.directory import Directory, Doubt, ServiceError, as_name
+from gateway.engine.visit import Client
+
+MAX_VERIFIED = 50_000
+_LONGEST_TOKEN = 8192
+# An issuer's clock may be ahead of ours. Expiry gets no such grace.
+_CLOCK_SKEW = 30
+_REFRESH_EVERY = 300.0
+# However many tokens name a key that we lack, the provider is asked this often at most.
+_FETCH_GAP = 1.0
+
+_CURVES = {"secp256r1": "ES256", "secp384r1": "ES384", "secp521r1": "ES512", "secp256k1": "ES256K"}
+
+
+def looks_like_token(key: str) -> bool:
+    return key.startswith("ey") and key.count(".") == 2
+
+
+def _algorithms(key: object) -> list[str]:
+    """The key's type decides, never the token: or a public key could be used as an HMAC secret."""
+    if isinstance(key, str):
+        return [f"HS{bits}" for bits in (256, 384, 512) if len(key.encode()) * 8 >= bits]
+    if isinstance(key, rsa.RSAPublicKey):
+        return ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512"]
+    if isinstance(key, ec.EllipticCurvePublicKey) and key.curve.name in _CURVES:
+        return [_CURVES[key.curve.name]]
+    return ["EdDSA"] if isinstance(key, ed25519.Ed25519PublicKey | ed448.Ed448PublicKey) else []
+
+
+class TokenVerifier(Directory):
+    service = "jwks"
+
+    def __init__(self, settings: Jwt, clock: Callable[[], float] = time.time) -> None:
+        super().__init__()
+        self._settings = settings
+        self._clock = clock
+        self._keys: list[tuple[str | None, Any]] = []  # each with its id
+        if settings.secret:
+            self._keys = [(None, settings.secret)]
+        elif settings.public_key:
+            self._keys = [(None, load_pem_public_key(settings.public_key.encode()))]
+        self._verified: OrderedDict[str, tuple[Client, float]] = OrderedDict()
+        self._wanted = asyncio.Event()
+        self._fetched = asyncio.Event()
+        self._fetcher: asyncio.Task[None] | None = None
+
+    def recall(self, key: str) -> Client | Doubt | None:
+        verified = self._verified.get(key)
+        if verified and self._clock() < verified[1]:
+            return verified[0]
+        answer = self._verify(key)
+        if answer is Doubt.UNASKED and self.down:
+            return Doubt.UNANSWERED  # at once: the fetcher keeps trying by itself
+        return answer
+
+    async def ask(self, key: str) -> Client | Doubt | None:
+        self.start()
+        self._wanted.set()
+        await self._fetched.wait()
+        answer = self.recall(key)
+        return None if answer is Doubt.UNASKED else answer
+
+    def known_clients(self) -> Iterable[Client]:
+        return (client for client, _ in reversed(self._verified.values()))
+
+    def _verify(self, token: str) -> Client | Doubt | None:
+        if len(token) > _LONGEST_TOKEN or not token.isascii():
+            return None
+        try:
+            wanted = jwt.get_unverified_header(token).get("kid")
+        except (jwt.PyJWTError, RecursionError):
+            return None
+        keys = [key for kid, key in self._keys if not kid or not wanted or kid == wanted]
+        for key in keys:
+            if claims := self._claims(token, key):
+                return self._remember(token, claims)
+        return None if keys else Doubt.UNASKED
+
+    def _claims(self, token: str, key: Any) -> dict[str, Any] | None:
+        try:
+            return jwt.decode(
+                token,
+                key,
+                _algorithms(key),
+                issuer=self._settings.issuer,
+                audience=self._settings.audience,
+                leeway=_CLOCK_SKEW,
+                options={"verify_aud": bool(self._settings.audience), "verify_sub": False},
+            )
+        except (jwt.PyJWTError, TypeError, OverflowError):
+            return None
+
+    def _remember(self, token: str, claims: dict[str, Any]) -> Client | None:
+        name = as_name(claims.get(self._settings.client_claim))
+        expires = float(claims.get("exp", "inf"))
+        if not name or expires <= self._clock():
+            self._verified.pop(token, None)
+            return None
+        client = Client(name, as_name(claims.get(self._settings.tier_claim or "")) or DEFAULT_TIER)
+        self._verified[token] = client, expires
+        if len(self._verified) > MAX_VERIFIED:
+            self._verified.popitem(last=False)
+        return client
+
+    def start(self) -> None:
+        if self._settings.jwks_url and not self._fetcher:
+            self._fetcher = asyncio.create_task(self._fetch_forever(self._settings.jwks_url))
+
+    async def close(self) -> None:
+        if self._fetcher:
+            self._fetcher.cancel()
+        self.down = True
+        self._fetched.set()
+        await super().close()
+
+    async def _fetch_forever(self, url: str) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            self._wanted.clear()
+            try:
+                self._adopt(_read_key_set(*await self._call("GET", url)))
+            except ServiceError as error:
+                self._note(error)
+            else:
+                self._note(None)
+            fetched, self._fetched = self._fetched, asyncio.Event()
+            fetched.set()
+            await asyncio.sleep(_FETCH_GAP)
+            if not self.down:
+                timer = loop.call_later(_REFRESH_EVERY, self._wanted.set)
+                await self._wanted.wait()
+                timer.cancel()
+
+    def _adopt(self, keys: list[tuple[str | None, Any]]) -> None:
+        if any(key not in keys for key in self._keys):
+            self._verified.clear()  # a withdrawn key takes its tokens with it
+        self._keys = keys
+
+
+def _read_key_set(status: int, body: bytes) -> list[tuple[str | None, Any]]:
+    if status != 200:
+        raise ServiceError(f"it answered {status}")
+    try:
+        keys = jwt.PyJWKSet.from_dict(json.loads(body)).keys
+    except (jwt.PyJWTError, ValueError, TypeError, AttributeError, RecursionError):
+        raise ServiceError("its answer is not a key set") from None
+    return [(k.key_id, k.key) for k in keys if k.public_key_use != "enc" and _algorithms(k.key)]
