@@ -1,0 +1,86 @@
+"""Binds the listening sockets, or says in one line why not."""
+
+import contextlib
+import errno
+import os
+import socket
+import stat
+
+from gateway.config.values import Endpoint
+
+_BACKLOG = 4096
+
+
+class ListenError(Exception):
+    pass
+
+
+def bind(endpoints: list[Endpoint], workers: int = 1) -> list[list[tuple[socket.socket, bool]]]:
+    """For each worker, its sockets and whether each is for TLS."""
+    shares: list[list[tuple[socket.socket, bool]]] = [[] for _ in range(workers)]
+    for endpoint in endpoints:
+        try:
+            if endpoint.path:
+                groups = [[_bind_unix(endpoint.path)] * workers]
+            else:
+                # "[::]" takes IPv4 too, unless another endpoint asks for that by itself.
+                alone = sum(other.port == endpoint.port for other in endpoints) == 1
+                groups = _bind_tcp(endpoint, workers, dual=alone and endpoint.host == "::")
+        except OSError as error:
+            reason = (error.strerror or str(error)).partition(" (while")[0].lower()
+            hint = "; stop what is there, or choose another" * (error.errno == errno.EADDRINUSE)
+            raise ListenError(f"cannot listen on {endpoint}: {reason}{hint}") from None
+        for group in groups:
+            for share, listener in zip(shares, group, strict=True):
+                listener.setblocking(False)
+                share.append((listener, endpoint.tls))
+    return shares
+
+
+def _bind_tcp(endpoint: Endpoint, workers: int, dual: bool) -> list[list[socket.socket]]:
+    found = socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)
+    addresses = {address: family for family, _, _, _, address in found}
+    groups = []
+    for address, family in addresses.items():
+        try:
+            first = socket.create_server(
+                address, family=family, backlog=_BACKLOG, dualstack_ipv6=dual
+            )
+        except OSError as error:
+            # "localhost" often names ::1 on a machine that has no IPv6.
+            absent = error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+            if absent and family == socket.AF_INET6 and socket.AF_INET in addresses.values():
+                continue
+            raise
+        if workers == 1:
+            groups.append([first])
+            continue
+        # A socket for each lets the kernel spread connections evenly. Binding alone first has
+        # proved that we are not about to share the port with another gateway.
+        with first:
+            address = first.getsockname()
+        groups.append(
+            [
+                socket.create_server(
+                    address, family=family, backlog=_BACKLOG, dualstack_ipv6=dual, reuse_port=True
+                )
+                for _ in range(workers)
+            ]
+        )
+    return groups
+
+
+def _bind_unix(path: str) -> socket.socket:
+    with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
+        is_socket = stat.S_ISSOCK(os.stat(path).st_mode)
+        probe.setblocking(False)
+        if is_socket and probe.connect_ex(path) == errno.ECONNREFUSED:
+            os.unlink(path)  # left by a process that is gone
+    return socket.create_server(path, family=socket.AF_UNIX, backlog=_BACKLOG)
+
+
+def endpoint_of(listener: socket.socket, tls: bool = False) -> Endpoint:
+    address = listener.getsockname()
+    if isinstance(address, str):
+        return Endpoint(path=address, tls=tls)
+    return Endpoint(address[0], address[1], tls=tls)

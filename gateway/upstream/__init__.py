@@ -1,0 +1,1 @@
+"""The side that faces upstreams: connections, pools, and relaying an exchange."""

@@ -1,0 +1,196 @@
+"""A connection to an upstream. The only module that builds on aiohttp's response parser."""
+
+import asyncio
+import contextlib
+import os
+from math import inf
+from time import monotonic
+from typing import TYPE_CHECKING, cast
+
+from aiohttp import StreamReader
+from aiohttp.base_protocol import BaseProtocol
+from aiohttp.http import HttpProcessingError, HttpResponseParser, RawResponseMessage
+from aiohttp.streams import EMPTY_PAYLOAD
+
+from gateway.engine.visit import Objection
+from gateway.server.connection import MAX_FIELDS, MAX_HEAD, MAX_LINE
+from gateway.server.request import Failure, Request
+from gateway.upstream.heads import response_head
+from gateway.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from gateway.upstream.pool import Member
+
+# Reading pauses at twice this.
+BODY_BUFFER = 256 * 1024
+
+UNAVAILABLE = Objection(502, "upstream_unavailable", "the upstream did not answer properly")
+TIMED_OUT = Objection(504, "upstream_timeout", "the upstream did not answer in time")
+
+Response = tuple[RawResponseMessage, StreamReader]
+
+
+class Unanswered(Failure):
+    """The connection closed before any byte of a response."""
+
+
+class UpstreamConnection(BaseProtocol):
+    def __init__(self, member: "Member", watchdog: Watchdog) -> None:
+        super().__init__(asyncio.get_running_loop())
+        self.member = member
+        self.address = ""
+        self.reused = False
+        self.reusable = False
+        self.deadline = inf
+        self.excused = 0  # while we wait for the client, the upstream's silence is no fault
+        self.tail = b""  # what came after a 101
+        self._watchdog = watchdog
+        self._timeout = 0.0
+        self._response: asyncio.Future[Response] | None = None
+        self._body: StreamReader = EMPTY_PAYLOAD
+        self._head_size = 0
+        self._request: Request | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._watchdog.watched.add(self)
+
+    def send(
+        self, data: bytes, timeout: float, request: Request | None = None
+    ) -> asyncio.Future[Response]:
+        """Begin a request. The future, and the response's body, raise Failure."""
+        self._request = request
+        self._new_parser()
+        self._head_size = 0
+        self._timeout = timeout
+        self.deadline = monotonic() + timeout
+        self.reusable = False
+        self._response = response = self._loop.create_future()
+        if self.transport and not self.transport.is_closing():
+            self.transport.write(data)
+        else:
+            self.fail(Unanswered(UNAVAILABLE))
+        return response
+
+    def _new_parser(self) -> None:
+        # One for each response: a used parser leaks trailers and stray bytes into the next.
+        self._parser = HttpResponseParser(
+            self,
+            self._loop,
+            BODY_BUFFER,
+            max_line_size=MAX_LINE,
+            max_field_size=MAX_LINE,
+            max_headers=MAX_FIELDS,
+            response_with_body=not self._request or self._request.method != "HEAD",
+            read_until_eof=True,
+            auto_decompress=False,
+        )
+
+    def write(self, data: bytes) -> None:
+        if self.transport and not self.transport.is_closing():
+            self.transport.write(data)
+
+    async def flushed(self) -> None:
+        if self.transport:
+            await self._drain_helper()
+
+    def excuse(self, change: int) -> None:
+        self.excused += change
+        self.deadline = monotonic() + self._timeout
+
+    def data_received(self, data: bytes) -> None:
+        if self._upgraded:
+            self.tail += data
+            return
+        if not self._response and self._body.is_eof():
+            if data:  # nobody asked for this
+                self.close()
+            return
+        assert self._parser
+        try:
+            messages, upgraded, tail = self._parser.feed_data(data)
+        except HttpProcessingError:
+            self._unparsable(data)
+            return
+        if self._response:
+            self._head_size += len(data)
+        for message, body in messages:
+            if not self._response:
+                self.reusable = False
+            elif message.code >= 200 or message.code == 101:
+                response, self._response, self._body = self._response, None, body
+                self.reusable, self._request = not message.should_close, None
+                if not response.done():
+                    response.set_result((message, body))
+            elif message.code != 100 and self._request and self._request.http11:
+                # Such as Early Hints. Whether to send the body is for us to say.
+                self._request.connection.write(response_head(self._request, message, b"")[0])
+        if upgraded:
+            self._upgraded, self.tail, self.reusable = True, tail, False
+            self._pause_transport_reading()
+        elif not self._response:
+            if not self._body.is_eof():
+                self.deadline = monotonic() + self._timeout
+        elif self._head_size > MAX_HEAD:
+            self.fail(Failure(UNAVAILABLE))
+        else:
+            self.deadline = monotonic() + self._timeout
+
+    def _unparsable(self, data: bytes) -> None:
+        """Garbage after a good response would take that with it, so its head is read alone."""
+        head, gap, rest = data.partition(b"\r\n\r\n")
+        if self._response and not self._head_size and rest:
+            self._new_parser()
+            self.data_received(head + gap)
+            self.data_received(rest)
+        self.fail(Failure(UNAVAILABLE))
+
+    def expire(self) -> None:
+        if self.excused:
+            self.deadline = inf
+        else:
+            self.time_out()
+
+    def time_out(self) -> None:
+        self.fail(Failure(TIMED_OUT))
+
+    def fail(self, failure: Failure) -> None:
+        response, self._response = self._response, None
+        if response and not response.done():
+            response.set_exception(failure)
+        if not self._body.is_eof() and not self._body.exception():
+            self._body.set_exception(failure)
+        self.close()
+
+    def close(self) -> None:
+        self.reusable = False
+        self.member.forget(self)
+        if self.transport and not self.transport.is_closing():
+            self.transport.abort()
+
+    def close_gently(self) -> None:
+        """Deliver what was written first, within the read timeout."""
+        if self.transport:
+            self.transport.close()
+            self._loop.call_later(self._timeout, self.transport.abort)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self._watchdog.watched.discard(self)
+        if exc and self._response:
+            self._read_parting_answer()
+        while self._reading_paused and not self._body.is_eof() and not self._body.exception():
+            self._reading_paused = False
+            self.data_received(b"")  # what the paused parser still holds
+        if self._parser and not exc and not self._body.is_eof() and not self._body.exception():
+            with contextlib.suppress(HttpProcessingError):  # unless the close is what ends it
+                self._parser.feed_eof()
+        super().connection_lost(None)
+        self.fail((Failure if self._head_size else Unanswered)(UNAVAILABLE))
+        self._parser = None
+
+    def _read_parting_answer(self) -> None:
+        """An origin that refuses an upload and hangs up fails our write before we have read why."""
+        if self.transport and not self.member.endpoint.tls:
+            with contextlib.suppress(OSError, AttributeError):
+                descriptor = self.transport.get_extra_info("socket").fileno()
+                self.data_received(os.read(descriptor, BODY_BUFFER))
