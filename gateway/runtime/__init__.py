@@ -1,0 +1,1 @@
+"""Processes and their lives: starting, reloading, draining."""

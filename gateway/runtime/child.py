@@ -1,0 +1,44 @@
+"""A worker in a process of its own. It drains on SIGTERM, or when its parent is gone."""
+
+import asyncio
+import signal
+import socket
+import sys
+from typing import Any
+
+import uvloop
+
+from gateway.reporting import logs
+from gateway.runtime.calls import answer_calls
+from gateway.runtime.worker import Worker
+
+
+async def _work(channel: socket.socket) -> None:
+    worker: Worker | None = None
+
+    async def call(method: str, *arguments: Any) -> object:
+        nonlocal worker
+        if method != "start":
+            return await getattr(worker, method)(*arguments)
+        config, listeners, place = arguments
+        sockets = [(socket.socket(fileno=descriptor), tls) for descriptor, tls in listeners]
+        for listener, _ in sockets:
+            listener.setblocking(False)
+        starting = Worker(config, sockets, place)
+        await starting.start(config)
+        worker = starting
+        return None
+
+    stop = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+    answering = asyncio.create_task(answer_calls(channel, call))
+    answering.add_done_callback(lambda _: stop.set())
+    await stop.wait()
+    if worker:
+        await worker.drain()
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the parent reloads us
+    logs.configure()
+    uvloop.run(_work(socket.socket(fileno=int(sys.argv[1]))))

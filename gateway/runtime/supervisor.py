@@ -1,0 +1,108 @@
+"""The gateway as a whole: it binds, starts the workers, and acts on signals and the admin."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+
+import structlog
+
+from gateway.config.advice import warnings
+from gateway.config.loading import Config, Overrides
+from gateway.config.problems import ConfigError
+from gateway.runtime import reload
+from gateway.runtime.crew import Children, Crew, OneProcess
+from gateway.server import sockets
+
+log = structlog.get_logger()
+
+
+class Supervisor:
+    def __init__(self, config: Config, path: Path | None, overrides: Overrides) -> None:
+        """Binds the sockets. `path` is None when the command line was the whole configuration."""
+        self.config = config
+        self.reloads: Counter[str] = Counter(ok=0, failed=0)
+        self.stopping = asyncio.Event()
+        self._path = path
+        self._overrides = overrides
+        self._reloading = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+        server, admin = config.settings.server, config.settings.admin
+        shares = sockets.bind(server.endpoints, server.workers)
+        self.endpoints = [sockets.endpoint_of(*listener) for listener in shares[0]]
+        self.admin_sockets = [s for s, _ in sockets.bind([admin.listen])[0]] if admin.listen else []
+        self.admin_endpoints = [sockets.endpoint_of(listener) for listener in self.admin_sockets]
+        self.crew: Crew = (
+            OneProcess(config, shares[0]) if server.workers == 1 else Children(config, shares)
+        )
+
+    async def start(self, watch: bool) -> None:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self.stopping.set)
+        loop.add_signal_handler(signal.SIGINT, self._interrupted)
+        loop.add_signal_handler(signal.SIGHUP, lambda: self._in_background(self._reload_quietly))
+        _advise(self.config)
+        async with self._reloading:
+            await self.crew.start(self.config)
+        if watch:
+            self._in_background(self._watch)
+
+    async def drain(self) -> None:
+        log.info("draining")
+        await asyncio.sleep(self.config.settings.server.drain_delay)
+        await self.crew.drain()
+        for endpoint in (*self.endpoints, *self.admin_endpoints):
+            if endpoint.path:
+                Path(endpoint.path).unlink(missing_ok=True)
+        log.info("stopped")
+
+    def _interrupted(self) -> None:
+        if self.stopping.is_set():  # a second Ctrl-C will not wait
+            os._exit(128 + signal.SIGINT)
+        self.stopping.set()
+
+    def _in_background(self, work: Callable[[], Coroutine[None, None, None]]) -> None:
+        task = asyncio.create_task(work())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _watch(self) -> None:
+        path = self._path
+        assert path
+        async for _ in reload.changes(lambda: [path, *self.config.settings.files], self.stopping):
+            await self._reload_quietly()
+
+    async def _reload_quietly(self) -> None:
+        with contextlib.suppress(ConfigError):  # it has been logged
+            await self.reload()
+
+    async def reload(self) -> list[str]:
+        """Returns the changes that need a restart. After a ConfigError, nothing has changed."""
+        async with self._reloading:
+            try:
+                if not self._path:
+                    raise ConfigError(["this gateway was started without a file"])
+                loaded = await reload.load_aside(self._path, self._overrides)
+                if self.stopping.is_set():
+                    raise ConfigError(["this gateway is stopping"])
+                config, needs_restart = reload.keep_fixed(self.config, loaded)
+                await self.crew.apply(config)
+            except ConfigError as error:
+                self.reloads["failed"] += 1
+                log.error("reload_failed", errors=error.problems)
+                raise
+            self.config = config
+            self.reloads["ok"] += 1
+            _advise(config)
+            if needs_restart:
+                log.warning("restart_needed", settings=needs_restart)
+            log.info("reloaded")
+            return needs_restart
+
+
+def _advise(config: Config) -> None:
+    for warning in warnings(config):
+        log.warning("check_config", advice=warning)
