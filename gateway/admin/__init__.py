@@ -1,0 +1,1 @@
+"""The admin listener: health, metrics, the API and the dashboard."""

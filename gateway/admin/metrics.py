@@ -1,0 +1,81 @@
+"""The workers' counts, in Prometheus's text format. No label ever holds a client."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from gateway.reporting.tally import BOUNDS, Series
+from gateway.runtime.worker import Report
+
+# Each metric's labels, and its help text.
+COUNTERS = {
+    "decisions": ("limit tier outcome", "Requests allowed, refused or shadow_refused, by limit."),
+    "responses": ("status", "Responses to clients; 499 if the client left first."),
+    "errors": ("error", "The gateway's own errors, other than 429s."),
+    "upstream_responses": ("upstream status", "An upstream's statuses, or why it gave none."),
+    "costs_missing": ("limit", "Responses in which cost_from found no figure."),
+    "reloads": ("outcome", "Reloads of the configuration."),
+    "connections_turned_away": ("", "Connections refused at the cap."),
+    "log_lines_dropped": ("", "Lines lost because the log was not being read."),
+    "cpu_seconds": ("", "Processor time used by the workers."),
+}
+GAUGES = {
+    "workers": ("", "Workers that are serving."),
+    "store_up": ("", "The share of workers that reach the store."),
+    "client_connections": ("", "Open connections from clients."),
+    "buckets": ("", "Buckets in the memory store."),
+    "queue_depth": ("upstream", "Requests waiting in a queue."),
+    "upstream_open_requests": ("upstream", "Requests in flight to an upstream."),
+    "upstream_up": ("upstream url", "The share of workers that find a server healthy."),
+}
+HISTOGRAMS = {
+    "upstream_latency_seconds": ("upstream", "From sending a request to its response's head."),
+    "queue_wait_seconds": ("upstream", "Time in a queue, of requests that got their turn."),
+    "store_latency_seconds": ("", "The round trip of one call to Redis."),
+}
+
+
+def _by_name(series: Series) -> defaultdict[str, dict[tuple[str, ...], int]]:
+    grouped: defaultdict[str, dict[tuple[str, ...], int]] = defaultdict(dict)
+    for key, value in sorted(series.items()):
+        grouped[key[0]][key[1:]] = value
+    return grouped
+
+
+class _Snapshot(Collector):
+    def __init__(self, report: Report) -> None:
+        self._counters = _by_name(report.counters)
+        self._gauges = _by_name(report.gauges)
+        workers = report.gauges["workers",] or 1
+        self._divisors = {"cpu_seconds": 1e6, "store_up": workers, "upstream_up": workers}
+        self._counters["cpu_seconds"] = self._counters["cpu_microseconds"]
+
+    def collect(self) -> Iterator[Metric]:
+        for kind, table, series in (
+            (CounterMetricFamily, COUNTERS, self._counters),
+            (GaugeMetricFamily, GAUGES, self._gauges),
+        ):
+            for name, (labels, text) in table.items():
+                family = kind(f"gateway_{name}", text, labels=labels.split())
+                for values, value in series[name].items():
+                    family.add_metric(values, value / self._divisors.get(name, 1))
+                yield family
+        for name, (labels, text) in HISTOGRAMS.items():
+            histogram = HistogramMetricFamily(f"gateway_{name}", text, labels=labels.split())
+            counts = self._counters[name]
+            for values in sorted({key[:-1] for key in counts}):
+                buckets = [(le, counts[*values, le]) for le in (*map(str, BOUNDS), "+Inf")]
+                histogram.add_metric(values, buckets, counts[*values, "sum_us"] / 1e6)
+            yield histogram
+
+
+def exposition(report: Report) -> bytes:
+    return generate_latest(_Snapshot(report))
