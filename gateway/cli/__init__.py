@@ -1,0 +1,39 @@
+"""The `gateway` command."""
+
+import click
+
+from gateway.cli import admin, explain, files, serve, simulate
+from gateway.config.problems import ConfigError
+
+
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except ConfigError as error:
+            click.echo(str(error), err=True)
+            ctx.exit(2)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)  # in the order that a new user needs them
+
+
+main = _Group(
+    "gateway",
+    help="A rate-limiting reverse proxy. Try `gateway demo`.",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    commands=[
+        serve.demo,
+        files.init,
+        files.check,
+        serve.run,
+        files.key,
+        explain.explain,
+        simulate.simulate,
+        admin.top,
+        admin.usage,
+        admin.reset,
+        admin.reload,
+    ],
+)
+click.version_option(package_name="gateway")(main)

@@ -1,0 +1,84 @@
+"""Commands that write or check the configuration."""
+
+import json
+import re
+import secrets
+from pathlib import Path
+
+import click
+
+from gateway.cli.common import config_option, print_table
+from gateway.config.advice import named_tiers, warnings
+from gateway.config.limits import Limit
+from gateway.config.loading import STARTER, load
+from gateway.config.values import digest
+
+
+@click.command()
+@config_option
+def init(path: Path) -> None:
+    """Write a commented starter gateway.toml."""
+    try:
+        with path.open("x") as file:
+            file.write(STARTER)
+    except FileExistsError:
+        raise click.ClickException(f"{path} already exists, and was left as it is") from None
+    except OSError as error:
+        raise click.ClickException(f"cannot write {path}: {error.strerror}") from None
+    click.echo(f"Wrote {path}. Point its [upstreams.api] at your service, then: gateway run")
+
+
+@click.command()
+@config_option
+def check(path: Path) -> None:
+    """Validate the configuration, and show the limits by tier."""
+    config = load(path)
+    limits = config.settings.limits
+    tiers = sorted(named_tiers(config) | config.tiers - {"default"})
+    if limits:
+        print_table(
+            ["limit", "per", "algorithm", "applies to", "default", *tiers],
+            (
+                [
+                    name + " (shadow)" * limit.shadow,
+                    " + ".join(limit.per),
+                    limit.algorithm if limit.rate else "quota" if limit.quota else "in_flight",
+                    _scope(limit),
+                    limit,
+                    *(limit.numbers(tier) or "unlimited" for tier in tiers),
+                ]
+                for name, limit in limits.items()
+            ),
+        )
+        click.echo()
+    for warning in warnings(config):
+        click.echo(f"warning: {warning}", err=True)
+    counts = {
+        "upstream": len(config.settings.upstreams),
+        "limit": len(limits),
+        "listed client": len(config.by_name),
+    }
+    summary = ", ".join(f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in counts.items())
+    click.echo(f"{path} is valid: {summary}")
+
+
+def _scope(limit: Limit) -> str:
+    return (" or ".join(map(str, limit.match or ())) or "all") + ", with exceptions" * bool(
+        limit.unless
+    )
+
+
+@click.command()
+@click.argument("name")
+@click.option("--tier", help="The client's tier.")
+def key(name: str, tier: str | None) -> None:
+    """Make a key for a client, and print the lines that list it."""
+    if not all(text.strip() and text.isprintable() for text in (name, tier or "default")):
+        raise click.BadParameter("a name is one line of text")
+    secret = "gw_" + secrets.token_urlsafe(32)
+    quoted = name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else json.dumps(name, ensure_ascii=False)
+    # The key goes to standard error, so that `>> gateway.toml` takes only its hash.
+    click.echo(f"The key, shown only this once:\n\n    {secret}\n\nAdd to gateway.toml:", err=True)
+    click.echo(f'\n[clients.{quoted}]\nkeys = ["sha256:{digest(secret).hex()}"]')
+    if tier:
+        click.echo(f"tier = {json.dumps(tier, ensure_ascii=False)}")

@@ -1,0 +1,113 @@
+"""Tries a configuration on past traffic."""
+
+import gzip
+import heapq
+import io
+import json
+import sys
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import click
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
+
+from gateway.cli.common import config_option, json_option, print_table
+from gateway.config.loading import load
+from gateway.engine.engine import Engine
+from gateway.simulation.reading import Log
+from gateway.simulation.replay import Replay
+from policies.model import Overloaded
+
+_GZIP = b"\x1f\x8b"
+# A longer line is read in pieces, and those are skipped.
+_LONGEST_LINE = 128 * 1024
+_TOP_SHOWN = 3
+
+
+@click.command()
+@config_option
+@json_option
+@click.argument(
+    "logs",
+    metavar="LOG...",
+    nargs=-1,
+    required=True,
+    type=click.Path(exists=True, dir_okay=False, allow_dash=True),
+)
+def simulate(path: Path, as_json: bool, logs: tuple[str, ...]) -> None:
+    """Replay access logs through the limits, and show who would be refused.
+
+    A LOG is in common or combined format or the gateway's own, plain or gzipped; - is standard
+    input. Several are merged by time.
+    """
+    replay = Replay(Engine(load(path)))
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        sources = [Log(_lines(name, progress)) for name in logs]
+        try:
+            replay.run(heapq.merge(*sources))
+        except Overloaded as bound:
+            raise click.ClickException(f"{bound}; replay a shorter span") from None
+    summary = {"skipped": sum(source.skipped for source in sources)} | replay.summary()
+    if summary["skipped"] and not summary["requests"]:
+        raise click.ClickException(
+            f"none of the {summary['skipped']:,} lines is a request in common or combined format,"
+            " or in the gateway's own, as UTF-8 text"
+        )
+    if as_json:
+        click.echo(json.dumps(summary, indent=2))
+    else:
+        _show(summary)
+
+
+def _lines(name: str, progress: Progress) -> Iterator[str]:
+    try:
+        with click.open_file(name, "rb") as opened:
+            source: Any = sys.stdin.buffer if name == "-" else opened
+            packed = source.peek(2).startswith(_GZIP)
+            if name != "-" and (size := Path(name).stat().st_size):
+                source = progress.wrap_file(source, size, description=escape(Path(name).name))
+            else:
+                progress.add_task("standard input", total=None)
+            text: IO[str] = io.TextIOWrapper(
+                gzip.GzipFile(fileobj=source) if packed else source, "utf-8-sig", "replace"
+            )
+            while line := text.readline(_LONGEST_LINE):
+                yield line
+    except (OSError, EOFError, zlib.error) as error:
+        raise click.ClickException(f"cannot read {name}: {error}") from None
+
+
+def _show(summary: dict[str, Any]) -> None:
+    requests, refused = summary["requests"], summary["refused"]
+    click.echo(
+        f"{requests:,} requests, of which {refused:,} ({refused / (requests or 1):.1%}) would be"
+        f" refused. {summary['skipped']:,} other lines were skipped.\n"
+    )
+    limits = summary["limits"]
+    print_table(
+        ["limit", "requests", "refused", "subjects affected", "burst for 99%", "most refused"],
+        (
+            [
+                name + " (shadow)" * limit["shadow"],
+                limit["requests"],
+                limit["refused"],
+                f"{limit['subjects_refused']:,} of {limit['subjects']:,}"
+                f" ({limit['share_of_subjects']:.1%})",
+                limit.get("burst_for_99_percent", ""),
+                ", ".join(f"{t['subject']} ({t['refused']:,})" for t in limit["top"][:_TOP_SHOWN]),
+            ]
+            for name, limit in limits.items()
+        ),
+    )
+    notes = [f"{name}: {spot}" for name, each in limits.items() for spot in each["cannot_evaluate"]]
+    if late := summary["out_of_order"]:
+        notes.append(
+            f"{late:,} lines were too far out of order, and were replayed where they stood"
+        )
+    if notes:
+        click.echo("\nWhat this log cannot evaluate:\n" + "\n".join(f"  {note}" for note in notes))

@@ -1,0 +1,1 @@
+"""Replays access logs through the engine, on the clock of the log."""

@@ -1,0 +1,161 @@
+"""Runs logged requests through the real engine and store, and sums up who would be refused."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from multidict import CIMultiDict, CIMultiDictProxy
+
+from gateway.config.limits import DEFAULT_TIER, Limit
+from gateway.engine.engine import Engine
+from gateway.engine.subjects import display
+from gateway.engine.terms import Terms
+from gateway.engine.visit import NO_HEADERS, Client, Headers, Visit
+from gateway.memo import Memo
+from gateway.simulation.reading import Entry
+from policies import receipts
+from policies.algorithms.token_bucket import TokenBucket
+from policies.model import Rule, Verdict
+from policies.stores.memory import MemoryStore
+
+_TOP = 10
+_UNTOUCHED = 0.99
+_SWEEP_EVERY = 4096
+_LOGGED_HEADERS = {"user-agent", "referer"}
+
+
+class _Findings:
+    """About one limit."""
+
+    def __init__(self) -> None:
+        self.requests = 0
+        self.refused: Counter[str] = Counter()
+        # For every subject seen: its bucket if that had no brim, and the most it ever held.
+        self.subjects: dict[str, tuple[bytes | bytearray | None, int]] = {}
+
+    def count(self, rule: Rule, cost: int, subject: str, now: int) -> None:
+        self.requests += 1
+        state, peak = self.subjects.get(subject, (None, 0))
+        if rule.algorithm == "token_bucket":
+            bucket = TokenBucket(rule, state, now)
+            bucket.add(cost)
+            state, peak = bucket.dump(b""), max(peak, bucket.used)
+        self.subjects[subject] = state, peak
+
+    def summary(self) -> dict[str, Any]:
+        peaks = sorted(peak for _, peak in self.subjects.values())
+        summary = {
+            "requests": self.requests,
+            "refused": self.refused.total(),
+            "subjects": len(peaks),
+            "subjects_refused": len(self.refused),
+            "share_of_subjects": len(self.refused) / len(peaks) if peaks else 0.0,
+            "top": [
+                {"subject": display(subject), "refused": count}
+                for subject, count in self.refused.most_common(_TOP)
+            ],
+        }
+        if peaks and peaks[-1]:
+            summary["burst_for_99_percent"] = max(1, peaks[math.ceil(len(peaks) * _UNTOUCHED) - 1])
+        return summary
+
+
+class Replay:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._limits = engine.settings.limits
+        self._now = 0
+        self._store = MemoryStore(lambda: self._now)
+        self._findings = {name: _Findings() for name in self._limits}
+        self._clients = Memo(self._client)
+        self._requests = self._refused = self._late = 0
+        self._logged: set[str] = set()  # what the logs turn out to record
+        self._reads_headers = any(_headers_of(limit) for limit in self._limits.values()) or any(
+            route.headers for route in engine.settings.routes
+        )
+
+    def run(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            if entry.time >= self._now:
+                self._now = entry.time
+            else:
+                self._late += 1
+            self._replay(entry)
+            self._requests += 1
+            if self._requests % _SWEEP_EVERY == 0:
+                self._store.sweep(1 / 32)
+
+    def _replay(self, entry: Entry) -> None:
+        visit = Visit(
+            entry.method, entry.target, entry.host or "", self._headers(entry), entry.address
+        )
+        if entry.own:
+            self._logged.add("client")
+            visit.client = self._clients[entry.client, entry.tier] if entry.client else None
+        if entry.host:
+            self._logged.add("host")
+        _, terms = self._engine.route(visit)
+        subjects = terms.subjects(visit)
+        verdict = self._store.decide(terms.plan, subjects)
+        self._refused += not verdict.allowed
+        at = 0
+        for (rule, cost), subject in zip(terms.plan.charges, subjects):  # noqa: B905
+            findings = self._findings[rule.limit]
+            findings.count(rule, cost, subject, self._now)
+            if verdict.figures[at]:
+                findings.refused[subject] += 1
+            at += 3
+        if terms.plan.slots:
+            self._store.release(verdict)
+        if terms.settles:
+            self._settle(terms, verdict, entry.status)
+
+    def _settle(self, terms: Terms, verdict: Verdict, status: int) -> None:
+        free = [index for index, limit in enumerate(terms.limits) if status in limit.refund_status]
+        receipts.settle(self._store, verdict, dict.fromkeys(free, 0))
+
+    def _headers(self, entry: Entry) -> Headers:
+        if not self._reads_headers or entry.agent is None:
+            return NO_HEADERS
+        self._logged |= _LOGGED_HEADERS
+        logged = {"User-Agent": entry.agent, "Referer": entry.referer or "-"}
+        return CIMultiDictProxy(CIMultiDict((n, v) for n, v in logged.items() if v != "-"))
+
+    def _client(self, logged: tuple[str, str | None]) -> Client:
+        """The file being tried has the last word on a client's tier."""
+        name, tier = logged
+        return Client(*self._engine.config.by_name.get(name, (name, tier or DEFAULT_TIER, 1)))
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "requests": self._requests,
+            "refused": self._refused,
+            "out_of_order": self._late,
+            "limits": {
+                name: self._findings[name].summary()
+                | {"shadow": limit.shadow, "cannot_evaluate": self._blind_spots(limit)}
+                for name, limit in self._limits.items()
+            },
+        }
+
+    def _blind_spots(self, limit: Limit) -> list[str]:
+        spots = []
+        if limit.in_flight:
+            spots.append("in_flight is not replayed, so it refused nothing")
+        if limit.cost_from:
+            spots.append("a log has no true costs, so each request was charged `cost`")
+        if "client" not in self._logged and ("client" in limit.per or limit.tiers):
+            spots.append("the log names no clients, so all counted as anonymous addresses")
+        conditions = (*(limit.match or ()), *limit.unless, *limit.costs)
+        if "host" not in self._logged and any(condition.host for condition in conditions):
+            spots.append("the log has no hosts, so conditions on host never held")
+        if missing := sorted(_headers_of(limit) - self._logged):
+            spots.append(f"the log lacks the header {', '.join(missing)}, so it counted as absent")
+        return spots
+
+
+def _headers_of(limit: Limit) -> set[str]:
+    conditions = (*(limit.match or ()), *limit.unless, *limit.costs)
+    named = {per.removeprefix("header:") for per in limit.per if per.startswith("header:")}
+    return named | {name.lower() for condition in conditions for name in condition.headers}
