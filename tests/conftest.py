@@ -1,0 +1,91 @@
+import signal
+import textwrap
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.gateway import Gateway
+from tests.support.origin import Origin
+from tests.support.redis import RedisServer
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+async def start_origin():
+    origins = []
+
+    async def start(answer=None, reads_body=True, **where):
+        origins.append(await Origin(answer, reads_body).start(**where))
+        return origins[-1]
+
+    yield start
+    for origin in origins:
+        await origin.stop()
+
+
+@pytest.fixture
+async def origin(start_origin):
+    return await start_origin()
+
+
+@pytest.fixture
+def start_redis(tmp_path):
+    servers = []
+
+    def start(*arguments, **options):
+        servers.append(RedisServer(tmp_path / f"redis{len(servers)}", *arguments, **options))
+        return servers[-1].start()
+
+    yield start
+    for server in servers:
+        server.stop()
+
+
+@pytest.fixture
+def redis(start_redis):
+    return start_redis()
+
+
+@pytest.fixture(params=["memory", "redis"])
+def store(request, start_redis):
+    """The [store] table, for a test that must hold on both."""
+    return f'[store]\nurl = "{start_redis().url}"\n' if request.param == "redis" else ""
+
+
+@pytest.fixture
+async def start_gateway(tmp_path, origin, start_redis):
+    """Starts `gateway run` on a free port, with this TOML.
+
+    `$ORIGIN` in it is the `origin` fixture's URL. If it has no upstream, it gets that one, with
+    the lines of `upstream`. `arguments` replace the whole command line. This fixture asks for
+    `start_redis` so that gateways stop before their Redis does.
+    """
+    gateways = []
+
+    async def start(toml="", upstream="", *, files=None, env=None, arguments=None, **options):
+        folder = tmp_path / f"gateway{len(gateways)}"
+        folder.mkdir()
+        gateway = Gateway(folder, env)
+        toml = textwrap.dedent(toml)
+        if "[upstreams." not in toml:
+            toml += f'\n[upstreams.api]\nurl = "$ORIGIN"\n{textwrap.dedent(upstream)}\n'
+        gateway.file.write_text(toml.replace("$ORIGIN", origin.url))
+        for name, content in (files or {}).items():
+            (folder / name).write_text(content)
+        gateways.append(gateway)
+        return await gateway.start(*(arguments or ["run", "--listen", "127.0.0.1:0"]), **options)
+
+    yield start
+    for gateway in gateways:
+        if gateway.process.poll() is None:
+            await gateway.stop(signal.SIGKILL if gateway.events("draining") else signal.SIGTERM)
+    for gateway in gateways:
+        assert "Traceback" not in gateway.log and '"exception"' not in gateway.log, gateway.log
