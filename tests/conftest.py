@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.gateway import Gateway
-from tests.support.origin import Origin
+from tests.support.origin import Gate, Origin
 from tests.support.redis import RedisServer
 
 settings.register_profile(
@@ -37,6 +37,12 @@ async def origin(start_origin):
 
 
 @pytest.fixture
+def gate(origin):
+    origin.answer = Gate()
+    return origin.answer
+
+
+@pytest.fixture
 def start_redis(tmp_path):
     servers = []
 
@@ -56,8 +62,8 @@ def redis(start_redis):
 
 @pytest.fixture(params=["memory", "redis"])
 def store(request, start_redis):
-    """The [store] table, for a test that must hold on both."""
-    return f'[store]\nurl = "{start_redis().url}"\n' if request.param == "redis" else ""
+    """The store's line of TOML, for a test that must hold on both."""
+    return f'store = {{ url = "{start_redis().url}", timeout = "5s" }}\n' if request.param == "redis" else ""
 
 
 @pytest.fixture

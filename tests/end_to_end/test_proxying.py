@@ -5,17 +5,9 @@ import gzip
 
 import pytest
 
-from tests.support.origin import response_bytes
+from tests.support.origin import CHUNKED, always, response_bytes
 from tests.support.wire import request_bytes
 
-CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
-
-
-def always(data):
-    async def answer(request, wire):
-        return data
-
-    return answer
 
 
 async def test_one_clients_cookie_never_reaches_anothers_request(start_gateway, origin):

@@ -12,9 +12,11 @@ from urllib.parse import urlsplit
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.waiting import PATIENCE, until
-from tests.support.wire import Wire
+from tests.support.wire import Wire, request_bytes
 
 COMMAND = str(Path(sys.executable).with_name("gateway"))
+ADMIN = 'admin = { listen = "127.0.0.1:0", token = "sesame" }\n'
+ANY_KEY = 'keys = { unlisted = "accept", from = "header:X-API-Key" }\n'
 
 
 def command(*arguments, env=None, **options):
@@ -29,6 +31,11 @@ def command(*arguments, env=None, **options):
     )
     assert "Traceback" not in result.stderr, result.stderr
     return result
+
+
+def resident_mib(pid, field="VmRSS"):
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition(f"{field}:")[2].split()[0]) / 1024
 
 
 class Gateway:
@@ -77,6 +84,12 @@ class Gateway:
     async def statuses(self, count, target="/", method="GET", **options):
         return [(await self.request(target, method, **options)).status for _ in range(count)]
 
+    async def begin(self, target="/", method="GET", **options):
+        """Send a request and return its wire, without waiting for the response."""
+        wire = await self.connect()
+        wire.send(request_bytes(target, method, **options))
+        return wire
+
     async def admin(self, target, method="GET", token=None, headers=()):
         fields = {"Host": "127.0.0.1", **dict(headers)}
         fields |= {"Authorization": f"Bearer {token}"} if token else {}
@@ -90,6 +103,12 @@ class Gateway:
         return sum(
             s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
         )
+
+    async def metric_reaches(self, value, name, **labels):
+        async def reached():
+            return await self.metric(name, **labels) == value
+
+        await until(reached)
 
     async def reload(self, old="", new=""):
         """Edit the file, send SIGHUP, and return the logged outcome."""

@@ -5,11 +5,38 @@ import contextlib
 
 from tests.support.wire import Wire
 
+CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+
 
 def response_bytes(body=b"ok", status="200 OK", headers=()):
     pairs = headers.items() if isinstance(headers, dict) else headers
     lines = [f"HTTP/1.1 {status}", *(f"{name}: {value}" for name, value in pairs)]
     return "\r\n".join([*lines, f"Content-Length: {len(body)}", "", ""]).encode("latin-1") + body
+
+
+def always(data):
+    async def answer(request, wire):
+        return data
+
+    return answer
+
+
+class Gate:
+    """An answer that holds requests for /hold until it is opened, and notes who hangs up."""
+
+    def __init__(self):
+        self.opened = asyncio.Event()
+        self.held = self.most_held = self.hung_up = 0
+
+    async def __call__(self, request, wire):
+        if request.target.startswith("/hold"):
+            self.held += 1
+            self.most_held = max(self.most_held, self.held)
+            while not self.opened.is_set() and not wire.ended:
+                await asyncio.sleep(0.005)
+            self.held -= 1
+            self.hung_up += wire.ended
+        return response_bytes()
 
 
 class Origin:

@@ -93,6 +93,10 @@ class Wire:
         self.send(request_bytes(target, method, **options))
         return await self.response(method)
 
+    @property
+    def ended(self):
+        return self.reader.at_eof() or bool(self.reader.exception())
+
     async def closed(self):
         """Whether the other end closes, or resets, without sending more."""
         try:

@@ -1,0 +1,35 @@
+import pytest
+
+from policies.stores.memory import MemoryStore
+from tests.support.redis import RedisServer
+from tests.support.stores import Clock, fleet_store
+
+
+@pytest.fixture(scope="session")
+def shared_redis(tmp_path_factory):
+    server = RedisServer(tmp_path_factory.mktemp("redis")).start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture
+def memory(clock):
+    return MemoryStore(clock)
+
+
+@pytest.fixture
+async def shared(shared_redis, clock):
+    shared_redis.call("FLUSHALL")
+    store = await fleet_store(shared_redis.url, clock, clock, on_failure="deny")
+    yield store
+    await store.close()
+
+
+@pytest.fixture(params=["memory", "redis"])
+def store(request, memory, shared):
+    return memory if request.param == "memory" else shared

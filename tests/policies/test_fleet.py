@@ -1,0 +1,225 @@
+"""Several stores on one real Redis, and what each does without it."""
+
+import asyncio
+import struct
+import time
+
+import pytest
+from structlog.testing import capture_logs
+
+from policies import receipts
+from policies.model import SECOND, Overloaded, Pace, StoreUnavailable
+from policies.stores import wall_clock
+from policies.stores.redis.channel import MAX_BACKLOG
+from policies.stores.redis.link import parse_location
+from tests.support.stores import (
+    ALGORITHMS,
+    EPOCH,
+    admit,
+    fleet_store,
+    passes,
+    plan,
+    quota,
+    rate,
+    slots,
+)
+
+
+@pytest.fixture
+async def join(redis):
+    stores = []
+
+    async def join(clock=wall_clock, **options):
+        stores.append(await fleet_store(redis.url, clock, **options))
+        return stores[-1]
+
+    yield join
+    for store in stores:
+        await store.close()
+
+
+def script_calls(redis):
+    return redis.call("INFO", "commandstats")["cmdstat_evalsha"]["calls"]
+
+
+async def test_one_turns_requests_share_one_call(join, redis):
+    store, charges = await join(), plan(rate("10/hour"), rate("99/hour", name="other"))
+    before = script_calls(redis)
+    verdicts = await asyncio.gather(*(store.admit(charges, ("a", "a")) for _ in range(50)))
+    assert [verdict.allowed for verdict in verdicts] == [True] * 10 + [False] * 40
+    assert script_calls(redis) - before <= 2  # the other may be a beat
+
+
+async def test_a_flood_of_refusals_barely_reaches_redis(join, redis):
+    store, charges = await join(), plan(rate("1/hour", settles=False))
+    verdicts = [await store.admit(charges, ("a",)) for _ in range(2000)]
+    waits = [verdict.figures[0] for verdict in verdicts[1:]]
+    assert script_calls(redis) < 20 and min(waits) > 3590 * SECOND and waits[-1] < waits[0]
+    await store.reset(charges, ("a",))
+    assert (await store.admit(charges, ("a",))).allowed
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+async def test_a_gateways_own_clock_counts_for_nothing(join, algorithm):
+    rule = rate("3/day", algorithm)
+    skews = (0, -10 * SECOND, 3 * 86_400 * SECOND)
+    stores = [await join(lambda skew=skew: wall_clock() + skew) for skew in skews]
+    assert [await passes(store, 2, rule) for store in stores] == [2, 1, 0]
+
+
+async def test_format_1_opens(join, redis, clock):
+    hour, key = 3600 * SECOND, "test:{{test}}:v1:limit:client:{}:a".format
+    redis.call("SET", key("token_bucket"), struct.pack("<6d", EPOCH, EPOCH, 4, 0, 5, hour))
+    redis.call("SET", key("sliding_window-3600000-1"), struct.pack("<3d", EPOCH, 1, 3))
+    redis.call("SET", key("fixed_window-3600000-1"), struct.pack("<3d", EPOCH, EPOCH + hour, 4))
+    redis.call("SET", key("quota-day"), struct.pack("<3d", EPOCH, EPOCH + 24 * hour, 4))
+    header, entry = struct.pack("<4d", 1, 1, 4, EPOCH), struct.pack("<2d", EPOCH, 4)
+    redis.call("HSET", key("sliding_log-3600000-1"), "header", header, "1", entry)
+    store = await join(clock, redis_clock=clock)
+    for rule in (*(rate("5/hour", name) for name in ALGORITHMS), quota("5/day", name="limit")):
+        assert await passes(store, 5, rule) == 1
+
+
+async def test_a_cancelled_check_leaves_the_next_its_own_verdict(join):
+    store = await join()
+    await admit(store, rate("1/hour"), subject="spent")
+    leaving = asyncio.create_task(admit(store, rate("1/hour"), subject="spent"))
+    await asyncio.sleep(0)
+    leaving.cancel()
+    assert (await admit(store, rate("1/hour"), subject="fresh")).allowed
+
+
+async def test_a_stalled_loop_is_not_taken_for_an_outage(join):
+    store = await join(timeout=0.2, on_failure="deny")
+    for turns in range(4):
+        asking = asyncio.create_task(admit(store, rate("9/s")))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        time.sleep(0.3)
+        assert (await asking).shared
+
+
+async def test_the_backlog_is_bounded(join):
+    store, charges = await join(), plan(rate("1/s"))
+    asking = (store.admit(charges, (str(n),)) for n in range(MAX_BACKLOG + 10))
+    outcomes = await asyncio.gather(*asking, return_exceptions=True)
+    assert isinstance(outcomes[-1], Overloaded) and outcomes[0].allowed and store.available
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+async def test_local_goes_on_from_the_last_state_seen(join, redis, algorithm):
+    store, other, rule = await join(), await join(), rate("10/day", algorithm)
+    await admit(other, (rule, 6))
+    await admit(store, rule)
+    redis.stop()
+    assert await passes(store, 10, rule) == 3
+
+
+async def test_global_limits_and_queues_take_a_share(join, redis):
+    stores = [await join() for _ in range(3)]
+    for store in stores:
+        await store.beat()
+    redis.stop()
+    for algorithm in ALGORITHMS:
+        rule = rate("30/day", algorithm, per="global")
+        assert [await passes(store, 30, rule) for store in stores] == [10, 10, 10]
+    claims = [await store.claim(Pace("upstream", 100_000, 4), 99, 0) for store in stores]
+    assert sorted(len(claim.tickets) for claim in claims) == [1, 1, 2]
+    assert {claim.pace.interval for claim in claims} == {300_000}
+
+
+async def test_allow_passes_all_and_deny_none(join, redis):
+    allowing, denying = await join(on_failure="allow"), await join(on_failure="deny")
+    redis.stop()
+    assert await passes(allowing, 5, rate("1/hour")) == 5
+    with pytest.raises(StoreUnavailable):
+        await admit(denying, rate("1/hour"))
+    assert await passes(denying, 2, rate("1/hour", shadow=True)) == 2
+
+
+@pytest.mark.parametrize("on_failure", ["local", "allow"])
+async def test_quota_used_during_an_outage_is_added_afterwards(join, redis, on_failure):
+    store, monthly = await join(on_failure=on_failure), quota("100/month")
+    before = await admit(store, (monthly, 10))
+    redis.call("CONFIG", "SET", "maxmemory", "1")
+    await admit(store, (monthly, 5))
+    receipts.settle(store, await admit(store, (monthly, 20)), {0: 7})
+    receipts.settle(store, before, {0: 12})
+    assert not store.available
+    redis.call("CONFIG", "SET", "maxmemory", "0")
+    await store.beat()
+    assert (await store.peek(plan(monthly), ("a",)))[0].remaining == 100 - 12 - 5 - 7
+
+
+async def test_slots_are_followed_into_an_outage_and_out_of_it(join, redis):
+    store, other = await join(), await join()
+    before = await admit(store, slots(2))
+    redis.call("CONFIG", "SET", "maxmemory", "1")
+    assert await passes(store, 2, slots(2)) == 1
+    store.release(before)
+    redis.call("CONFIG", "SET", "maxmemory", "0")
+    for each in store, store, other:
+        await each.beat()
+    assert await passes(other, 2, slots(2)) == 1
+
+
+async def test_a_lease_lasts_while_it_is_renewed_and_no_longer(join, clock):
+    holder, other = [await join(clock, redis_clock=clock) for _ in range(2)]
+    await admit(holder, slots(1))
+    for second in (3, 6, 9):
+        clock.set(second)
+        await holder.beat()
+        await holder.peek(plan(slots(1)), ("a",))
+        assert await passes(other, 1, slots(1)) == 0
+    clock.set(15)
+    assert await passes(other, 1, slots(1)) == 1
+
+
+async def test_a_busy_process_cannot_keep_a_queues_slots(join):
+    busy, other, pace = await join(), await join(), Pace("upstream", 0, 1)
+    (ticket,) = (await busy.claim(pace, 1, 0)).tickets
+    assert not (await other.claim(pace, 1, 0)).tickets
+    busy.vacate(pace, ticket)
+    assert not (await busy.claim(pace, 1, 0)).tickets
+    assert (await other.claim(pace, 1, 0)).tickets
+
+
+async def test_a_call_whose_reply_is_lost_is_not_sent_again(join, redis):
+    store, rule = await join(timeout=0.1), rate("10/day")
+    await admit(store, rule)
+    redis.freeze()
+    with capture_logs():
+        assert not (await admit(store, rule)).shared
+        redis.thaw()
+        await store.beat()
+    assert (await store.peek(plan(rule), ("a",)))[0].remaining in (8, 9)
+
+
+@pytest.mark.parametrize(
+    ("url", "nodes", "service", "options"),
+    [
+        ("redis://u:p%40ss@h/2", [("h", 6379)], "", {"username": "u", "password": "p@ss", "db": 2}),
+        ("redis+cluster://a:1,[::1]:2", [("a", 1), ("::1", 2)], "", {}),
+        ("redis+sentinel://a,b:2/main/3", [("a", 26379), ("b", 2)], "main", {"db": 3}),
+    ],
+)
+def test_store_urls(url, nodes, service, options):
+    location = parse_location(url)
+    assert (location.nodes, location.service, location.options) == (nodes, service, options)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "h:6379",
+        "redis://:MARKER/x@h",
+        "redis://a,b",
+        "redis+sentinel://a",
+        "redis://h?retry=3",
+        "unix://x",
+    ],
+)
+def test_a_bad_store_url_is_not_repeated(url):
+    with pytest.raises(ValueError) as error:
+        parse_location(url)
+    assert "MARKER" not in str(error.value)

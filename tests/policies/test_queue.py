@@ -1,0 +1,173 @@
+"""Scheduling, on an event loop whose clock jumps to the next timer."""
+
+import asyncio
+import functools
+import inspect
+import selectors
+from itertools import pairwise
+
+import pytest
+
+from policies.model import SECOND, Pace
+from policies.queue.dispatcher import Queue, Shed
+from policies.queue.turns import Turns
+from policies.stores.memory import MemoryStore
+from tests.support.stores import EPOCH
+
+
+class JumpingLoop(asyncio.SelectorEventLoop):
+    def __init__(self):
+        self.now = 0.0
+        selector = selectors.SelectSelector()
+        selector.select = self._jump
+        super().__init__(selector)
+
+    def _jump(self, timeout):
+        assert timeout is not None, "everything waits for something else"
+        self.now += timeout
+        return []
+
+    def time(self):
+        return self.now
+
+
+class Scene:
+    def __init__(self, loop):
+        self.loop = loop
+        self.store = MemoryStore(lambda: EPOCH + round(loop.now * SECOND))
+        self.departures = []
+        self.open = self.most_open = 0
+
+    def queue(self, rate=0, in_flight=0, size=100, max_wait=1000):
+        pace = Pace("upstream", SECOND // rate if rate else 0, in_flight)
+        return Queue(self.store, pace, size, max_wait, self.loop.time)
+
+    def send(self, queue, client="a", count=1, takes=0):
+        return [asyncio.create_task(self._request(queue, client, takes)) for _ in range(count)]
+
+    async def _request(self, queue, client, takes):
+        try:
+            turn = await queue.enter(client)
+        except Shed as shed:
+            return shed
+        self.departures.append((round(self.loop.now, 3), client))
+        self.open += 1
+        self.most_open = max(self.most_open, self.open)
+        await asyncio.sleep(takes)
+        self.open -= 1
+        queue.leave(turn)
+
+    @property
+    def times(self):
+        return [time for time, _ in self.departures]
+
+
+def on_a_fake_clock(test):
+    def run(**parameters):
+        with asyncio.Runner(loop_factory=JumpingLoop) as runner:
+            runner.run(test(Scene(runner.get_loop()), **parameters))
+
+    run.__signature__ = inspect.signature(functools.partial(test, None))
+    return run
+
+
+@on_a_fake_clock
+async def test_an_idle_queue_adds_no_delay_and_saves_up_no_burst(scene):
+    queue = scene.queue(rate=10)
+    await asyncio.gather(*scene.send(queue))
+    await asyncio.sleep(5)
+    await asyncio.gather(*scene.send(queue, count=4))
+    assert scene.times == [0, 5, 5.1, 5.2, 5.3]
+
+
+@pytest.mark.parametrize("rate", [20, 200, 2000])
+@on_a_fake_clock
+async def test_two_dispatchers_share_one_rate(scene, rate):
+    queues = [scene.queue(rate, size=10_000) for _ in range(2)]
+    await asyncio.gather(*(t for n, q in enumerate(queues) for t in scene.send(q, str(n), rate)))
+    assert scene.times[-1] == pytest.approx(2 - 1 / rate, abs=0.002)
+    first_half = [client for _, client in scene.departures[:rate]]
+    assert first_half.count("0") == pytest.approx(rate / 2, rel=0.1)
+
+
+@on_a_fake_clock
+async def test_a_stall_is_not_made_up_for_with_a_burst(scene):
+    sent = scene.send(scene.queue(rate=10), count=8)
+    await asyncio.sleep(0.25)
+    scene.loop.now += 0.5
+    await asyncio.gather(*sent)
+    assert min(later - earlier for earlier, later in pairwise(scene.times)) > 0.09
+
+
+@on_a_fake_clock
+async def test_in_flight_and_rate_both_hold(scene):
+    await asyncio.gather(*scene.send(scene.queue(rate=10, in_flight=2), count=6, takes=1))
+    assert scene.most_open == 2
+    assert scene.times == [0, 0.1, 1, 1.1, 2, 2.1]
+
+
+@on_a_fake_clock
+async def test_size_bounds_only_those_that_wait(scene):
+    outcomes = await asyncio.gather(*scene.send(scene.queue(in_flight=5, size=2), count=9, takes=1))
+    assert [outcome and outcome.reason for outcome in outcomes] == [None] * 7 + ["queue_full"] * 2
+
+
+@on_a_fake_clock
+async def test_a_flood_sheds_its_own_newest_and_delays_another_by_two_turns(scene):
+    queue = scene.queue(rate=1, size=10)
+    flood = scene.send(queue, "flood", 11)
+    await asyncio.sleep(0.5)
+    await asyncio.gather(*scene.send(queue, "other"))
+    assert scene.departures == [(0, "flood"), (1, "flood"), (2, "other")]
+    *served, shed = await asyncio.gather(*flood)
+    assert not any(served)
+    assert (shed.reason, shed.retry_after) == ("queue_full", 10 * SECOND)
+
+
+@on_a_fake_clock
+async def test_those_who_leave_give_up_their_turns(scene):
+    queue = scene.queue(rate=1, size=5)
+    _, *waiting = scene.send(queue, "leaver", 6)
+    await asyncio.sleep(0.2)
+    for task in waiting:
+        task.cancel()
+    await asyncio.sleep(0.2)
+    await asyncio.gather(*scene.send(queue, "next"))
+    assert scene.departures == [(0, "leaver"), (1, "next")]
+
+
+@on_a_fake_clock
+async def test_a_claim_that_nobody_takes_is_given_back(scene):
+    queue = scene.queue(rate=1, in_flight=1)
+    _, waiting = scene.send(queue, count=2)
+    await asyncio.sleep(0.5)
+    waiting.cancel()
+    await asyncio.sleep(0.7)
+    await asyncio.gather(*scene.send(queue))
+    assert scene.times == [0, 1.2]
+
+
+@on_a_fake_clock
+async def test_max_wait_bounds_the_waiting_only(scene):
+    served, shed = await asyncio.gather(
+        *scene.send(scene.queue(0, 1, max_wait=1), count=2, takes=3)
+    )
+    assert (served, shed.reason) == (None, "queue_timeout")
+
+
+@on_a_fake_clock
+async def test_a_new_rate_applies_to_those_already_waiting(scene):
+    queue = Queue(scene.store, Pace("upstream", 3600 * SECOND, 0), 10, 9999, scene.loop.time)
+    sent = scene.send(queue, count=3)
+    await asyncio.sleep(1)
+    queue.configure(Pace("upstream", SECOND // 2, 0), 10, 9999)
+    await asyncio.gather(*sent)
+    assert scene.times == pytest.approx([0, 1, 1.5], abs=0.01)
+
+
+def test_turns_go_round_and_excess_comes_from_the_longest_line():
+    turns = Turns()
+    for waiter in ("a1", "a2", "a3", "b1", "b2", "c1"):
+        turns.add(waiter[0], waiter)
+    assert [turns.pop_excess(), turns.pop_excess()] == ["a3", "a2"]
+    assert [turns.pop_next() for _ in range(len(turns))] == ["a1", "b1", "c1", "b2"]
