@@ -1,5 +1,7 @@
 import signal
+import tempfile
 import textwrap
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -63,7 +65,11 @@ def redis(start_redis):
 @pytest.fixture(params=["memory", "redis"])
 def store(request, start_redis):
     """The store's line of TOML, for a test that must hold on both."""
-    return f'store = {{ url = "{start_redis().url}", timeout = "5s" }}\n' if request.param == "redis" else ""
+    return (
+        f'store = {{ url = "{start_redis().url}", timeout = "5s" }}\n'
+        if request.param == "redis"
+        else ""
+    )
 
 
 @pytest.fixture
@@ -81,7 +87,7 @@ async def start_gateway(tmp_path, origin, start_redis):
         folder.mkdir()
         gateway = Gateway(folder, env)
         toml = textwrap.dedent(toml)
-        if "[upstreams." not in toml:
+        if "upstreams." not in toml:
             toml += f'\n[upstreams.api]\nurl = "$ORIGIN"\n{textwrap.dedent(upstream)}\n'
         gateway.file.write_text(toml.replace("$ORIGIN", origin.url))
         for name, content in (files or {}).items():
@@ -95,3 +101,10 @@ async def start_gateway(tmp_path, origin, start_redis):
             await gateway.stop(signal.SIGKILL if gateway.events("draining") else signal.SIGTERM)
     for gateway in gateways:
         assert "Traceback" not in gateway.log and '"exception"' not in gateway.log, gateway.log
+
+
+@pytest.fixture
+def short_tmp():
+    """For Unix sockets, whose paths may be only about 100 bytes."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)

@@ -25,8 +25,8 @@ _FIXES = {
     "bool_type": "write true or false",
     "bool_parsing": "write true or false",
     "list_type": "this is a list of tables: head each with double brackets, as in [[routes]]",
-    "dict_type": "this must be a table with names, as in [limits.NAME] or { NAME = ... }",
-    "model_type": "this must be a table, as in [section.NAME] or { key = value }",
+    "dict_type": "this must be a table with names, as in [limits.NAME] or {{ NAME = ... }}",
+    "model_type": "this must be a table, as in [section.NAME] or {{ key = value }}",
     "greater_than_equal": "the least is {ge:,}",
     "less_than_equal": "the most is {le:,}",
 }
@@ -87,7 +87,7 @@ def _explain(details: ErrorDetails, root: type[BaseModel]) -> Iterator[tuple[Key
         known = _keys_beside(key, root)
         hint = suggest(str(key[-1]), known)
         # Under a name that we do not know, any text might be a secret.
-        harmless = not isinstance(details["input"], str) or (hint and not _SECRET.search(hint[:-3]))
+        harmless = isinstance(details["input"], int) or (hint and not _SECRET.search(hint[:-3]))
         yield key, f"unknown key; {hint}the keys here are {', '.join(known)}", bool(harmless)
     elif kind == "literal_error":
         choices = re.findall("'(.*?)'", context["expected"])

@@ -52,7 +52,8 @@ async def test_format_1_opens(path, clock):
                 family TEXT, subject TEXT, updated_us INTEGER, ends_us INTEGER, used INTEGER,
                 PRIMARY KEY (family, subject)
             ) WITHOUT ROWID;
-            INSERT INTO quotas VALUES ('quota:client:quota-month', 'a', {EPOCH}, 4105123200000000, 4);
+            INSERT INTO quotas
+            VALUES ('quota:client:quota-month', 'a', {EPOCH}, 4105123200000000, 4);
         """)
     assert await left_after_reopening(path, clock) == 1
 

@@ -29,7 +29,7 @@ def test_spellings_of_a_rate(text, count, seconds):
 
 @pytest.mark.parametrize("text", ["", "5", "0/s", "-1/s", "1.5/s", "1,5/s", "5/0s", "5/fortnight"])
 def test_what_is_not_a_rate(text):
-    with pytest.raises(ValueError, match="must|write"):
+    with pytest.raises(ValueError, match=r"must|write"):
         parse_rate(text)
 
 

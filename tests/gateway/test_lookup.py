@@ -1,0 +1,50 @@
+"""How long the lookup service's answers last, on a clock that the test moves."""
+
+import pytest
+
+from gateway.engine.directory import Doubt
+from gateway.engine.lookup import KeyLookup
+from tests.support.origin import always, response_bytes
+from tests.support.stores import Clock
+from tests.support.waiting import until
+
+KNOWN = always(response_bytes(b'{"client": "acme"}'))
+UNKNOWN = always(response_bytes(status="404 No"))
+
+
+@pytest.fixture
+def clock():
+    return Clock(0)
+
+
+@pytest.fixture
+async def lookup(origin, clock):
+    lookup = KeyLookup(origin.url, clock)
+    yield lookup
+    await lookup.close()
+
+
+async def test_a_revoked_key_lasts_a_minute_and_an_unknown_one_five_seconds(lookup, origin, clock):
+    origin.answer = KNOWN
+    assert (await lookup.ask("k")).name == "acme"
+    origin.answer = UNKNOWN
+    for clock.now, known, calls in (50, True, 1), (60, False, 2), (64, False, 2), (65, False, 3):
+        assert (bool(await lookup.ask("k")), len(origin.requests)) == (known, calls)
+
+
+async def test_a_key_in_use_is_refreshed_before_anyone_must_wait(lookup, origin, clock):
+    origin.answer = KNOWN
+    first = await lookup.ask("k")
+    clock.now = 58
+    await until(lambda: lookup.recall("k") is not first)
+    clock.now = 100
+    assert lookup.recall("k").name == "acme" and len(origin.requests) == 2
+
+
+@pytest.mark.parametrize("answer", [response_bytes(status="500 X"), response_bytes(b"[]")])
+async def test_a_known_key_stays_known_while_the_service_fails(lookup, origin, clock, answer):
+    origin.answer = KNOWN
+    await lookup.ask("k")
+    origin.answer, clock.now = always(answer), 9999
+    assert (await lookup.ask("k")).name == "acme"
+    assert await lookup.ask("other") is Doubt.UNANSWERED

@@ -1,0 +1,42 @@
+import asyncio
+import socket
+import sys
+
+import pytest
+
+from gateway.config.schema import Upstream
+from gateway.config.values import Endpoint
+from gateway.upstream import health
+from gateway.upstream.pool import Pool
+from gateway.watchdog import Watchdog
+from tests.support.waiting import until
+from tests.support.wire import request_bytes
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a second loopback address")
+async def test_traffic_follows_a_name_that_moves(start_origin, monkeypatch):
+    old = await start_origin()
+    new = await start_origin(host="127.0.0.2", port=old.port)
+    address = "127.0.0.1"
+
+    async def resolve(host, port, **_):
+        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (address, 0))]
+
+    monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", resolve)
+    monkeypatch.setattr(health, "_RESOLVE_EVERY", 0)
+    pool = Pool("api", Upstream.model_construct(url=[Endpoint("api.test", old.port)]), Watchdog())
+    (member,) = pool.members
+    watcher = asyncio.create_task(health.watch(pool, member))
+
+    async def reaches(origin):
+        connection = pool.take_idle(member) or await pool.connect(member)
+        await connection.send(request_bytes(), 5)
+        pool.release(connection, complete=True)
+        return origin.requests
+
+    assert await reaches(old)
+    address = "127.0.0.2"
+    await until(lambda: reaches(new))
+    assert old.connections == 1
+    watcher.cancel()
+    pool.retire()

@@ -1,0 +1,35 @@
+import tracemalloc
+from collections import Counter
+
+from structlog.testing import capture_logs
+
+from gateway.reporting.refusal_log import MAX_SUBJECTS, RefusalLog
+from gateway.reporting.top import MINUTES, Top
+from tests.support.stores import Clock, rate
+
+
+def test_top_finds_the_heavy_among_any_number_in_fixed_memory():
+    top = Top(clock := Clock(0))
+    tracemalloc.start()
+    for batch in range(100):
+        top.count("edge", "requests", [*(f"{batch}.{n}" for n in range(3000)), *["heavy"] * 3])
+        top.trim()
+        clock.now += 2
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert top.report()["edge", "requests"].most_common(1) == [("heavy", 300)]
+    assert held < 1 << 20
+    clock.now += 60 * MINUTES
+    top.trim()
+    assert not top.report()
+
+
+def test_refusals_of_countless_subjects_are_bounded_lines_with_the_true_sum():
+    log = RefusalLog(clock := Clock(0))
+    with capture_logs() as lines:
+        for _ in range(3):
+            log.add(rate("1/s"), Counter(map(str, range(5000))))
+        clock.now = 10
+        log.flush_if_due()
+    assert len(lines) == 2 * MAX_SUBJECTS + 1
+    assert sum(line["count"] for line in lines) == 15_000
