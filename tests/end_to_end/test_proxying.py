@@ -9,7 +9,6 @@ from tests.support.origin import CHUNKED, always, response_bytes
 from tests.support.wire import request_bytes
 
 
-
 async def test_one_clients_cookie_never_reaches_anothers_request(start_gateway, origin):
     origin.answer = always(response_bytes(headers={"Set-Cookie": "session=alice"}))
     gateway = await start_gateway(f'[upstreams.api]\nurl = "http://localhost:{origin.port}"')
