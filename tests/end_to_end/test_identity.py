@@ -1,0 +1,156 @@
+"""Keys that live elsewhere: in another file, in tokens, and behind a lookup service."""
+
+import asyncio
+import json
+import time
+
+import jwt
+import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
+
+from tests.support.gateway import command
+from tests.support.origin import response_bytes
+from tests.support.waiting import until
+
+KEYED = 'routes = [{ path = "/open" }, { require_key = true }]\n'
+SECRET = "0123456789abcdef" * 2
+
+
+def token(key=SECRET, algorithm="HS256", kid=None, **claims):
+    claims = {
+        "sub": "acme",
+        "plan": "pro",
+        "iss": "id",
+        "aud": "api",
+        "exp": time.time() + 60,
+    } | claims
+    return jwt.encode(claims, key, algorithm, {"kid": kid} if kid else None)
+
+
+async def statuses(gateway, *keys):
+    return [(await gateway.request(key=key)).status for key in keys]
+
+
+async def test_a_made_key_works_from_the_keys_file(start_gateway, origin):
+    made = command("key", "acme", "--tier", "pro")
+    key = made.stderr.split()[6]
+    gateway = await start_gateway(KEYED + 'keys.file = "c.toml"', files={"c.toml": made.stdout})
+    assert key not in made.stdout
+    assert await statuses(gateway, key, made.stdout.split('"')[1]) == [200, 401]
+    assert origin.requests[0].headers["X-Gateway-Tier"] == "pro"
+
+
+async def test_only_a_valid_token_is_a_key(start_gateway, origin):
+    gateway = await start_gateway(f"""{KEYED}
+        keys.jwt = {{ secret = "{SECRET}", issuer = "id", audience = "api", tier_claim = "plan" }}
+    """)
+    assert await statuses(gateway, token(), token(sub=7, plan="a\r\nX-Evil: 1")) == [200, 200]
+    seen = [(r.headers["X-Gateway-Client"], r.headers["X-Gateway-Tier"]) for r in origin.requests]
+    assert seen == [("acme", "pro"), ("7", "a%0D%0AX-Evil: 1")]
+    invalid = [
+        token("another" * 9),
+        token(None, "none"),
+        token(exp=time.time() - 1),
+        token(nbf=time.time() + 999),
+        token(iss="other"),
+        token(aud="other"),
+        token(sub=["x"]),
+        token(exp="soon"),
+        "ey.e.y",
+    ]
+    assert set(await statuses(gateway, *invalid)) == {401}
+    brief = token(exp=int(time.time()) + 2)
+    assert await statuses(gateway, brief) == [200]
+    await asyncio.sleep(2)
+    assert await statuses(gateway, brief) == [401]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "make"),
+    [
+        ("RS256", lambda: rsa.generate_private_key(65537, 2048)),
+        ("ES256", lambda: ec.generate_private_key(ec.SECP256R1())),
+        ("EdDSA", ed25519.Ed25519PrivateKey.generate),
+    ],
+)
+async def test_a_public_key_pins_its_algorithms(start_gateway, monkeypatch, algorithm, make):
+    private = make()
+    pem = private.public_key().public_bytes(
+        serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
+    )
+    gateway = await start_gateway(
+        KEYED + 'keys.jwt.public_key = "k.pem"', files={"k.pem": pem.decode()}
+    )
+    monkeypatch.setattr(jwt.algorithms.HMACAlgorithm, "prepare_key", lambda self, key: key)
+    assert await statuses(gateway, token(private, algorithm), token(pem)) == [200, 401]
+
+
+async def test_a_key_set_survives_rotation_and_outages(start_gateway, start_origin):
+    keys = {kid: ec.generate_private_key(ec.SECP256R1()) for kid in ("old", "new", "next")}
+    published = ["old"]
+
+    async def key_set(request, wire):
+        as_jwk = jwt.algorithms.ECAlgorithm.to_jwk
+        listed = [as_jwk(keys[kid].public_key(), True) | {"kid": kid} for kid in published]
+        return response_bytes(json.dumps({"keys": listed}).encode())
+
+    provider = await start_origin(key_set)
+    gateway = await start_gateway(KEYED + f'keys.jwt.jwks_url = "{provider.url}/jwks"')
+    old, new, unpublished = (token(key, "ES256", kid) for kid, key in keys.items())
+    assert await statuses(gateway, old) == [200]
+    published[:] = ["new"]
+    assert await statuses(gateway, new) == [200]
+    strangers = await asyncio.gather(*(gateway.request(key=old) for _ in range(20)))
+    assert {response.status for response in strangers} == {401} and len(provider.requests) <= 4
+    await provider.stop()
+    assert await statuses(gateway, unpublished, token(keys["new"], "ES256", "new")) == [503, 200]
+
+
+@pytest.fixture
+async def directory(start_origin):
+    async def answer(request, wire):
+        await asyncio.sleep(0.05)
+        if request.json["key"].startswith("real"):
+            return response_bytes(b'{"client": "acme", "tier": "pro", "billing_day": 9}')
+        return response_bytes(status="404 No")
+
+    return await start_origin(answer)
+
+
+async def test_one_lookup_serves_all_who_wait_and_costs_a_real_key_nothing(
+    start_gateway, directory, origin
+):
+    gateway = await start_gateway(f"""{KEYED}
+        keys.lookup = "{directory.url}"
+        limits.edge = {{ per = "ip", rate = "21/day" }}
+    """)
+    responses = await asyncio.gather(*(gateway.request(key="real") for _ in range(20)))
+    assert {response.status for response in responses} == {200} and len(directory.requests) == 1
+    assert origin.requests[0].headers["X-Gateway-Client"] == "acme"
+    assert await statuses(gateway, "real", "real") == [200, 429]
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+async def test_made_up_keys_cannot_flood_the_service(start_gateway, store, directory, at_once):
+    gateway = await start_gateway(f"""{store}
+        keys.lookup = "{directory.url}"
+        limits.edge = {{ per = "ip", rate = "5/day" }}
+        limits.plan = {{ per = "client", rate = "99/day", tiers.anonymous = "1/day" }}
+    """)
+    asked = [gateway.request(key=f"fake{n}") for n in range(30)]
+    responses = await asyncio.gather(*asked) if at_once else [await each for each in asked]
+    assert sorted(response.status for response in responses) == [200] + [429] * 29
+    assert len(directory.requests) == 5
+
+
+async def test_an_unchecked_key_is_anonymous_or_a_503(start_gateway, directory, origin):
+    gateway = await start_gateway(KEYED + f'keys.lookup = "{directory.url}"')
+    assert await statuses(gateway, "real", "fake") == [200, 401]
+    await directory.stop()
+    await gateway.reload()
+    assert await statuses(gateway, "real", "real-but-new") == [200, 503]
+    assert (await gateway.request("/open", key="real-but-new")).status == 200
+    assert "X-Gateway-Client" not in origin.requests[-1].headers
+    await until(lambda: gateway.events("key_lookup_unavailable"))
+    assert "real" not in gateway.log

@@ -1,0 +1,141 @@
+"""Queues and in-flight limits, through real sockets."""
+
+import asyncio
+import signal
+
+import pytest
+
+from tests.support.gateway import ADMIN, ANY_KEY
+from tests.support.origin import CHUNKED, response_bytes
+from tests.support.waiting import until
+
+ONE_AT_A_TIME = 'limits.parallel = { per = "client", in_flight = 1 }\n'
+
+
+async def first_pass(gateway, **options):
+    async def passes():
+        return (await gateway.request(**options)).status == 200
+
+    await until(passes)
+
+
+async def test_a_flood_is_shed_first_and_gets_its_charges_back(start_gateway, store, origin, gate):
+    gateway = await start_gateway(
+        store + ADMIN + ANY_KEY + 'limits.plan = { per = "client", rate = "10/day" }',
+        "queue = { in_flight = 1, size = 4 }",
+    )
+    flood = []
+    for number in range(5):
+        flood.append(await gateway.begin(f"/hold/{number}", key="flood"))
+        await until(lambda: gate.held)
+        await gateway.metric_reaches(number, "gateway_queue_depth")
+    other = await gateway.begin("/other", key="other")
+    shed = await flood[-1].response()
+    assert (shed.status, shed.json["error"]) == (503, "queue_full")
+    assert int(shed.headers["Retry-After"]) >= 1
+    gate.opened.set()
+    assert {(await wire.response()).status for wire in (*flood[:-1], other)} == {200}
+    order = [request.target for request in origin.requests]
+    assert order == ["/hold/0", "/hold/1", "/other", "/hold/2", "/hold/3"]
+    assert (await gateway.request(key="flood")).headers["RateLimit-Remaining"] == "5"
+
+
+async def test_waiters_who_leave_never_reach_the_origin(start_gateway, store, origin, gate):
+    gateway = await start_gateway(
+        store + ADMIN + 'limits.all = { per = "global", rate = "7/day" }',
+        "queue = { in_flight = 1, size = 5 }",
+    )
+    first = await gateway.begin("/hold")
+    await until(lambda: gate.held)
+    leavers = [await gateway.begin("/left") for _ in range(5)]
+    await gateway.metric_reaches(5, "gateway_queue_depth")
+    for wire in leavers:
+        wire.close()
+    await gateway.metric_reaches(0, "gateway_queue_depth")
+    gate.opened.set()
+    await first.response()
+    assert (await gateway.request("/next")).headers["RateLimit-Remaining"] == "5"
+    assert [request.target for request in origin.requests] == ["/hold", "/next"]
+
+
+async def test_max_wait_is_for_waiting_and_a_body_is_invited_after_it(start_gateway, gate):
+    gateway = await start_gateway(upstream='queue = { in_flight = 1, max_wait = "300ms" }')
+    slow = await gateway.begin("/hold")
+    await until(lambda: gate.held)
+    waiting = {"Expect": "100-continue", "Content-Length": "9"}
+    assert (await gateway.request("/", "PUT", headers=waiting)).json["error"] == "queue_timeout"
+    gate.opened.set()
+    assert (await slow.response()).status == 200
+
+
+async def test_a_leaver_keeps_its_place_until_the_upstream_answers(start_gateway, store, gate):
+    gateway = await start_gateway(store, 'queue = { in_flight = 1, max_wait = "500ms" }')
+    with await gateway.begin("/hold"):
+        await until(lambda: gate.held)
+    assert await gateway.statuses(1) == [503] and not gate.hung_up
+    gate.opened.set()
+    await first_pass(gateway)
+
+
+@pytest.mark.parametrize("redis_is", ["up", "away"])
+async def test_a_fleet_never_exceeds_in_flight(start_gateway, redis, origin, redis_is):
+    open_now, most = set(), 0
+
+    async def answer(request, wire):
+        nonlocal most
+        open_now.add(wire)
+        most = max(most, len(open_now))
+        await asyncio.sleep(0.05)
+        open_now.remove(wire)
+        return response_bytes()
+
+    origin.answer = answer
+    toml = f'store = {{ url = "{redis.url}", timeout = "5s" }}'
+    gateways = [await start_gateway(toml, "queue = { in_flight = 4 }") for _ in "ab"]
+    if redis_is == "away":
+        await asyncio.sleep(1.5)  # each has seen the other by now
+        redis.stop()
+    responses = await asyncio.gather(*(gateway.request() for gateway in gateways * 20))
+    assert ({response.status for response in responses}, most) == ({200}, 4)
+
+
+async def test_a_fleet_shares_one_pace(start_gateway, redis, origin):
+    toml = f'store = {{ url = "{redis.url}", timeout = "5s" }}'
+    queue = 'queue = { rate = "1/min", max_wait = "500ms" }'
+    gateways = [await start_gateway(toml, queue) for _ in "ab"]
+    assert [(await gateway.request()).status for gateway in gateways] == [200, 503]
+
+
+async def test_a_slot_comes_back_on_every_exit(start_gateway, store, origin):
+    async def answer(request, wire):
+        if request.target == "/stream":
+            wire.send(CHUNKED + b"2\r\nab\r\n")
+        return response_bytes() if request.target == "/" else await wire.closed() and None
+
+    origin.answer = answer
+    gateway = await start_gateway(store + ANY_KEY + ONE_AT_A_TIME, 'read_timeout = "2s"')
+    with await gateway.begin("/stream") as wire:
+        await wire.head()
+        refusal = await gateway.request()
+        assert (refusal.json["error"], refusal.headers["Retry-After"]) == (
+            "too_many_in_flight",
+            "1",
+        )
+        assert refusal.headers["RateLimit-Policy"] == '"parallel";q=1;qu="concurrent-requests"'
+        assert await gateway.statuses(1, key="another") == [200]
+    await first_pass(gateway)
+    assert await gateway.statuses(1, "/silent") + await gateway.statuses(1) == [504, 200]
+
+
+async def test_one_request_after_another_is_never_refused_and_a_killed_gateways_slot_lapses(
+    start_gateway, redis, gate
+):
+    toml = f'store = {{ url = "{redis.url}", timeout = "5s" }}\n' + ANY_KEY + ONE_AT_A_TIME
+    one, other = await start_gateway(toml), await start_gateway(toml)
+    wires = [await one.connect(), await other.connect()]
+    assert {(await wire.request(key="k")).status for wire in wires * 150} == {200}
+    with await one.begin("/hold", key="k"):
+        await until(lambda: gate.held)
+        await one.stop(signal.SIGKILL)
+    assert await other.statuses(1, key="k") == [429]
+    await first_pass(other, key="k")
