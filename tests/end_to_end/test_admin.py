@@ -1,0 +1,116 @@
+"""The admin listener, the commands that talk to it, and the logs."""
+
+import asyncio
+import json
+
+from tests.support.gateway import ADMIN, command
+from tests.support.waiting import free_port, until
+
+LIMITS = """
+    server.trusted_proxies = "private"
+    clients."a/b [c]" = { keys = "k", tier = "pro" }
+    limits.edge = { per = "ip", rate = "99/day" }
+    limits.plan = { per = "client", rate = "1/day", tiers.pro = "2/day" }
+    limits.trial = { per = "client", rate = "1/day", shadow = true }
+"""
+
+
+async def test_who_may_read_and_change(start_gateway):
+    guarded, open_ = await start_gateway(ADMIN), await start_gateway('admin.listen = "127.0.0.1:0"')
+    for path in "/", "/healthz", "/readyz", "/metrics":
+        assert (await guarded.admin(path)).status == 200
+    calls = [
+        ("/api/top", "GET"),
+        ("/%61pi/usage/a", "GET"),
+        ("/api/usage/a", "DELETE"),
+        ("/api/reload", "POST"),
+    ]
+    for token, status in (None, 401), ("wrong\xe9", 401), ("sesame", 200):
+        assert {(await guarded.admin(*call, token=token)).status for call in calls} == {status}
+    assert [(await open_.admin(*call)).status for call in calls] == [200, 200, 403, 403]
+    assert (await open_.admin("/api/top", headers={"Host": "rebound.test"})).status == 403
+
+
+async def test_metrics_count_decisions_and_name_no_client(start_gateway, store):
+    gateway = await start_gateway(store + ADMIN + LIMITS)
+    assert await gateway.statuses(5, key="k") == [200, 200, 429, 429, 429]
+    expected = {("plan", "allowed"): 2, ("plan", "refused"): 3, ("edge", "allowed"): 2}
+    expected |= {("trial", "allowed"): 1, ("trial", "shadow_refused"): 1, ("edge", "refused"): 0}
+    for (limit, outcome), count in expected.items():
+        labels = {"limit": limit, "outcome": outcome, "tier": "pro"}
+        assert await gateway.metric("gateway_decisions_total", **labels) == count
+    assert await gateway.metric("gateway_upstream_responses_total", status="200") == 2
+    assert await gateway.metric("gateway_upstream_latency_seconds_count", upstream="api") == 2
+    assert bool(await gateway.metric("gateway_store_latency_seconds_count")) == bool(store)
+    assert b"a/b" not in (await gateway.admin("/metrics")).body
+
+
+async def test_a_shadow_limit_is_logged_and_never_seen(start_gateway):
+    gateway = await start_gateway(LIMITS)
+    responses = [await gateway.request(key="k") for _ in range(2)]
+    assert all(r.status == 200 and b"trial" not in r.head for r in responses)
+    (logged,) = await until(lambda: gateway.events("shadow_refused"))
+    assert (logged["limit"], logged["subject"], logged["count"]) == ("trial", "a/b [c]", 1)
+
+
+async def test_the_commands_find_the_listener_in_the_file(start_gateway, store):
+    admin = f'admin = {{ listen = {free_port()}, token = "${{TOKEN}}" }}\nkeys.from = "${{PLACE}}"'
+    secrets = {"TOKEN": "sesame", "PLACE": "header:X-API-Key"}
+    gateway = await start_gateway(store + admin + LIMITS, env=secrets)
+
+    async def ask(*arguments, token="sesame"):
+        return await asyncio.to_thread(
+            command, *arguments, cwd=gateway.folder, env={"TOKEN": token}
+        )
+
+    await gateway.statuses(3, key="k", ip="2001:db8::1")
+    assert ["plan", "a/b", "[c]", "1", "a/b", "[c]", "3"] in map(
+        str.split, (await ask("top")).stdout.splitlines()
+    )
+    usage = json.loads((await ask("usage", "a/b [c]", "--json")).stdout)
+    assert (usage["tier"], list(usage["limits"])) == ("pro", ["plan", "trial"])
+    assert (usage["limits"]["plan"]["used"], usage["limits"]["plan"]["remaining"]) == (2, 0)
+    assert "97" in (await ask("usage", "2001:db8::5")).stdout
+    assert "token is wrong" in (await ask("reset", "a/b [c]", token="other")).stderr
+    assert await gateway.statuses(1, key="k") == [429]
+    assert (await ask("reset", "a/b [c]")).returncode == 0
+    assert await gateway.statuses(3, key="k") == [200, 200, 429]
+
+    assert (await ask("reload")).stdout == "Reloaded.\n"
+    gateway.file.write_text(gateway.file.read_text().replace("99/day", "lots"))
+    refused = await ask("reload")
+    assert refused.returncode == 2 and 'limits.edge.rate = "lots"' in refused.stderr
+    await gateway.stop()
+    assert "is it running?" in (await ask("top")).stderr
+
+
+async def test_a_flood_is_a_few_lines_that_add_up(start_gateway):
+    gateway = await start_gateway(LIMITS)
+    with await gateway.connect() as wire:
+        for _ in range(501):
+            await wire.request(ip="192.0.2.1")
+    await gateway.stop()
+    lines = gateway.events("refused")
+    assert len(lines) <= 4 and sum(line["count"] for line in lines) == 500
+    assert {(line["limit"], line["subject"]) for line in lines} == {("plan", "192.0.2.1")}
+    assert not gateway.events("request")
+
+
+async def test_the_access_log_replays_to_the_same_verdicts(start_gateway):
+    gateway = await start_gateway(LIMITS + "log.access = true")
+    await gateway.statuses(3, '/a"b\\?secret', key="k")
+    await gateway.statuses(3, ip="192.0.2.1")
+    await gateway.stop()
+    line = gateway.events("request")[2]
+    assert (line["path"], line["client"], line["status"], line["limit"]) == (
+        '/a"b\\',
+        "a/b [c]",
+        429,
+        "plan",
+    )
+    replayed = json.loads(command("simulate", "--json", "gateway.log", cwd=gateway.folder).stdout)
+    assert (replayed["requests"], replayed["skipped"], replayed["refused"]) == (6, 0, 3)
+    assert replayed["limits"]["plan"]["top"] == [
+        {"subject": "192.0.2.1", "refused": 2},
+        {"subject": "a/b [c]", "refused": 1},
+    ]

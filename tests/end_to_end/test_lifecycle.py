@@ -1,0 +1,106 @@
+"""Reload and drain."""
+
+import asyncio
+import os
+import signal
+
+import pytest
+
+from tests.support.gateway import ADMIN
+from tests.support.waiting import until
+
+HOURLY = 'limits.hourly = { per = "ip", rate = "2/hour" }\n'
+
+
+async def test_a_reload_keeps_the_units_used(start_gateway, store):
+    gateway = await start_gateway(store + HOURLY)
+    assert await gateway.statuses(3) == [200, 200, 429]
+    await gateway.reload()
+    assert await gateway.statuses(1) == [429]
+    await gateway.reload("2/hour", "5/hour")
+    assert await gateway.statuses(4) == [200, 200, 200, 429]
+
+
+async def test_a_reload_keeps_connections_and_queues(start_gateway, origin, gate):
+    gateway = await start_gateway(ADMIN, "queue = { in_flight = 1 }")
+    idle, first, second = [await gateway.connect(), *[await gateway.begin("/hold") for _ in "ab"]]
+    await gateway.metric_reaches(1, "gateway_queue_depth")
+    await gateway.reload("in_flight = 1", "in_flight = 1, size = 5")
+    assert await gateway.metric("gateway_queue_depth") == 1
+    gate.opened.set()
+    assert [(await r).status for r in (first.response(), second.response(), idle.request())] == [
+        200
+    ] * 3
+    assert (gate.most_held, origin.connections) == (1, 1)
+
+
+async def test_a_bad_file_changes_nothing_and_a_fixed_setting_is_named(start_gateway):
+    gateway = await start_gateway(HOURLY + 'store.prefix = "a"')
+    failed = await gateway.reload("2/hour", "9/fortnight")
+    assert "limits.hourly.rate" in failed["errors"][0]
+    assert await gateway.statuses(3) == [200, 200, 429]
+    await gateway.reload('9/fortnight" }\nstore.prefix = "a"', '3/hour" }\nstore.prefix = "b"')
+    assert gateway.events("restart_needed")[0]["settings"] == ["store.prefix"]
+    assert await gateway.statuses(2) == [200, 429]
+
+
+async def test_watch_follows_renames_and_swapped_links(start_gateway):
+    gateway = await start_gateway(HOURLY, arguments=["run", "--watch", "--listen", "127.0.0.1:0"])
+    folder, text = gateway.folder, gateway.file.read_text()
+
+    async def limit_becomes(count):
+        await until(lambda: len(gateway.events("reloaded")) == count - 2)
+        assert (await gateway.request()).headers["RateLimit-Limit"] == str(count)
+
+    def swap_link(name, target):
+        os.symlink(target, folder / "link")
+        os.replace(folder / "link", folder / name)
+
+    (folder / "saved").write_text(text.replace("2/hour", "3/hour"))
+    os.replace(folder / "saved", gateway.file)
+    await limit_becomes(3)
+    for count in 4, 5:  # as Kubernetes updates a ConfigMap
+        (folder / f"..v{count}").mkdir()
+        (folder / f"..v{count}" / "gateway.toml").write_text(
+            text.replace("2/hour", f"{count}/hour")
+        )
+        swap_link("..data", f"..v{count}")
+        if not gateway.file.is_symlink():
+            swap_link("gateway.toml", "..data/gateway.toml")
+        await limit_becomes(count)
+
+
+async def test_a_drain_finishes_what_it_has_begun(start_gateway, origin, gate):
+    gateway = await start_gateway(f"""{ADMIN}
+        server.drain_delay = "1s"
+        upstreams.api.url = "$ORIGIN"
+        upstreams.slow = {{ url = "$ORIGIN", queue = {{ rate = "1/hour", max_wait = "1h" }} }}
+        routes = [{{ path = "/queued", upstream = "slow" }}, {{ upstream = "api" }}]
+    """)
+    idle, slow = await gateway.connect(), await gateway.begin("/hold")
+    upload = await gateway.begin("/", "POST", headers={"Content-Length": "4"}, body=b"ab")
+    await gateway.request("/queued")
+    queued = await gateway.begin("/queued")
+    gateway.process.send_signal(signal.SIGTERM)
+    await until(lambda: gateway.events("draining"))
+    assert (await gateway.admin("/readyz")).status == 503
+    assert (await gateway.admin("/healthz")).status == (await gateway.request()).status == 200
+    assert await idle.closed()
+    with pytest.raises(ConnectionRefusedError):
+        await gateway.connect()
+    gate.opened.set()
+    upload.send(b"cd")
+    responses = [await wire.response() for wire in (slow, upload, queued)]
+    assert [(r.status, r.headers["Connection"]) for r in responses] == [
+        (status, "close") for status in (200, 200, 503)
+    ]
+    assert await asyncio.to_thread(gateway.process.wait, 20) == 0
+    assert origin.requests[-1].body == b"abcd" and not gateway.events("drain_timed_out")
+
+
+async def test_a_drain_ends_at_its_timeout(start_gateway, gate):
+    gateway = await start_gateway('server.drain_timeout = "200ms"')
+    with await gateway.begin("/hold") as wire:
+        await until(lambda: gate.held)
+        assert await gateway.stop() == 0 and await wire.closed()
+    assert gateway.events("drain_timed_out")[0]["connections"] == 1
