@@ -20,7 +20,7 @@ from gateway.reporting.top import MINUTES
 from gateway.runtime.supervisor import Supervisor
 from policies.model import StoreUnavailable
 
-_DASHBOARD = files("gateway.admin").joinpath("dashboard.html").read_text()
+_DASHBOARD = files("gateway.admin").joinpath("dashboard.html").read_text("utf-8")
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline';"
     " connect-src 'self'; img-src data:; frame-ancestors 'none'"

@@ -15,7 +15,7 @@ from gateway.config.schema import Admin, ClientsFile, Settings
 from gateway.config.section import Key, Section
 from gateway.config.values import Surroundings
 
-STARTER = files("gateway.config").joinpath("starter.toml").read_text()
+STARTER = files("gateway.config").joinpath("starter.toml").read_text("utf-8")
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:(\w+)(?::-([^}]*))?\})?")
 

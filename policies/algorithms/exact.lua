@@ -7,8 +7,8 @@ local pack, unpack_state = struct.pack, struct.unpack
 local function muldiv(a, b, c)
   local product = a * b
   if product < 2 ^ 52 then
-    local quotient = floor(product / c)
-    return quotient, product - quotient * c
+    local remainder = product % c
+    return (product - remainder) / c, remainder
   end
   local quotient, remainder = 0, 0
   local step_quotient = floor(a / c)

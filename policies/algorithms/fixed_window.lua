@@ -12,12 +12,12 @@ end
 
 algorithms.fixed_window = {
   open = function(rule, state, now)
-    local stamp, stored_end, used = now, 0, 0
-    if state then stamp, stored_end, used = unpack_state('<ddd', state) end
+    local expires, stamp, stored_end, used = nil, now, 0, 0
+    if state then expires, stamp, stored_end, used = unpack_state('<dddd', state) end
     if stored_end <= now then stamp, used = now, 0 end
     stamp = max(stamp, now)
     local ends = window_end(rule, stamp)
-    return { rule = rule, used = used, stamp = stamp, ends = ends,
+    return { rule = rule, used = used, stamp = stamp, ends = ends, expires = expires,
              stale = used > 0 and stored_end ~= ends }
   end,
 
@@ -35,7 +35,7 @@ algorithms.fixed_window = {
     end
   end,
 
-  dump = function(bucket)
-    return pack('<ddd', bucket.stamp, bucket.ends, bucket.used)
+  dump = function(bucket, expires)
+    return pack('<dddd', expires, bucket.stamp, bucket.ends, bucket.used)
   end,
 }

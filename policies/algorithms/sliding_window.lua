@@ -8,14 +8,15 @@ end
 algorithms.sliding_window = {
   open = function(rule, state, now)
     local length, size = ceil(rule.period / rule.slices), rule.slices + 1
-    local bucket = { 0, 0, rule = rule, used = 0, stamp = now, length = length }
+    local bucket = { 0, 0, rule = rule, used = 0, stamp = now, length = length, expires = 0,
+                     stale = false }
     for index = 3, size do bucket[index] = 0 end
     if state then
-      local stamp = unpack_state('<d', state)
-      bucket.stamp = max(stamp, now)
+      local expires, stamp = unpack_state('<dd', state)
+      bucket.expires, bucket.stamp = expires, max(stamp, now)
       local passed = floor(bucket.stamp / length) - floor(stamp / length)
       for index = 1, size - passed do
-        bucket[index] = unpack_state('<d', state, 8 * (index + passed) + 1)
+        bucket[index] = unpack_state('<d', state, 8 * (index + passed) + 9)
       end
       weigh(bucket)
     end
@@ -45,7 +46,7 @@ algorithms.sliding_window = {
     end
   end,
 
-  dump = function(bucket)
-    return pack('<d' .. string.rep('d', #bucket), bucket.stamp, unpack(bucket))
+  dump = function(bucket, expires)
+    return pack('<dd' .. string.rep('d', #bucket), expires, bucket.stamp, unpack(bucket))
   end,
 }

@@ -1,8 +1,10 @@
 -- The twin of token_bucket.py.
 algorithms.token_bucket = {
+  slides = true, -- every charge moves the time at which it is fresh again
+
   open = function(rule, state, now)
     if state then
-      local stamp, since, used, credit, count, period = unpack_state('<dddddd', state)
+      local expires, stamp, since, used, credit, count, period = unpack_state('<ddddddd', state)
       if now > stamp then
         local earned, rest = muldiv(now - stamp, count, period)
         credit = credit + rest
@@ -13,17 +15,20 @@ algorithms.token_bucket = {
         local stale = count ~= rule.count or period ~= rule.period
         if stale then credit = muldiv(credit, rule.period, period) end
         return { rule = rule, used = used, credit = credit, stamp = stamp, since = since,
-                 stale = stale }
+                 stale = stale, expires = expires }
       end
     end
-    return { rule = rule, used = 0, credit = 0, stamp = now, since = now, stale = false }
+    return { rule = rule, used = 0, credit = 0, stamp = now, since = now, stale = false,
+             expires = state and unpack_state('<d', state) }
   end,
 
   wait_for = function(bucket, level, now)
     if bucket.used <= level then return 0 end
     local rule = bucket.rule
     local whole, rest = muldiv(bucket.used - level, rule.period, rule.count)
-    return bucket.stamp - now + min(whole + ceil((rest - bucket.credit) / rule.count), 3e15)
+    rest = rest - bucket.credit
+    local wait = whole + (rest + -rest % rule.count) / rule.count
+    return bucket.stamp - now + (wait < 3e15 and wait or 3e15)
   end,
 
   add = function(bucket, units)
@@ -37,9 +42,9 @@ algorithms.token_bucket = {
     end
   end,
 
-  dump = function(bucket)
+  dump = function(bucket, expires)
     local rule = bucket.rule
-    return pack('<dddddd', bucket.stamp, bucket.since, bucket.used, bucket.credit,
+    return pack('<ddddddd', expires, bucket.stamp, bucket.since, bucket.used, bucket.credit,
                 rule.count, rule.period)
   end,
 }

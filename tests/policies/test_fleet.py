@@ -69,10 +69,10 @@ async def test_a_gateways_own_clock_counts_for_nothing(join, algorithm):
 
 async def test_format_1_opens(join, redis, clock):
     hour, key = 3600 * SECOND, "test:{{test}}:v1:limit:client:{}:a".format
-    redis.call("SET", key("token_bucket"), struct.pack("<6d", EPOCH, EPOCH, 4, 0, 5, hour))
-    redis.call("SET", key("sliding_window-3600000-1"), struct.pack("<3d", EPOCH, 1, 3))
-    redis.call("SET", key("fixed_window-3600000-1"), struct.pack("<3d", EPOCH, EPOCH + hour, 4))
-    redis.call("SET", key("quota-day"), struct.pack("<3d", EPOCH, EPOCH + 24 * hour, 4))
+    redis.call("SET", key("token_bucket"), struct.pack("<7d", 0, EPOCH, EPOCH, 4, 0, 5, hour))
+    redis.call("SET", key("sliding_window-3600000-1"), struct.pack("<4d", 0, EPOCH, 1, 3))
+    redis.call("SET", key("fixed_window-3600000-1"), struct.pack("<4d", 0, EPOCH, EPOCH + hour, 4))
+    redis.call("SET", key("quota-day"), struct.pack("<4d", 0, EPOCH, EPOCH + 24 * hour, 4))
     header, entry = struct.pack("<4d", 1, 1, 4, EPOCH), struct.pack("<2d", EPOCH, 4)
     redis.call("HSET", key("sliding_log-3600000-1"), "header", header, "1", entry)
     store = await join(clock, redis_clock=clock)
@@ -223,3 +223,11 @@ def test_a_bad_store_url_is_not_repeated(url):
     with pytest.raises(ValueError) as error:
         parse_location(url)
     assert "MARKER" not in str(error.value)
+
+
+async def test_a_full_call_of_requests_with_many_limits(join):
+    store, charges = await join(), plan(*(rate("1/day", name=f"limit{n}") for n in range(40)))
+    for allowed in True, False:
+        verdicts = await asyncio.gather(*(store.admit(charges, (str(n),) * 40) for n in range(256)))
+        assert {(verdict.allowed, verdict.shared) for verdict in verdicts} == {(allowed, True)}
+        assert {verdict.figures[-3] > 0 for verdict in verdicts} == {not allowed}

@@ -6,11 +6,9 @@ during a call share the next. Nothing that may have run is ever sent again.
 
 import asyncio
 import contextlib
-import hashlib
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from importlib.resources import files
 from typing import Any
 
 import hiredis
@@ -28,6 +26,7 @@ from redis.exceptions import (
 from policies.model import StoreUnavailable
 from policies.stores import Clock
 from policies.stores.redis.link import Link
+from policies.stores.redis.script import SCRIPT, SHA
 
 # A full call holds Redis for a millisecond or two.
 MAX_BATCH = 256
@@ -39,17 +38,6 @@ _TICKS = 10
 # A handshake, with a lookup and TLS, is several round trips, and no request waits for it.
 _PROBE_TIMEOUT = 1.5
 _MIGRATION_PAUSE = 0.005
-
-_PARTS = "exact token_bucket sliding_window sliding_log fixed_window slots pace"
-# The shebang has Redis refuse the whole call, before any write, when it is full or a replica.
-SCRIPT = "\n".join(
-    [
-        "#!lua",
-        *(files("policies.algorithms").joinpath(f"{p}.lua").read_text() for p in _PARTS.split()),
-        files("policies.stores.redis").joinpath("operations.lua").read_text(),
-    ]
-)
-_SHA = hashlib.sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest()
 
 Reply = asyncio.Future[list[int]]
 
@@ -151,7 +139,7 @@ class Channel:
 
     async def _call(self, batch: _Batch) -> list[int]:
         now = self._clock() if self._clock else ""
-        script = ("EVALSHA", _SHA)
+        script = ("EVALSHA", SHA)
         while True:  # each error that is caught here proves that the script did not run
             if self._moved:
                 await self._disconnect()

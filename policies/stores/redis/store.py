@@ -1,4 +1,4 @@
-"""Names the keys, and words each operation for operations.lua."""
+"""Names the keys, and words each operation for the script."""
 
 import json
 from operator import add
