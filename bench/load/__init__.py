@@ -1,0 +1,1 @@
+"""The clients: what they send, and the ways of sending it."""

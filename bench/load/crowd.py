@@ -1,0 +1,75 @@
+"""Connections that cost their sender nothing: idle ones, and ones that send a byte a second."""
+
+import contextlib
+import socket
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPException, HTTPResponse
+
+from bench.load.traffic import Traffic
+from bench.rig import LOOPBACK
+
+_REQUEST = Traffic().request(0).encode()
+_UNFINISHED = (
+    b"GET /api/items/ HTTP/1.1\r\nHost: bench\r\nX-Slow: ",
+    Traffic(folder="/api/upload", body="x" * 100_000).request(0).rstrip("x").encode(),
+)
+
+
+def _connect(port: int) -> socket.socket:
+    return socket.create_connection((LOOPBACK, port), timeout=30)
+
+
+@contextlib.contextmanager
+def idle(port: int, count: int) -> Iterator[list[socket.socket]]:
+    """Each has had one response, as a browser's kept-alive connection has."""
+    with contextlib.ExitStack() as stack:
+        connections = []
+        for _ in range(count):
+            connections.append(stack.enter_context(_connect(port)))
+            if not serves(connections[-1]):
+                raise ConnectionError(f"idle connection {len(connections)} was not served")
+        yield connections
+
+
+def serves(connection: socket.socket) -> bool:
+    try:
+        connection.sendall(_REQUEST)
+        with HTTPResponse(connection) as response:
+            response.begin()
+            response.read()
+            return response.status == 200
+    except (OSError, HTTPException):
+        return False
+
+
+@contextlib.contextmanager
+def slow(port: int, count: int) -> Iterator[None]:
+    """Half never finish their head, and half their body. Any that is cut off comes back."""
+    stop = threading.Event()
+
+    def begin(index: int) -> socket.socket:
+        connection = _connect(port)
+        connection.sendall(_UNFINISHED[index % 2])
+        return connection
+
+    def dribble() -> None:
+        while not stop.wait(1):
+            for index, connection in enumerate(connections):
+                try:
+                    connection.send(b"x")
+                except OSError:
+                    connection.close()
+                    connections[index] = begin(index)
+
+    connections = [begin(index) for index in range(count)]
+    with ThreadPoolExecutor(1) as pool:
+        dribbling = pool.submit(dribble)
+        try:
+            yield
+        finally:
+            stop.set()
+            dribbling.result()
+            for connection in connections:
+                connection.close()

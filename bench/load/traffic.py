@@ -1,0 +1,59 @@
+"""Requests from numbered callers, each with a key and an address."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from ipaddress import IPv4Address
+
+CALLERS = 1_000
+
+_FIRST_ADDRESS = IPv4Address("10.0.0.1")
+
+BROWSER_HEADERS = {
+    "User-Agent": "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko)"
+    " Chrome/130.0.0.0 Safari/537.36",
+    "Accept": "text/html,application/xhtml+xml,application/xml;q=0.9,image/avif,*/*;q=0.8",
+    "Accept-Encoding": "gzip, deflate, br, zstd",
+    "Accept-Language": "en-GB,en;q=0.9",
+    "Cache-Control": "max-age=0",
+    "Referer": "https://app.example.com/projects/42/overview",
+    "Sec-CH-UA": '"Chromium";v="130", "Not?A_Brand";v="99"',
+    "Sec-CH-UA-Mobile": "?0",
+    "Sec-CH-UA-Platform": '"Linux"',
+    "Sec-Fetch-Dest": "document",
+    "Sec-Fetch-Mode": "navigate",
+    "Sec-Fetch-Site": "same-origin",
+    "Sec-Fetch-User": "?1",
+    "Upgrade-Insecure-Requests": "1",
+    "Cookie": "; ".join(f"cookie{n}={'c' * 80}" for n in range(8)),
+}
+
+
+def key(caller: int) -> str:
+    return f"bench-key-{caller:022}"
+
+
+def address(caller: int) -> str:
+    return str(_FIRST_ADDRESS + caller)
+
+
+def identity(caller: int) -> dict[str, str]:
+    """The address is a header, as behind a load balancer: all traffic is really from loopback."""
+    return {"X-Forwarded-For": address(caller), "X-API-Key": key(caller)}
+
+
+@dataclass(frozen=True)
+class Traffic:
+    callers: int = CALLERS
+    identity: Callable[[int], Mapping[str, str]] = identity
+    folder: str = "/api/items"
+    headers: Mapping[str, str] = field(default_factory=dict)
+    body: str = ""
+    connections: int = 64
+
+    def request(self, caller: int) -> str:
+        fields = {"Host": "bench", **self.identity(caller), **self.headers}
+        if self.body:
+            fields["Content-Length"] = str(len(self.body))
+        head = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+        method = "POST" if self.body else "GET"
+        return f"{method} {self.folder}/{caller % CALLERS} HTTP/1.1\r\n{head}\r\n{self.body}"

@@ -1,0 +1,81 @@
+"""The gateway, run by its own command."""
+
+import hashlib
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench import backends
+from bench.load.traffic import CALLERS, key
+from bench.proxies.job import REFILL_SECONDS, Job, Proxy
+from bench.rig import LOOPBACK, Rig, Server, free_port
+
+COMMAND = (sys.executable, "-m", "gateway")
+TOKEN = "bench-admin-token"
+AS_ADMIN = {"Authorization": f"Bearer {TOKEN}"}
+ACCEPT_ANY_KEY = '[keys]\nfrom = "header:X-API-Key"\nunlisted = "accept"\n'
+
+
+@dataclass(frozen=True)
+class Gateway:
+    redis: bool = False
+    algorithm: str = "token_bucket"
+    clients: int = CALLERS
+    rules: int = 3  # of limits and of routes; three limits and the last route match
+    more: str = ""  # TOML, which starts inside the last limit
+
+    def __call__(self, rig: Rig, job: Job) -> Proxy:
+        redis = backends.redis(rig) if self.redis else None
+        tls_port = free_port() if job.pem else None
+        text = '[server]\ntrusted_proxies = ["127.0.0.1"]\n'
+        if job.pem:
+            files = f'cert = "{job.pem}", key = "{job.pem}"'
+            text += f'tls = {{ listen = "{LOOPBACK}:{tls_port}", {files} }}\n'
+        text += upstream(job.origin_port) + (store(redis) if redis else "") + self.policies(job)
+        return Proxy(serve(rig, rig.write("gateway.toml", text)), redis, tls_port)
+
+    def policies(self, job: Job) -> str:
+        numbers = f'algorithm = "{self.algorithm}"\nrate = "{job.burst}/{REFILL_SECONDS}s"\n'
+        if self.algorithm == "token_bucket":
+            numbers = f'rate = "1/{REFILL_SECONDS}s"\nburst = {job.burst}\n'
+        others = [f"/api/other{n}/**" for n in range(self.rules - 1)]
+        paths = [*others[2:], "/api/**"]
+        return "".join(
+            [
+                *map(_client, range(self.clients)),
+                *(f'[[routes]]\npath = "{path}"\n' for path in others),
+                # A key that went unrecognised is then an error, not a cheaper request.
+                '[[routes]]\npath = "/api/**"\nrequire_key = true\n',
+                f'[limits.address]\nper = "ip"\n{numbers}',
+                f'[limits.key]\nper = "client"\n{numbers}',
+                *(
+                    f'[limits.path{n}]\nper = "client"\nmatch = {{ path = "{path}" }}\n{numbers}'
+                    for n, path in enumerate(paths)
+                ),
+                self.more,
+            ]
+        )
+
+
+def _client(caller: int) -> str:
+    digest = hashlib.sha256(key(caller).encode()).hexdigest()
+    return f'[clients.client-{caller}]\nkeys = ["sha256:{digest}"]\n'
+
+
+def upstream(*ports: int) -> str:
+    return f"[upstreams.origin]\nurl = {[f'http://{LOOPBACK}:{port}' for port in ports]}\n"
+
+
+def store(redis: Server, on_failure: str = "deny") -> str:
+    """Denies by default: a gateway that fell back to memory would be measured as one on Redis."""
+    return f'[store]\nurl = "redis://{LOOPBACK}:{redis.port}"\non_failure = "{on_failure}"\n'
+
+
+def admin(port: int) -> str:
+    return f'[admin]\nlisten = "{LOOPBACK}:{port}"\ntoken = "{TOKEN}"\n'
+
+
+def serve(rig: Rig, config: Path) -> Server:
+    port = free_port()
+    arguments = ("run", "-c", config, "--listen", f"{LOOPBACK}:{port}")
+    return rig.serve(port, *COMMAND, *arguments, pinned=True)
