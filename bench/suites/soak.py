@@ -16,10 +16,13 @@ from bench.table import Figures, Table
 
 _IDLE, _SLOW, _RELOADS = 10_000, 1_000, 50
 _TRAFFIC = Traffic(connections=32)
-# The allocator keeps some of what is freed, and the pool as many connections as were last busy.
+# Memory climbs over the first reloads, and then levels off.
+_WARM_UP_RELOADS = 10
+# The allocator keeps some of what is freed, and Redis's connections open as they are needed.
 _MEMORY_SLACK = 1.1
-_DESCRIPTOR_SLACK = _TRAFFIC.connections
-_SETTLE = 3
+_DESCRIPTOR_SLACK = 4
+# Long enough for the gateway to close its idle connections to the origins.
+_SETTLE = 6
 
 _FAILED, _MEMORY, _DESCRIPTORS = "Failed requests", "Memory, MiB", "Descriptors"
 
@@ -46,7 +49,7 @@ def soak(rig: Rig) -> Table:
         with crowd.idle(server.port, _IDLE) as idle, crowd.slow(server.port, _SLOW):
             run = wrk.start()
             for edition in range(1, reloads + 1):
-                time.sleep(rig.options.seconds / 4)
+                time.sleep(rig.options.seconds / 8)
                 write_config(edition)
                 admin.ask("/api/reload", gateway.AS_ADMIN, "POST")
                 if edition in mishaps:
@@ -61,7 +64,7 @@ def soak(rig: Rig) -> Table:
             _DESCRIPTORS: host.descriptors(server.pid),
         }
 
-    start = endure(3, {})
+    start = endure(_WARM_UP_RELOADS, {})
     end = endure(
         _RELOADS, {10: redis.stop, 15: lambda: backends.redis(rig, redis.port), 30: leaving.stop}
     )
@@ -74,7 +77,7 @@ def soak(rig: Rig) -> Table:
     caption = (
         f"{_IDLE:,} idle and {_SLOW:,} slow connections beside full load, through {_RELOADS}"
         " reloads, a restart of Redis and the loss of one of two origins."
-        " The warm-up has the same connections and load."
+        f" The warm-up has the same connections and load, and {_WARM_UP_RELOADS} reloads."
     )
     faults = [fault for fault, kept in promises.items() if not kept]
     return Table(caption, {"after the warm-up": start, "after the soak": end}, faults)
