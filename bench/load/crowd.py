@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException, HTTPResponse
 
-from bench.load.traffic import Traffic
+from bench.load.traffic import CALLERS, Traffic
 from bench.rig import LOOPBACK
 
-_REQUEST = Traffic().request(0).encode()
 _UNFINISHED = (
     b"GET /api/items/ HTTP/1.1\r\nHost: bench\r\nX-Slow: ",
     Traffic(folder="/api/upload", body="x" * 100_000).request(0).rstrip("x").encode(),
@@ -26,16 +25,21 @@ def idle(port: int, count: int) -> Iterator[list[socket.socket]]:
     """Each has had one response, as a browser's kept-alive connection has."""
     with contextlib.ExitStack() as stack:
         connections = []
-        for _ in range(count):
+        for index in range(count):
             connections.append(stack.enter_context(_connect(port)))
-            if not serves(connections[-1]):
+            if not _serves(connections[-1], index):
                 raise ConnectionError(f"idle connection {len(connections)} was not served")
         yield connections
 
 
-def serves(connection: socket.socket) -> bool:
+def unserved(connections: list[socket.socket]) -> int:
+    """How many of them fail a request now."""
+    return sum(not _serves(connection, index) for index, connection in enumerate(connections))
+
+
+def _serves(connection: socket.socket, index: int) -> bool:
     try:
-        connection.sendall(_REQUEST)
+        connection.sendall(Traffic().request(index % CALLERS).encode())
         with HTTPResponse(connection) as response:
             response.begin()
             response.read()

@@ -16,8 +16,8 @@ from bench.table import Figures, Table
 
 _IDLE, _SLOW, _RELOADS = 10_000, 1_000, 50
 _TRAFFIC = Traffic(connections=32)
-# Memory climbs over the first reloads, and then levels off.
-_WARM_UP_RELOADS = 10
+# Resident memory rises with the first crowds and reloads and then levels off. A leak would not.
+_WARM_UPS, _WARM_UP_RELOADS = 2, 10
 # The allocator keeps some of what is freed, and Redis's connections open as they are needed.
 _MEMORY_SLACK = 1.1
 _DESCRIPTOR_SLACK = 4
@@ -44,6 +44,9 @@ def soak(rig: Rig) -> Table:
     server = gateway.serve(rig, config)
     wrk, admin = Wrk(rig, server.port, _TRAFFIC), Client(rig, admin_port)
 
+    def footprint() -> Figures:
+        return {_MEMORY: host.resident_mib(server.pid), _DESCRIPTORS: host.descriptors(server.pid)}
+
     def endure(reloads: int, mishaps: dict[int, Callable[[], object]]) -> Figures:
         """Figures are taken once the crowd has left. A mishap follows the reload of its number."""
         with crowd.idle(server.port, _IDLE) as idle, crowd.slow(server.port, _SLOW):
@@ -55,21 +58,19 @@ def soak(rig: Rig) -> Table:
                 if edition in mishaps:
                     mishaps[edition]()
             result = run.stop()
-            dropped = sum(not crowd.serves(connection) for connection in idle)
+            dropped = crowd.unserved(idle)
         time.sleep(_SETTLE)
-        return {
-            "Requests": result.responses + _IDLE,
-            _FAILED: result.error_statuses + result.broken + dropped,
-            _MEMORY: host.resident_mib(server.pid),
-            _DESCRIPTORS: host.descriptors(server.pid),
-        }
+        failed = result.error_statuses + result.broken + dropped
+        return {"Requests": result.responses + _IDLE, _FAILED: failed} | footprint()
 
-    start = endure(_WARM_UP_RELOADS, {})
-    end = endure(
+    rows = {"before any traffic": footprint()}
+    for number in range(1, _WARM_UPS + 1):
+        start = rows[f"after warm-up {number}"] = endure(_WARM_UP_RELOADS, {})
+    end = rows["after the soak"] = endure(
         _RELOADS, {10: redis.stop, 15: lambda: backends.redis(rig, redis.port), 30: leaving.stop}
     )
     promises = {
-        "well-behaved requests failed": not start[_FAILED] and not end[_FAILED],
+        "well-behaved requests failed": not any(row.get(_FAILED) for row in rows.values()),
         "memory grew": end[_MEMORY] <= start[_MEMORY] * _MEMORY_SLACK,
         "descriptors leaked": end[_DESCRIPTORS] <= start[_DESCRIPTORS] + _DESCRIPTOR_SLACK,
         "Redis was not rejoined": b"\ngateway_store_up 1" in admin.ask("/metrics", {}),
@@ -77,10 +78,10 @@ def soak(rig: Rig) -> Table:
     caption = (
         f"{_IDLE:,} idle and {_SLOW:,} slow connections beside full load, through {_RELOADS}"
         " reloads, a restart of Redis and the loss of one of two origins."
-        f" The warm-up has the same connections and load, and {_WARM_UP_RELOADS} reloads."
+        f" Each warm-up has the same connections and load, and {_WARM_UP_RELOADS} reloads."
     )
     faults = [fault for fault, kept in promises.items() if not kept]
-    return Table(caption, {"after the warm-up": start, "after the soak": end}, faults)
+    return Table(caption, rows, faults)
 
 
 SCENARIOS = {"soak": soak}
