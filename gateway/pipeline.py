@@ -3,6 +3,7 @@
 import contextlib
 from time import monotonic
 
+from gateway import outbox
 from gateway.engine.directory import Doubt
 from gateway.engine.engine import Engine, Policy
 from gateway.engine.terms import Terms
@@ -33,7 +34,7 @@ class Pipeline:
     def __init__(
         self, engine: Engine, store: Store, relays: dict[str, Relay], tally: Tally
     ) -> None:
-        self.engine = engine
+        self._engine = engine
         self._store = store
         self._relays = relays
         self._tally = tally
@@ -43,9 +44,9 @@ class Pipeline:
     async def handle(self, request: Request) -> None:
         started = monotonic() if self._logs_access else 0.0
         try:
-            self.engine.identify(request, request.connection.trusted)
+            self._engine.identify(request, request.connection.trusted)
             address_paid = await self._confirm_keys(request) if request.unconfirmed else None
-            policy, terms = self.engine.route(request)
+            policy, terms = self._engine.route(request)
 
             if address_paid and not address_paid[1].allowed:
                 terms, verdict = address_paid
@@ -78,10 +79,10 @@ class Pipeline:
         A stranger's question is paid for first, from the limits on its address, or made-up keys
         could flood the service. A real key gets that back. Otherwise the result is that payment.
         """
-        keyring, paid = self.engine.keyring, None
+        keyring, paid = self._engine.keyring, None
         for key in request.unconfirmed:
             directory = keyring.directory_for(key)
-            terms = self.engine.policy(request, request.method).terms.per_address
+            terms = self._engine.policy(request, request.method).terms.per_address
             if not paid and terms.limits and directory.asking_costs_a_call(key):
                 paid = terms, await self._store.admit(terms.plan, terms.subjects(request))
                 self._store.release(paid[1])
@@ -131,7 +132,7 @@ class Pipeline:
             if failure:
                 self._object(request, failure, terms.fields.render(verdict.figures))
             else:
-                request.connection.write(last_bytes)
+                outbox.post(request.connection.transport, last_bytes)
         finally:
             if relay and (request.sent or (failure and not request.objection)):
                 relay.tally.outcomes[failure.error if failure else request.status] += 1
@@ -143,7 +144,7 @@ class Pipeline:
             raise Failure(request.objection)
         if request.is_preflight:
             return self._answers.preflight(request, fields)
-        usage = await own_usage(self.engine, self._store, request)
+        usage = await own_usage(self._engine, self._store, request)
         return self._answers.document(request, usage, fields)
 
     async def _queue(self, request: Request, relay: Relay) -> Turn:
@@ -176,7 +177,7 @@ class Pipeline:
         response, rule = self._answers.refusal(request, terms, verdict.figures)
         request.outcome = rule.limit
         self._tally.refused[terms, rule].append(verdict.subjects)
-        request.connection.write(response)
+        outbox.post(request.connection.transport, response)
 
     def _object(self, request: Request, objection: Objection, fields: bytes) -> None:
         request.outcome = objection.error

@@ -42,10 +42,10 @@ class Objection(NamedTuple):
 
 
 class Visit:
-    client: Client | None = None
-    objection: Objection | None = None
-    unconfirmed: tuple[str, ...] = ()  # keys about which a service has yet to be asked
-    key_unchecked = False  # that service could not say
+    __slots__ = (
+        *("method", "path", "query", "host", "headers", "address"),
+        *("client", "objection", "unconfirmed", "key_unchecked"),
+    )
 
     def __init__(
         self, method: str, target: str, host: str, headers: Headers, peer: Address
@@ -55,6 +55,10 @@ class Visit:
         self.host = host
         self.headers = headers
         self.address = peer
+        self.client: Client | None = None
+        self.objection: Objection | None = None
+        self.unconfirmed: tuple[str, ...] = ()  # keys about which a service has yet to be asked
+        self.key_unchecked = False  # that service could not say
 
     @property
     def is_preflight(self) -> bool:

@@ -5,7 +5,6 @@ import gc
 import resource
 import socket
 from collections import Counter
-from collections.abc import Awaitable
 from ssl import SSLContext
 from time import monotonic
 from typing import NamedTuple
@@ -24,7 +23,6 @@ from gateway.reporting.tally import FOLD_EVERY, Series, Tally
 from gateway.reporting.top import Top
 from gateway.server.connection import HttpServer
 from gateway.server.listeners import Listeners
-from gateway.server.request import Request
 from gateway.upstream.upstreams import Upstreams
 from gateway.watchdog import Watchdog
 from policies.stores import Store
@@ -58,10 +56,9 @@ class Worker:
         self._quota_file: QuotaFile | None = None
         self._watchdog = Watchdog()
         self._upstreams = Upstreams(self._store, self._watchdog, self._tally)
-        self._server = HttpServer(self._handle, self._watchdog, settings.server)
+        self._server = HttpServer(self._watchdog)
         self._listeners = Listeners(self._server, sockets)
-        self._pipeline: Pipeline
-        self._engine: Engine | None = None
+        self._engine: Engine
         self._tasks: list[asyncio.Task[None]] = []
 
     def _open_store(self, settings: Settings, place: int) -> Store:
@@ -73,11 +70,8 @@ class Worker:
         workers = settings.server.workers
         return FleetStore(channel, store.prefix, store.on_failure, processes=workers, place=place)
 
-    def _handle(self, request: Request) -> Awaitable[None]:
-        return self._pipeline.handle(request)
-
     async def start(self, config: Config) -> None:
-        await self.apply(config)
+        await self._adopt(config, None)
         await self._store.start()
         self._tasks = [
             asyncio.create_task(self._watchdog.sweep_forever()),
@@ -90,7 +84,10 @@ class Worker:
 
     async def apply(self, config: Config) -> None:
         """Switch to this configuration, or raise ConfigError and change nothing."""
-        settings, previous = config.settings, self._engine
+        await self._adopt(config, self._engine)
+
+    async def _adopt(self, config: Config, previous: Engine | None) -> None:
+        settings = config.settings
         try:
             tls, contexts = await asyncio.to_thread(_contexts, settings)
             self._open_quota_file(settings)
@@ -98,10 +95,10 @@ class Worker:
             raise ConfigError([str(error)]) from None
         self._engine = engine = Engine(config, previous)
         self._listeners.tls = tls or self._listeners.tls
-        self._server.configure(settings.server)
         self._upstreams.configure(settings, contexts)
         self._store.forget_refusals()
-        self._pipeline = Pipeline(engine, self._store, self._upstreams.relays, self._tally)
+        pipeline = Pipeline(engine, self._store, self._upstreams.relays, self._tally)
+        self._server.configure(settings.server, pipeline.handle)
         for directory in engine.keyring.directories:
             directory.start()
         for directory in previous.keyring.directories if previous else ():
@@ -139,7 +136,7 @@ class Worker:
         for task in self._tasks:
             task.cancel()
         self._upstreams.close()
-        for directory in self._pipeline.engine.keyring.directories:
+        for directory in self._engine.keyring.directories:
             await directory.close()
         if self._quota_file:
             await self._quota_file.close()
@@ -174,13 +171,13 @@ class Worker:
         return self._tally.top.report() if self._tally.top else {}
 
     async def find_client(self, who: str) -> Client | None:
-        return allowances.find_client(self._pipeline.engine, who)
+        return allowances.find_client(self._engine, who)
 
     async def usage(self, who: str, client: Client | None) -> allowances.Usage:
-        return await allowances.usage_of(self._pipeline.engine, self._store, who, client)
+        return await allowances.usage_of(self._engine, self._store, who, client)
 
     async def reset(self, who: str, client: Client | None) -> None:
-        await allowances.reset(self._pipeline.engine, self._store, who, client)
+        await allowances.reset(self._engine, self._store, who, client)
 
 
 def _contexts(settings: Settings) -> tuple[SSLContext | None, dict[str, SSLContext | None]]:

@@ -20,6 +20,7 @@ from aiohttp.http_exceptions import LineTooLong
 from aiohttp.streams import EMPTY_PAYLOAD
 from aiohttp.web_protocol import MAX_MSG_QUEUE_SIZE, _ErrInfo
 
+from gateway import outbox
 from gateway.config.schema import Server
 from gateway.engine.addresses import Address, Networks
 from gateway.server.answers import parting_words
@@ -52,16 +53,13 @@ log = structlog.get_logger()
 class HttpServer(web.Server):
     """What all of a process's client connections share."""
 
-    def __init__(
-        self, handle: Callable[[Request], Awaitable[None]], watchdog: Watchdog, settings: Server
-    ) -> None:
-        super().__init__(handle)  # type: ignore[arg-type]
-        self.handle = handle
+    def __init__(self, watchdog: Watchdog) -> None:
+        super().__init__(None)  # type: ignore[arg-type]  # our connections call `handle` instead
         self.watchdog = watchdog
         self.draining = False
-        self.configure(settings)
 
-    def configure(self, settings: Server) -> None:
+    def configure(self, settings: Server, handle: Callable[[Request], Awaitable[None]]) -> None:
+        self.handle = handle
         self.settings = settings
         self.trusted = Networks(settings.trusted_proxies)
         for connection in self.clients:
@@ -144,7 +142,7 @@ class ClientConnection(web.RequestHandler):
             self.cancel = lambda: None
 
     async def _serve(self) -> None:
-        messages, handle = self._messages, self._server.handle
+        messages, server = self._messages, self._server
         while self.transport:
             if not messages:
                 if self._close:
@@ -163,7 +161,7 @@ class ClientConnection(web.RequestHandler):
                 self.closing = True  # what follows is not HTTP, even if the upgrade is declined
             self.deadline = inf
             self.request = request = Request(self, message, body)
-            await handle(request)
+            await server.handle(request)
             self.request = None
             if not request.keep_alive:
                 return self._finish(linger=bool(messages) or not body.is_eof())
@@ -182,6 +180,7 @@ class ClientConnection(web.RequestHandler):
         self._close = True
         if not (transport := self.transport):
             return
+        self.write(b"")  # what is still in the outbox
         if not linger or transport.is_closing():
             transport.close()
             self.deadline = inf
@@ -302,9 +301,7 @@ class ClientConnection(web.RequestHandler):
     # Writing
 
     def write(self, data: bytes) -> None:
-        transport = self.transport
-        if transport and not transport.is_closing():
-            transport.write(data)
+        outbox.send(self.transport, data)
 
     async def flushed(self) -> None:
         if self.transport:

@@ -36,14 +36,10 @@ def bad_request(message: str, status: int = 400) -> Failure:
 
 
 class Request(Visit):
-    status = 0  # of the response, once that has begun
-    outcome = ""  # the limit that refused it, or the gateway's own error
-    sent = False  # whether any byte went to an upstream
-    gone = False  # whether the client has left
-    on_leave: Callable[[], object] | None = None
-    give_up: asyncio.TimerHandle | None = None  # ends work that has outlived the client
-    keep_alive = False
-    invited = False  # whether the client was told to send its body
+    __slots__ = (
+        *("connection", "message", "body", "http11", "target", "invited", "keep_alive"),
+        *("status", "outcome", "sent", "gone", "on_leave", "give_up"),
+    )
 
     def __init__(
         self, connection: "ClientConnection", message: RawRequestMessage, body: StreamReader
@@ -70,6 +66,14 @@ class Request(Visit):
             if ",".join(headers.getall("Transfer-Encoding")).lower() != "chunked":
                 raise bad_request("the only Transfer-Encoding understood is chunked", 501)
         self.target = target
+        self.status = 0  # of the response, once that has begun
+        self.outcome = ""  # the limit that refused it, or the gateway's own error
+        self.sent = False  # whether any byte went to an upstream
+        self.gone = False  # whether the client has left
+        self.on_leave: Callable[[], object] | None = None
+        self.give_up: asyncio.TimerHandle | None = None  # ends work that has outlived the client
+        self.keep_alive = False
+        self.invited = False  # whether the client was told to send its body
         Visit.__init__(self, message.method, target, host, headers, connection.peer)
 
     @property

@@ -18,7 +18,7 @@ _MAX_HELD = 200_000
 _QUOTED = r'"([^"\\]*+(?:\\.[^"\\]*+)*+)"'
 # Common or combined, perhaps after the virtual host that Apache can put first.
 _LINE = re.compile(
-    r'(?:([^\s:]++:\d+) )?(\S++) \S++ [^\[]++\[([^\]]*+)\]'
+    r"(?:([^\s:]++:\d+) )?(\S++) \S++ [^\[]++\[([^\]]*+)\]"
     r' "([A-Z-]+) (\S+?)(?: HTTP/[\d.]+)?" (\d{3}) \S+'
     rf"(?: {_QUOTED} {_QUOTED})?"
 )

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, cast
 
 from aiohttp import StreamReader
 from aiohttp.base_protocol import BaseProtocol
+from aiohttp.hdrs import CONTENT_LENGTH
 from aiohttp.http import HttpProcessingError, HttpResponseParser, RawResponseMessage
 from aiohttp.streams import EMPTY_PAYLOAD
 
+from gateway import outbox
 from gateway.engine.visit import Objection
 from gateway.server.connection import MAX_FIELDS, MAX_HEAD, MAX_LINE
 from gateway.server.request import Failure, Request
@@ -27,7 +29,7 @@ BODY_BUFFER = 256 * 1024
 UNAVAILABLE = Objection(502, "upstream_unavailable", "the upstream did not answer properly")
 TIMED_OUT = Objection(504, "upstream_timeout", "the upstream did not answer in time")
 
-Response = tuple[RawResponseMessage, StreamReader]
+Response = tuple[RawResponseMessage, bytes | StreamReader]
 
 
 class Unanswered(Failure):
@@ -48,6 +50,7 @@ class UpstreamConnection(BaseProtocol):
         self._timeout = 0.0
         self._response: asyncio.Future[Response] | None = None
         self._body: StreamReader = EMPTY_PAYLOAD
+        self._head_parser = self._new_parser(with_body=False)  # only ever fed whole heads
         self._head_size = 0
         self._request: Request | None = None
 
@@ -60,35 +63,32 @@ class UpstreamConnection(BaseProtocol):
     ) -> asyncio.Future[Response]:
         """Begin a request. The future, and the response's body, raise Failure."""
         self._request = request
-        self._new_parser()
+        self._parser = None
         self._head_size = 0
         self._timeout = timeout
         self.deadline = monotonic() + timeout
         self.reusable = False
         self._response = response = self._loop.create_future()
-        if self.transport and not self.transport.is_closing():
-            self.transport.write(data)
-        else:
+        if self.transport is None:
             self.fail(Unanswered(UNAVAILABLE))
+        outbox.post(self.transport, data)
         return response
 
-    def _new_parser(self) -> None:
-        # One for each response: a used parser leaks trailers and stray bytes into the next.
-        self._parser = HttpResponseParser(
+    def _new_parser(self, with_body: bool) -> HttpResponseParser:
+        return HttpResponseParser(
             self,
             self._loop,
             BODY_BUFFER,
             max_line_size=MAX_LINE,
             max_field_size=MAX_LINE,
             max_headers=MAX_FIELDS,
-            response_with_body=not self._request or self._request.method != "HEAD",
+            response_with_body=with_body,
             read_until_eof=True,
             auto_decompress=False,
         )
 
     def write(self, data: bytes) -> None:
-        if self.transport and not self.transport.is_closing():
-            self.transport.write(data)
+        outbox.send(self.transport, data)
 
     async def flushed(self) -> None:
         if self.transport:
@@ -99,51 +99,72 @@ class UpstreamConnection(BaseProtocol):
         self.deadline = monotonic() + self._timeout
 
     def data_received(self, data: bytes) -> None:
-        if self._upgraded:
-            self.tail += data
-            return
-        if not self._response and self._body.is_eof():
-            if data:  # nobody asked for this
-                self.close()
-            return
-        assert self._parser
         try:
-            messages, upgraded, tail = self._parser.feed_data(data)
+            if self._response is None:
+                if self._upgraded:
+                    self.tail += data
+                elif not self._body.is_eof():
+                    self._parse(data)
+                elif data:  # nobody asked for this
+                    self.close()
+            elif self._parser or not self._take_whole(data):
+                self._parse(data)
         except HttpProcessingError:
-            self._unparsable(data)
-            return
+            self.fail(Failure(UNAVAILABLE))
+
+    def _take_whole(self, data: bytes) -> bool:
+        """Most responses come in one read. Those need no stream, and no parser of their own."""
+        start = data.find(b"\r\n\r\n", 0, MAX_HEAD) + 4
+        # Not a 1xx, after which comes another head; nor one whose lines end in bare newlines.
+        if start < 4 or data.startswith(b"1", 9) or data.find(b"\n\n", 0, start) >= 0:
+            return False
+        messages = self._head_parser.feed_data(data[:start])[0]
+        if not messages:
+            return False
+        message = messages[0][0]
+        if message.code in (204, 304) or self._head_only():
+            end = start
+        elif length := message.headers.get(CONTENT_LENGTH):
+            end = start + int(length[-20:])
+        else:
+            return False
+        if end > len(data):
+            return False
+        self._answer(message, data[start:end])
+        if end < len(data):
+            self.reusable = False
+        return True
+
+    def _head_only(self) -> bool:
+        return self._request is not None and self._request.method == "HEAD"
+
+    def _parse(self, data: bytes) -> None:
+        # A parser for each response: a used one leaks trailers and stray bytes into the next.
+        self._parser = self._parser or self._new_parser(with_body=not self._head_only())
+        self.deadline = monotonic() + self._timeout
         if self._response:
             self._head_size += len(data)
+        messages, upgraded, tail = self._parser.feed_data(data)
         for message, body in messages:
             if not self._response:
                 self.reusable = False
             elif message.code >= 200 or message.code == 101:
-                response, self._response, self._body = self._response, None, body
-                self.reusable, self._request = not message.should_close, None
-                if not response.done():
-                    response.set_result((message, body))
+                self._body = body
+                self._answer(message, body)
             elif message.code != 100 and self._request and self._request.http11:
                 # Such as Early Hints. Whether to send the body is for us to say.
                 self._request.connection.write(response_head(self._request, message, b"")[0])
         if upgraded:
             self._upgraded, self.tail, self.reusable = True, tail, False
             self._pause_transport_reading()
-        elif not self._response:
-            if not self._body.is_eof():
-                self.deadline = monotonic() + self._timeout
-        elif self._head_size > MAX_HEAD:
+        elif self._response and self._head_size > MAX_HEAD:
             self.fail(Failure(UNAVAILABLE))
-        else:
-            self.deadline = monotonic() + self._timeout
 
-    def _unparsable(self, data: bytes) -> None:
-        """Garbage after a good response would take that with it, so its head is read alone."""
-        head, gap, rest = data.partition(b"\r\n\r\n")
-        if self._response and not self._head_size and rest:
-            self._new_parser()
-            self.data_received(head + gap)
-            self.data_received(rest)
-        self.fail(Failure(UNAVAILABLE))
+    def _answer(self, message: RawResponseMessage, body: bytes | StreamReader) -> None:
+        response, self._response, self._request = self._response, None, None
+        self.reusable = not message.should_close
+        if response and not response.done():
+            response.set_result((message, body))
 
     def expire(self) -> None:
         if self.excused:
@@ -187,6 +208,7 @@ class UpstreamConnection(BaseProtocol):
         super().connection_lost(None)
         self.fail((Failure if self._head_size else Unanswered)(UNAVAILABLE))
         self._parser = None
+        del self._head_parser  # it refers to us, and a cycle would wait for the collector
 
     def _read_parting_answer(self) -> None:
         """An origin that refuses an upload and hangs up fails our write before we have read why."""

@@ -38,8 +38,9 @@ async def _check(pool: Pool, member: Member) -> str:
                 return ""
             head = probe_head(settings, member.endpoint)
             message, body = await connection.send(head, settings.connect_timeout)
-            with contextlib.suppress(Failure, TimeoutError):  # spare the server a broken pipe
-                await asyncio.wait_for(body.wait_eof(), _CHECK_EVERY)
+            if not isinstance(body, bytes):  # spare the server a broken pipe
+                with contextlib.suppress(Failure, TimeoutError):
+                    await asyncio.wait_for(body.wait_eof(), _CHECK_EVERY)
             return "" if message.code < 400 else f"health_path answered {message.code}"
     except OSError as error:
         return str(error) or "connect_timeout passed"

@@ -80,8 +80,8 @@ class Relay:
             head, chunked = response_head(request, message, our_fields)
             if meter:
                 meter.begin(message.headers)
-            if content.is_eof():
-                last = content.read_nowait()
+            if isinstance(content, bytes) or content.is_eof():
+                last = content if isinstance(content, bytes) else content.read_nowait()
                 if meter:
                     meter.feed(last)
             else:
