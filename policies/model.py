@@ -66,10 +66,11 @@ class Charge(NamedTuple):
 class Plan:
     """The charges that a kind of request meets. Built once, and compared by identity."""
 
-    __slots__ = ("charges", "slots")
+    __slots__ = ("capacities", "charges", "slots")
 
     def __init__(self, charges: list[Charge]) -> None:
         self.charges = tuple(charges)
+        self.capacities = [rule.capacity for rule, _ in charges]
         self.slots = [i for i, (rule, _) in enumerate(charges) if rule.algorithm == "slots"]
 
 
@@ -94,9 +95,6 @@ class Verdict:
     at: int
     ticket: str = ""  # names the slots that it holds
     shared: bool = False  # whether Redis was charged, rather than this process
-
-    def standings(self) -> list[Standing]:
-        return [Standing(*self.figures[i : i + 3]) for i in range(0, len(self.figures), 3)]
 
     def charged(self, index: int) -> bool:
         """A shadow limit that would have refused is not charged, though the request passed."""

@@ -1,6 +1,10 @@
 """When a queue's next requests may leave. Its state is the time of the last departure."""
 
-from policies.model import Pace
+from policies.model import MILLISECOND, Pace
+
+# No departure is granted further ahead. By a distant one, the process's waiters may have gone,
+# and with a later one claimed it could not be given back.
+GRANT_AHEAD = 50 * MILLISECOND
 
 
 def first_departure(pace: Pace, last: int, stamp: int, now: int, earliest: int) -> int:

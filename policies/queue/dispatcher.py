@@ -11,18 +11,21 @@ import time
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from policies.algorithms.pace import GRANT_AHEAD
 from policies.model import SECOND, Claim, Pace, StoreUnavailable
 from policies.queue.turns import Turns
 from policies.stores import Store
 
 # One claim covers this long, so a fast queue needs no round trip for each request.
-_HORIZON = 4_000
+_CLAIM_SPAN = 4_000
 # A queue with a backlog makes up for this much lateness: timers and round trips are never
-# exact. With the horizon, it is about 1% of any second.
+# exact. With a claim's span, it is about 1% of any second.
 _CATCH_UP = 8_000
 _MAX_CLAIM = 256
 # Another process's slots come free without a word, so a full queue asks this often.
 _POLL = 0.01
+# A process keeps its place in the fleet's line only by asking.
+_LONGEST_SLEEP = 0.2
 # The loop's timers count whole milliseconds; a shorter sleep would spin.
 _SHORTEST_SLEEP = 0.001
 
@@ -36,8 +39,13 @@ class Shed(Exception):
 
 
 class Turn(NamedTuple):
+    queue: "Queue"
     pace: Pace
     ticket: str
+
+    def leave(self) -> None:
+        if self.pace.in_flight:
+            self.queue.vacate(self.pace, self.ticket)
 
 
 class Queue:
@@ -69,7 +77,7 @@ class Queue:
         self._nudged.set()
 
     async def enter(self, client: str) -> Turn:
-        """Wait for a turn, which must be handed to `leave`. Raises Shed."""
+        """Wait for a turn, which must be left when the request ends. Raises Shed."""
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[Turn | Shed] = loop.create_future()
         self._turns.add(client, waiter)
@@ -82,7 +90,7 @@ class Queue:
             outcome = await waiter
         except asyncio.CancelledError:
             if not waiter.cancelled() and isinstance(unused := waiter.result(), Turn):
-                self.leave(unused)
+                unused.leave()
             raise
         finally:
             timer.cancel()
@@ -91,10 +99,9 @@ class Queue:
             raise outcome
         return outcome
 
-    def leave(self, turn: Turn) -> None:
-        if turn.pace.in_flight:
-            self._store.vacate(turn.pace, turn.ticket)
-            self._nudged.set()
+    def vacate(self, pace: Pace, ticket: str) -> None:
+        self._store.vacate(pace, ticket)
+        self._nudged.set()
 
     def shed_all(self, reason: Reason) -> None:
         while self._turns:
@@ -115,13 +122,14 @@ class Queue:
             while self._turns:
                 pace = self._pace
                 self._nudged.clear()
-                wanted = _HORIZON // pace.interval + 1 if pace.interval else _MAX_CLAIM
+                wanted = _CLAIM_SPAN // pace.interval + 1 if pace.interval else _MAX_CLAIM
                 wanted = min(wanted, _MAX_CLAIM, len(self._turns))
                 claim = await self._store.claim(pace, wanted, self._earliest(backlog))
                 if claim.tickets:
-                    await self._hand_out(claim, pace)
+                    await self._hand_out(claim)
                 else:
-                    await self._hold(_POLL)
+                    early = (claim.delay - GRANT_AHEAD // 2) / SECOND
+                    await self._hold(min(max(early, _POLL), _LONGEST_SLEEP))
                     if not self._turns:
                         self._store.give_back(claim, 0)
                 backlog = bool(claim.tickets)
@@ -136,14 +144,14 @@ class Queue:
         spaced = self._pace.interval - _CATCH_UP - int(since * SECOND)
         return max(spaced, -_CATCH_UP if backlog else 0)
 
-    async def _hand_out(self, claim: Claim, pace: Pace) -> None:
+    async def _hand_out(self, claim: Claim) -> None:
         first = self._clock() + claim.delay / SECOND
         for used, ticket in enumerate(claim.tickets):
             due = first + used * claim.pace.interval / SECOND
-            while self._pace == pace and (left := due - self._clock()) > 0:
+            while (left := due - self._clock()) > 0:
                 self._nudged.clear()
                 await self._hold(max(left, _SHORTEST_SLEEP))
-            if self._pace != pace or not self._send_next(Turn(claim.pace, ticket)):
+            if not self._send_next(Turn(self, claim.pace, ticket)):
                 self._store.give_back(claim, used)
                 return
 

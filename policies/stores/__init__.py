@@ -50,7 +50,7 @@ class Store(Protocol):
     def forget_refusals(self) -> None: ...
 
     async def claim(self, pace: Pace, wanted: int, earliest: int) -> Claim:
-        """Reserve up to `wanted` departures, with their slots; none if no slot is free."""
+        """Reserve up to `wanted` departures, with their slots; none if it is too early."""
 
     def give_back(self, claim: Claim, used: int) -> None:
         """Return the departures after the first `used`, with their slots."""

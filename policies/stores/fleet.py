@@ -9,6 +9,7 @@ from typing import Literal
 
 import structlog
 
+from policies.background import repeat
 from policies.model import Claim, Overloaded, Pace, Plan, Rule, Standing, StoreUnavailable, Verdict
 from policies.stores import Clock, new_ticket, wall_clock
 from policies.stores.redis.channel import MAX_BATCH, Channel, Reply
@@ -20,7 +21,9 @@ OnFailure = Literal["local", "allow", "deny"]
 
 # Each beat finds Redis again, counts the fleet and renews leases, which last five seconds.
 _BEAT_EVERY = 1.0
-# Quota buckets with use that Redis has yet to hear of.
+# After an outage others may still be going it alone, so a queue keeps to its share this long.
+_REGROUP_BEATS = 4
+# Buckets with use that Redis has yet to hear of.
 MAX_OWED = 1_000_000
 # Slots freed while Redis was away. Any beyond these lapse by themselves.
 _MAX_UNRELEASED = 10_000
@@ -54,28 +57,24 @@ class FleetStore:
         self._leases: set[Lease] = set()
         self._unreleased: deque[Lease] = deque(maxlen=_MAX_UNRELEASED)
         self._owed: Counter[tuple[Rule, str, int]] = Counter()
+        self._owes_too_much = False
+        self._regrouping = 0  # beats to go
         self._causes_logged: set[str] = set()
         self._tasks: list[asyncio.Task[None]] = []
         channel.on_failure = self._lost
 
-    @property
-    def processes(self) -> int:
-        return self._stand_in.processes
-
     async def start(self) -> None:
         await self._local.start()
         await self.beat()
-        self._tasks = [
-            asyncio.create_task(self._beat_forever()),
-            asyncio.create_task(self._follow_primary_forever()),
-        ]
+        steps = self.beat, self._channel.follow_primary
+        self._tasks = [repeat(step, _BEAT_EVERY) for step in steps]
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         if self.available:
             with contextlib.suppress(StoreUnavailable):
-                await self._pay_quotas()
+                await self._pay_debts()
                 await self._redis.leave()  # behind all that is still being settled
         if units := sum(self._owed.values()):
             log.warning("quota_use_unrecorded", units=units, cause="stopped while Redis was away")
@@ -86,7 +85,7 @@ class FleetStore:
 
     async def admit(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict:
         asked = _steady_clock()
-        if self._refusals and (refusal := self._refusals.recall(plan, subjects, asked)):
+        if self._refusals.verdicts and (refusal := self._refusals.recall(plan, subjects, asked)):
             return refusal
         keys = self._redis.keys(plan, subjects)
         ticket = new_ticket() if plan.slots else ""
@@ -121,7 +120,7 @@ class FleetStore:
         else:
             raise StoreUnavailable("Redis is away")
         for index, (rule, cost) in enumerate(plan.charges):
-            if verdict.charged(index):
+            if rule.calendar and verdict.charged(index):
                 self._owe(rule, subjects[index], cost, verdict.at)
         return verdict
 
@@ -139,14 +138,15 @@ class FleetStore:
         ):
             if not units:
                 continue
-            if units < 0 and not rule.settles:
-                self._refusals.clear()
+            if units < 0:
+                self._refusals.note_refund(rule, subject)
+            key = self._redis.key(rule, subject)
+            self._stand_in.correct(rule, subject, key, units, verdict.at)
+            at = verdict.at if units < 0 else self._clock()
             if verdict.shared and self.available:
-                self._correct(rule, subject, units, verdict.at)
-                continue
-            if verdict.figures and not verdict.shared:
-                self._stand_in.correct(rule, subject, units, verdict.at)
-            self._owe(rule, subject, units, verdict.at if units < 0 else self._clock())
+                self._correct(rule, subject, units, at)
+            elif verdict.shared or rule.calendar:
+                self._owe(rule, subject, units, at)
 
     def _correct(self, rule: Rule, subject: str, units: int, charged_at: int) -> Reply:
         def owe_if_lost(reply: Reply) -> None:
@@ -154,15 +154,19 @@ class FleetStore:
                 self._owe(rule, subject, units, charged_at)
 
         reply = self._redis.correct(rule, subject, units, charged_at)
-        if rule.calendar:
-            reply.add_done_callback(owe_if_lost)
+        reply.add_done_callback(owe_if_lost)
         return reply
 
     def _owe(self, rule: Rule, subject: str, units: int, at: int) -> None:
-        if rule.calendar:
-            bucket = rule, subject, rule.window_end(at)
-            if len(self._owed) < MAX_OWED or bucket in self._owed:
-                self._owed[bucket] += units
+        """Keep a correction for when Redis is back, until the time that it stops mattering."""
+        if not rule.calendar and units < 0:
+            return  # a rate will have earned it back by then
+        ends = rule.window_end(at) if rule.calendar else rule.window_end(at) + rule.period
+        if len(self._owed) < MAX_OWED or (rule, subject, ends) in self._owed:
+            self._owed[rule, subject, ends] += units
+        elif not self._owes_too_much:
+            self._owes_too_much = True
+            log.error("quota_use_unrecorded", cause="too many buckets were used without Redis")
 
     def release(self, verdict: Verdict) -> Awaitable[object] | None:
         if not verdict.ticket:
@@ -190,10 +194,9 @@ class FleetStore:
 
     async def reset(self, plan: Plan, subjects: tuple[str, ...]) -> None:
         self._need_redis()
-        for (rule, _), key in zip(plan.charges, self._redis.keys(plan, subjects), strict=True):
-            if rule.algorithm != "slots":  # those requests are still in flight
-                self._stand_in.forget(key)
-                await self._redis.reset(key)
+        for key in self._redis.keys(plan, subjects):
+            self._stand_in.forget(key)
+            await self._redis.reset(key)
         await self._local.reset(plan, subjects)
         self._refusals.clear()
 
@@ -208,6 +211,12 @@ class FleetStore:
 
     async def claim(self, pace: Pace, wanted: int, earliest: int) -> Claim:
         claim = None
+        if self.available and self._regrouping:
+            share = await self._stand_in.claim(pace, 1, earliest)
+            if not share.tickets:
+                return share
+            self._local.give_back(share, 0)
+            wanted, earliest = 1, share.delay
         if self.available:
             with contextlib.suppress(StoreUnavailable):
                 claim = await self._redis.claim(pace, wanted, earliest)
@@ -240,6 +249,7 @@ class FleetStore:
 
     def _lost(self, cause: str, answered: bool) -> None:
         self.available = False
+        self._regrouping = _REGROUP_BEATS
         # Being unreachable has many wordings, and one is enough. What Redis itself says is news.
         if not self._causes_logged or (answered and cause not in self._causes_logged):
             self._causes_logged.add(cause)
@@ -250,19 +260,28 @@ class FleetStore:
         self._refusals.sweep(_steady_clock())
         with contextlib.suppress(StoreUnavailable):
             processes, place = await self._redis.beat()
-            self._stand_in.processes, self._stand_in.place = processes, place
-            await self._pay_quotas()
+            self._regrouping = max(0, self._regrouping - 1)
+            if not self._regrouping or processes >= self._stand_in.processes:
+                self._stand_in.processes, self._stand_in.place = processes, place
+            await self._pay_debts()
             self.available = True
             while self._unreleased:
                 self._redis.release(self._unreleased.pop())
-            for lease in self._leases:
-                self._redis.renew(lease)
-            await self._pay_quotas()
             if self._causes_logged:
                 self._causes_logged.clear()
                 log.info("store_recovered")
+            await self._renew_leases()
+            await self._pay_debts()
 
-    async def _pay_quotas(self) -> None:
+    async def _renew_leases(self) -> None:
+        """A batch at a time, or many of them would fill the backlog."""
+        leases = list(self._leases)
+        for start in range(0, len(leases), MAX_BATCH):
+            still_held = self._leases.intersection(leases[start : start + MAX_BATCH])
+            if replies := [self._redis.renew(lease) for lease in still_held]:
+                await asyncio.shield(replies[-1])
+
+    async def _pay_debts(self) -> None:
         """A batch at a time, and no more batches than were owed at first: requests add more."""
         for _ in range(0, len(self._owed), MAX_BATCH):
             debts = [self._owed.popitem() for _ in range(min(MAX_BATCH, len(self._owed)))]
@@ -273,13 +292,3 @@ class FleetStore:
             ]
             if replies:
                 await asyncio.shield(replies[-1])
-
-    async def _beat_forever(self) -> None:
-        while True:
-            await asyncio.sleep(_BEAT_EVERY)
-            await self.beat()
-
-    async def _follow_primary_forever(self) -> None:
-        while True:
-            await asyncio.sleep(_BEAT_EVERY)
-            await self._channel.follow_primary()

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from policies.algorithms import ALGORITHMS
 from policies.algorithms.bucket import Bucket, State
-from policies.algorithms.pace import first_departure
+from policies.algorithms.pace import GRANT_AHEAD, first_departure
+from policies.background import repeat
 from policies.model import Claim, Pace, Plan, Rule, Standing, Verdict
 from policies.stores import Clock, new_ticket, wall_clock
 from policies.stores.table import NEVER, PINNED, Table, label
@@ -34,16 +35,11 @@ class MemoryStore:
         self._sweeper: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        self._sweeper = asyncio.create_task(self._sweep_forever())
+        self._sweeper = repeat(lambda: self.sweep(_SWEEP_SHARE), _SWEEP_EVERY)
 
     async def close(self) -> None:
         if self._sweeper:
             self._sweeper.cancel()
-
-    async def _sweep_forever(self) -> None:
-        while True:
-            await asyncio.sleep(_SWEEP_EVERY)
-            self.sweep(_SWEEP_SHARE)
 
     def sweep(self, share: float) -> None:
         for table in (self.buckets, self.quotas):
@@ -127,10 +123,13 @@ class MemoryStore:
             bucket.refund(-units, charged_at)
         self._save(rule, subject, states, bucket, now)
 
-    def restore(self, rule: Rule, subject: str, used: int, at: int) -> None:
-        """Make a bucket what it would be had `used` units been charged to a fresh one."""
+    def restore(self, rule: Rule, subject: str, used: int, at: int, reset: int = 0) -> None:
+        """Make a bucket one with `used` units at `at`, charged early enough to meet its `reset`."""
         bucket = ALGORITHMS[rule.algorithm](rule, None, at)
         bucket.add(used)
+        if reset and (age := bucket.until(0) - reset) > 0:
+            self.restore(rule, subject, used, at - age)
+            return
         self._save(rule, subject, self._states(rule, subject), bucket, at)
 
     def settle(self, verdict: Verdict, corrections: Sequence[int]) -> None:
@@ -157,8 +156,7 @@ class MemoryStore:
 
     async def reset(self, plan: Plan, subjects: tuple[str, ...]) -> None:
         for (rule, _), subject in zip(plan.charges, subjects, strict=True):
-            if rule.algorithm != "slots":  # those requests are still in flight
-                self.restore(rule, subject, 0, self.clock())
+            self.restore(rule, subject, 0, self.clock())
 
     def forget_refusals(self) -> None:
         """Deciding is as cheap here as remembering would be."""
@@ -169,7 +167,7 @@ class MemoryStore:
             wanted = min(wanted, pace.in_flight - len(self._in_flight[pace.name]))
         last, stamp = self._departures.get(pace.name, (0, 0))
         first = first_departure(pace, last, stamp, now, earliest)
-        tickets = [new_ticket() for _ in range(wanted)]
+        tickets = [new_ticket() for _ in range(wanted if first - now <= GRANT_AHEAD else 0)]
         claim = Claim(pace, tickets, first - now, first, last)
         self.note_claim(claim)
         return claim

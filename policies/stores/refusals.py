@@ -1,44 +1,55 @@
 """Remembers Redis's refusals for a moment, so that a flood costs it almost nothing."""
 
-from policies.model import SECOND, Plan, Verdict
+from policies.model import SECOND, Plan, Rule, Verdict
 
 # Another process's refund or reset goes unseen for at most this long.
 _LIFETIME = SECOND
 MAX_REFUSALS = 20_000
 
 
-class Refusals(dict[tuple[Plan, tuple[str, ...]], tuple[Verdict, int, int]]):
+class Refusals:
     """Times here are this process's own, and never step back."""
 
+    def __init__(self) -> None:
+        self.verdicts: dict[tuple[Plan, tuple[str, ...]], tuple[Verdict, int, int]] = {}
+        self._refusers: set[tuple[str, str]] = set()  # the buckets that those rest on
+
+    def clear(self) -> None:
+        self.verdicts.clear()
+        self._refusers.clear()
+
     def remember(self, verdict: Verdict, asked: int, answered: int) -> None:
-        wait = 0
-        for (rule, _), own_wait in zip(verdict.plan.charges, verdict.figures[::3], strict=True):
-            if own_wait and not rule.shadow:
+        if max(len(self.verdicts), len(self._refusers)) >= MAX_REFUSALS:
+            self.clear()
+        longest = 0
+        for index, (rule, _) in enumerate(verdict.plan.charges):
+            if (wait := verdict.figures[3 * index]) and not rule.shadow:
                 if rule.settles:
                     return
-                wait = max(wait, own_wait)
-        if len(self) >= MAX_REFUSALS:
-            self.clear()
+                longest = max(longest, wait)
+                self._refusers.add((rule.family, verdict.subjects[index]))
         # Redis decided somewhere between the two times. Forgetting counts from the earlier and
         # the wait from the later, so that neither errs against the client.
-        self[verdict.plan, verdict.subjects] = verdict, answered, asked + min(wait, _LIFETIME)
+        forget_at = asked + min(longest, _LIFETIME)
+        self.verdicts[verdict.plan, verdict.subjects] = verdict, answered, forget_at
 
     def recall(self, plan: Plan, subjects: tuple[str, ...], now: int) -> Verdict | None:
-        entry = self.get((plan, subjects))
-        if not entry:
+        entry = self.verdicts.get((plan, subjects))
+        if not entry or now >= entry[2]:
             return None
-        verdict, answered, forget_at = entry
-        if now >= forget_at:
-            del self[plan, subjects]
-            return None
-        passed = now - answered
+        verdict, passed = entry[0], now - entry[1]
         figures = verdict.figures.copy()
-        for i in range(0, len(figures), 3):
-            wait, reset = figures[i], figures[i + 2]
-            figures[i] = wait - passed if wait > passed else 0
-            figures[i + 2] = reset - passed if reset > passed else 0
+        for at in range(0, len(figures), 3):
+            wait, reset = figures[at], figures[at + 2]
+            figures[at] = wait - passed if wait > passed else 0
+            figures[at + 2] = reset - passed if reset > passed else 0
         return Verdict(plan, subjects, False, figures, verdict.at, "", True)
 
+    def note_refund(self, rule: Rule, subject: str) -> None:
+        if (rule.family, subject) in self._refusers:
+            self.clear()
+
     def sweep(self, now: int) -> None:
-        for key in [key for key, entry in self.items() if now >= entry[2]]:
-            del self[key]
+        self.verdicts = {key: entry for key, entry in self.verdicts.items() if now < entry[2]}
+        if not self.verdicts:
+            self._refusers.clear()

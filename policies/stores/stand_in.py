@@ -10,7 +10,7 @@ from policies.stores.memory import MemoryStore
 MAX_SEEN = 200_000
 _MAX_PLANS = 4096
 
-Sighting = tuple[int, int]  # units remaining, and when
+Sighting = tuple[int, int, int, int]  # units used, wait, reset, and when
 
 
 class StandIn:
@@ -25,10 +25,10 @@ class StandIn:
     def observe(self, verdict: Verdict, keys: list[str]) -> None:
         """Note what Redis answered."""
         seen, figures, now = self._seen, verdict.figures, self.memory.clock()
-        index = 1
-        for key in keys:
-            seen[key] = figures[index], now
-            index += 3
+        at = 0
+        for key, capacity in zip(keys, verdict.plan.capacities):  # noqa: B905 - strict is slow
+            seen[key] = capacity - figures[at + 1], figures[at], figures[at + 2], now
+            at += 3
         if len(seen) > MAX_SEEN // 2:
             self._seen, self._seen_earlier = {}, seen
         # Only this process's own slots can be followed without Redis.
@@ -43,20 +43,31 @@ class StandIn:
 
     def decide(self, plan: Plan, subjects: tuple[str, ...], keys: list[str]) -> Verdict:
         share = self._share_of(plan)
-        for whole, (rule, _), subject, key in zip(
-            plan.charges, share.charges, subjects, keys, strict=True
-        ):
-            sighting = self.forget(key)
-            if sighting and rule.algorithm != "slots":
-                remaining, at = sighting
-                remaining = min(rule.capacity, remaining * rule.capacity // whole.rule.capacity)
-                self.memory.restore(rule, subject, rule.capacity - remaining, at)
+        for charge, subject, key in zip(share.charges, subjects, keys, strict=True):
+            if (sighting := self.forget(key)) and charge.rule.algorithm != "slots":
+                self._resume(charge, subject, sighting)
         verdict = self.memory.decide(share, subjects)
         verdict.plan = plan
         return verdict
 
-    def correct(self, rule: Rule, subject: str, units: int, charged_at: int) -> None:
-        self.memory.correct(self._share_charge(Charge(rule, 1)).rule, subject, units, charged_at)
+    def _resume(self, charge: Charge, subject: str, sighting: Sighting) -> None:
+        (rule, cost), (used, wait, reset, at) = charge, sighting
+        if rule.per == "global":
+            used = -(-used // self.processes)
+        if rule.algorithm == "fixed_window":
+            reset = 0  # it ends when it ends
+        elif rule.algorithm != "token_bucket" and 0 < wait <= self.memory.clock() - at:
+            # We do not know when each unit was used, but we did promise room by now.
+            used = min(used, rule.capacity - cost)
+        self.memory.restore(rule, subject, used, at, reset)
+
+    def correct(self, rule: Rule, subject: str, key: str, units: int, charged_at: int) -> None:
+        if sighting := self.forget(key):
+            self._seen[key] = max(0, sighting[0] + units), 0, 0, sighting[3]
+        else:
+            self.memory.correct(
+                self._share_charge(Charge(rule, 1)).rule, subject, units, charged_at
+            )
 
     def _share_of(self, plan: Plan) -> Plan:
         key = plan, self.processes, self.place

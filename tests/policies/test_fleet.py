@@ -231,3 +231,61 @@ async def test_a_full_call_of_requests_with_many_limits(join):
         verdicts = await asyncio.gather(*(store.admit(charges, (str(n),) * 40) for n in range(256)))
         assert {(verdict.allowed, verdict.shared) for verdict in verdicts} == {(allowed, True)}
         assert {verdict.figures[-3] > 0 for verdict in verdicts} == {not allowed}
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+async def test_a_wait_promised_before_an_outage_holds_in_it(join, redis, clock, algorithm):
+    store, rule = await join(clock, redis_clock=clock), rate("2/min", algorithm)
+    for second in (0, 10):
+        clock.set(second)
+        await admit(store, rule)
+    clock.set(25)
+    wait = (await admit(store, rule)).figures[0]
+    redis.stop()
+    clock.now += wait
+    assert await passes(store, 3, rule) == (2 if algorithm == "fixed_window" else 1)
+
+
+async def test_an_outage_knows_of_edits_refunds_and_overruns(join, redis):
+    store = await join()
+    await admit(store, rate("5/day"), subject="raised")
+    receipts.settle(store, await admit(store, (quota("10/month"), 6), subject="refunded"), {0: 1})
+    unsettled = await admit(store, rate("10/day"), subject="overran")
+    redis.call("CONFIG", "SET", "maxmemory", "1")
+    assert await passes(store, 30, rate("20/day"), subject="raised") == 19
+    assert await passes(store, 30, quota("10/month"), subject="refunded") == 9
+    receipts.settle(store, unsettled, {0: 8})
+    assert await passes(store, 30, rate("10/day"), subject="overran") == 2
+    redis.call("CONFIG", "SET", "maxmemory", "0")
+    await store.beat()
+    assert (await store.peek(plan(rate("10/day")), ("overran",)))[0].remaining == 2
+
+
+async def test_a_refund_ends_a_remembered_refusal(join):
+    store, rule = await join(), rate("1/hour", settles=False)
+    charged, other_plan = await admit(store, rule), plan(rule)
+    assert not (await store.admit(other_plan, ("a",))).allowed
+    receipts.refund_unsent(store, charged)
+    assert (await store.admit(other_plan, ("a",))).allowed
+
+
+async def test_processes_take_a_slow_queues_turns_in_order_and_waste_none(join, clock):
+    busy, leaver, other = [await join(clock, redis_clock=clock) for _ in range(3)]
+    pace = Pace("upstream", SECOND // 2, 0)
+    claims = [await store.claim(pace, 1, 0) for store in (busy, leaver, other, busy)]
+    assert [len(claim.tickets) for claim in claims] == [1, 0, 0, 0]
+    leaver.give_back(claims[1], 0)
+    await leaver.beat()
+    for second, winner in (0.5, other), (1, busy):
+        clock.set(second)
+        assert [s for s in (busy, other) if (await s.claim(pace, 1, 0)).tickets] == [winner]
+
+
+async def test_the_first_back_after_an_outage_keeps_to_its_share(join, redis):
+    first, second, pace = await join(), await join(), Pace("upstream", 0, 4)
+    await first.beat()
+    redis.stop()
+    assert [len((await store.claim(pace, 9, 0)).tickets) for store in (first, second)] == [2, 2]
+    redis.start()
+    await first.beat()
+    assert first.available and not (await first.claim(pace, 9, 0)).tickets

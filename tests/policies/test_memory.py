@@ -5,12 +5,12 @@ import pytest
 from policies.model import Overloaded
 from policies.stores.memory import MemoryStore
 from policies.stores.table import Table
-from tests.support.stores import ALGORITHMS, admit, passes, quota, rate, slots
+from tests.support.stores import ALGORITHMS, admit, passes, quota, rate, slots, standings
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 async def test_state_is_freed_when_it_equals_a_fresh_bucket(memory, clock, algorithm):
-    reset = (await admit(memory, rate("1/min", algorithm))).standings()[0].reset
+    reset = standings(await admit(memory, rate("1/min", algorithm)))[0].reset
     clock.now += reset - 1
     memory.sweep(1)
     assert memory.buckets.size == 1

@@ -10,7 +10,7 @@ from policies import receipts
 from policies.model import SECOND, Pace
 from policies.stores.memory import MemoryStore
 from policies.stores.table import Table
-from tests.support.stores import ALGORITHMS, plan, quota, rate, slots
+from tests.support.stores import ALGORITHMS, plan, quota, rate, slots, standings
 
 
 def random_rule(rng, name):
@@ -42,7 +42,7 @@ def random_cost(rng, rule):
 
 
 def assert_wait_is_exact(memory, clock, verdict):
-    enforced = zip(verdict.plan.charges, verdict.standings(), strict=True)
+    enforced = zip(verdict.plan.charges, standings(verdict), strict=True)
     waits = {charge.rule: each.wait for charge, each in enforced if not charge.rule.shadow}
     if any(rule.algorithm == "slots" and wait for rule, wait in waits.items()):
         return

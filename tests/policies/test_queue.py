@@ -55,7 +55,7 @@ class Scene:
         self.most_open = max(self.most_open, self.open)
         await asyncio.sleep(takes)
         self.open -= 1
-        queue.leave(turn)
+        turn.leave()
 
     @property
     def times(self):
@@ -82,12 +82,9 @@ async def test_an_idle_queue_adds_no_delay_and_saves_up_no_burst(scene):
 
 @pytest.mark.parametrize("rate", [20, 200, 2000])
 @on_a_fake_clock
-async def test_two_dispatchers_share_one_rate(scene, rate):
-    queues = [scene.queue(rate, size=10_000) for _ in range(2)]
-    await asyncio.gather(*(t for n, q in enumerate(queues) for t in scene.send(q, str(n), rate)))
-    assert scene.times[-1] == pytest.approx(2 - 1 / rate, abs=0.002)
-    first_half = [client for _, client in scene.departures[:rate]]
-    assert first_half.count("0") == pytest.approx(rate / 2, rel=0.1)
+async def test_a_backlog_leaves_at_the_whole_rate(scene, rate):
+    await asyncio.gather(*scene.send(scene.queue(rate, size=10_000), count=2 * rate))
+    assert scene.times == pytest.approx([number / rate for number in range(2 * rate)], abs=0.002)
 
 
 @on_a_fake_clock

@@ -1,6 +1,6 @@
 """Rules in few words, and stores on a clock that the test moves."""
 
-from policies.model import SECOND, Charge, Plan, Rule
+from policies.model import SECOND, Charge, Plan, Rule, Standing
 from policies.periods import Calendar
 from policies.rates import LENGTHS, parse_quota, parse_rate
 from policies.stores.fleet import FleetStore
@@ -44,6 +44,11 @@ def slots(count, name="slots"):
 
 def plan(*charges):
     return Plan([Charge(c, 1) if isinstance(c, Rule) else Charge(*c) for c in charges])
+
+
+def standings(verdict):
+    figures = verdict.figures
+    return [Standing(*figures[at : at + 3]) for at in range(0, len(figures), 3)]
 
 
 async def admit(store, *charges, subject="a"):

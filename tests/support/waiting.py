@@ -1,10 +1,15 @@
 import asyncio
+import contextlib
 import inspect
+import os
 import socket
 import time
 
 # Generous: a test that passes never waits this long.
 PATIENCE = 20
+
+_worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_ports = iter(range(20_000 + _worker, 32_000, 16))
 
 
 async def until(condition, patience=PATIENCE):
@@ -21,5 +26,8 @@ async def until(condition, patience=PATIENCE):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """One that nothing takes before its server does: not an ephemeral one, nor another worker's."""
+    for port in _ports:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no free port")

@@ -105,7 +105,7 @@ class Channel:
             batch = self._batches.popleft()
             try:
                 numbers = await self._call_in_time(batch)
-            except (RedisError, OSError) as error:
+            except Exception as error:  # whatever it was, nobody may be left waiting
                 self._fail(batch, error)
                 await self._disconnect()
                 continue
@@ -167,7 +167,7 @@ class Channel:
         """Fail those that wait behind the batch too, so that only the first waits out a timeout."""
         self._probing = True
         self._link.try_next()
-        cause = f"{type(error).__name__}: {error}" if isinstance(error, RedisError) else str(error)
+        cause = f"{type(error).__name__}: {error}" if not isinstance(error, OSError) else str(error)
         self.on_failure(cause, isinstance(error, ResponseError | AuthenticationError))
         failed, self._batches = [batch, *self._batches], deque()
         for each in failed:

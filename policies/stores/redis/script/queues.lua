@@ -1,31 +1,21 @@
 -- The operations on an upstream's queue.
 
--- Processes that found no free slot stand in a line, so that a busy one cannot take back each
--- slot as it frees it. A place lapses unless its process keeps asking.
-local PLACE_LAPSES = 500000
+-- Processes that were granted nothing stand in a line, so that a busy one cannot take each turn
+-- or slot as it comes free. A place lapses unless its process keeps asking.
+local PLACE_LAPSES = 600000
 
-local function take_slots(slots_key, line_key, stored_line, in_flight, wanted, process)
+-- Returns the line, how many stand before this process, and whether it stands there itself.
+local function read_line(stored, process)
   local line, ahead, standing = {}, 0, false
-  for _, place in ipairs(stored_line and cmsgpack.unpack(stored_line) or {}) do
+  for _, place in ipairs(stored and cmsgpack.unpack(stored) or {}) do
     if place[1] == process then
-      place[2], standing = now, true
-      line[#line + 1] = place
+      line[#line + 1], standing = { process, now }, true
     elseif math.abs(now - place[2]) < PLACE_LAPSES then
       line[#line + 1] = place
       if not standing then ahead = ahead + 1 end
     end
   end
-  local granted = max(0, min(wanted, in_flight - count_leases(slots_key, now) - ahead))
-  if granted == 0 and wanted > 0 then
-    if not standing then line[#line + 1] = { process, now } end
-  elseif standing then
-    table.remove(line, ahead + 1)
-  end
-  if #line > 0 or stored_line then
-    written[line_key] = cmsgpack.pack(line)
-    call('SET', line_key, written[line_key], 'PXAT', expiry(now + PLACE_LAPSES))
-  end
-  return granted
+  return line, ahead, standing
 end
 
 local function set_departure(key, last, interval)
@@ -36,16 +26,29 @@ end
 -- Answers how many departures are granted, the delay and time of the first, and the one before.
 function operations.claim(claim, ticket)
   local pace_key, slots_key, line_key = KEYS[taken + 1], KEYS[taken + 2], KEYS[taken + 3]
-  local departure, line = state_at(taken + 1), state_at(taken + 3)
+  local departure, stored_line = state_at(taken + 1), state_at(taken + 3)
   taken = taken + 3
-  local granted = claim.wanted
-  if claim.in_flight > 0 then
-    granted = take_slots(slots_key, line_key, line, claim.in_flight, granted, claim.process)
-    for number = 0, granted - 1 do lease(slots_key, ticket .. '.' .. number, now) end
-  end
   local last, stamp = 0, 0
   if departure then last, stamp = unpack_state('<dd', departure) end
   local first = first_departure(claim.interval, last, stamp, now, claim.earliest)
+
+  -- Each process ahead in the line keeps a turn and a slot for itself.
+  local line, ahead, standing = read_line(stored_line, claim.process)
+  local granted = first + ahead * claim.interval - now <= GRANT_AHEAD and claim.wanted or 0
+  if claim.in_flight > 0 then
+    granted = max(0, min(granted, claim.in_flight - count_leases(slots_key, now) - ahead))
+    for number = 0, granted - 1 do lease(slots_key, ticket .. '.' .. number, now) end
+  end
+  if granted == 0 and claim.wanted > 0 then
+    if not standing then line[#line + 1] = { claim.process, now } end
+  elseif standing then
+    table.remove(line, ahead + 1)
+  end
+  if #line > 0 or stored_line then
+    written[line_key] = cmsgpack.pack(line)
+    call('SET', line_key, written[line_key], 'PXAT', expiry(now + PLACE_LAPSES))
+  end
+
   if granted > 0 then
     set_departure(pace_key, first + (granted - 1) * claim.interval, claim.interval)
   end
