@@ -20,10 +20,17 @@ from gateway.reporting.top import MINUTES
 from gateway.runtime.supervisor import Supervisor
 from policies.model import StoreUnavailable
 
+SERVER_NAME = "gateway-admin"  # by which the commands know that they have the right port
+
 _DASHBOARD = files("gateway.admin").joinpath("dashboard.html").read_text("utf-8")
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline';"
     " connect-src 'self'; img-src data:; frame-ancestors 'none'"
+)
+_NO_TOKEN = 'this needs a token: add token = "..." under [admin], and send the gateway SIGHUP'
+_FAILURES = (
+    *("queue_full", "queue_timeout", "store_unavailable", "overloaded"),
+    *("upstream_unavailable", "upstream_timeout"),
 )
 _TOP_ROWS = 10
 _IDLE_TIMEOUT = 75
@@ -35,6 +42,13 @@ def _error(status: int, error: str, message: str, **more: object) -> web.Respons
     challenge = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
     body = {"error": error, "message": message, **more}
     return web.json_response(body, status=status, headers=challenge)
+
+
+def _marked(response: web.StreamResponse) -> web.StreamResponse:
+    response.headers.update(
+        {"Server": SERVER_NAME, "Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+    )
+    return response
 
 
 def _is_loopback(host: str) -> bool:
@@ -79,13 +93,11 @@ class Admin:
         resource = request.match_info.route.resource
         guarded = resource is not None and resource.canonical.startswith("/api/")
         if guarded and (refusal := self._refusal(request)) is not None:
-            return refusal
+            return _marked(refusal)
         try:
-            response = await handler(request)
+            return _marked(await handler(request))
         except StoreUnavailable as cause:
-            response = _error(503, "store_unavailable", str(cause))
-        response.headers.update({"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"})
-        return response
+            return _marked(_error(503, "store_unavailable", str(cause)))
 
     def _refusal(self, request: web.Request) -> web.Response | None:
         if token := self._supervisor.config.settings.admin.token:
@@ -98,7 +110,7 @@ class Admin:
         local = self._local and _is_loopback(host_name(request.headers.get("Host", "")))
         if local and request.method in ("GET", "HEAD"):
             return None
-        return _error(403, "forbidden", "this needs a token, and [admin] has none set")
+        return _error(403, "forbidden", _NO_TOKEN)
 
     async def _dashboard(self, request: web.Request) -> web.Response:
         headers = {"Content-Security-Policy": _PAGE_POLICY}
@@ -133,6 +145,7 @@ class Admin:
             "workers": workers,
             "draining": self._supervisor.stopping.is_set(),
             "connections": gauges["client_connections",],
+            "failures": {error: counters["errors", error] for error in _FAILURES},
             "store": {
                 "kind": "redis" if settings.store.url else "memory",
                 "up": 0 < workers == gauges["store_up",],
@@ -186,14 +199,17 @@ class Admin:
     async def _usage(self, request: web.Request) -> web.Response:
         who = request.match_info["who"]
         client = next(filter(None, await self._crew.ask("find_client", who)), None)
+        found = await self._crew.ask("usage", who, client)
+        if not found:
+            return _error(503, "overloaded", "no worker is running")
         if request.method == "DELETE":
             await self._crew.ask("reset", who, client)  # each worker remembers refusals of its own
-        for usage in await self._crew.ask("usage", who, client):
-            if request.method == "DELETE":
-                # A name that we do not know may be a key, typed by mistake.
-                log.info("reset", who=who if usage["known"] else "(not a known client)")
-            return web.json_response(usage)
-        return _error(503, "overloaded", "no worker is running")
+            log.info("reset", who=found[0]["who"])
+            after = await self._crew.ask("usage", who, client) or found
+            return web.json_response(
+                after[0] | {"who": found[0]["who"], "known": found[0]["known"]}
+            )
+        return web.json_response(found[0])
 
     async def _reload(self, request: web.Request) -> web.Response:
         try:

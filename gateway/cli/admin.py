@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from collections.abc import Callable, Iterable
 from functools import wraps
 from itertools import zip_longest
@@ -13,13 +14,15 @@ import aiohttp
 import click
 from yarl import URL
 
+from gateway.admin.api import SERVER_NAME
 from gateway.cli.common import config_option, json_option, print_table
 from gateway.config.loading import load_admin
 from gateway.config.problems import ConfigError
-from gateway.config.values import Endpoint, parse_server_url
+from gateway.config.values import Endpoint, parse_listen, parse_server_url
 
 # A reload may have a large file to read.
 _TIMEOUT = 60
+_NOBODY = "no client of that name is listed, was seen lately or has used anything"
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 Answer = dict[str, Any]
@@ -28,15 +31,17 @@ Answer = dict[str, Any]
 def _locate(path: Path, url: str | None, token: str | None) -> tuple[Endpoint, str | None]:
     if url:  # the file's token is for the file's listener, and is not sent to any other
         try:
-            whole = url if "://" in url or url.startswith("unix:") else f"http://{url}"
-            return parse_server_url(whole, Path.cwd()), token
+            parse = parse_server_url if "://" in url else parse_listen
+            endpoint = parse(url, Path.cwd())
         except ValueError as error:
             raise click.BadParameter(str(error), param_hint="--admin") from None
-    admin = load_admin(path)
-    if not admin.listen:
-        raise click.ClickException(f"{path} has no [admin] listen; set it, or give --admin URL")
-    host = _WILDCARDS.get(admin.listen.host, admin.listen.host)
-    return admin.listen._replace(host=host), admin.token or token
+    else:
+        admin = load_admin(path, with_token=not token)
+        if not admin.listen:
+            raise click.ClickException(f"{path} has no [admin] listen; set it, or give --admin URL")
+        endpoint, token = admin.listen, token or admin.token
+    endpoint = endpoint._replace(host=_WILDCARDS.get(endpoint.host, endpoint.host))
+    return endpoint, token or os.environ.get("GATEWAY_ADMIN_TOKEN")
 
 
 async def _request(endpoint: Endpoint, token: str | None, method: str, path: str) -> Answer:
@@ -47,18 +52,18 @@ async def _request(endpoint: Endpoint, token: str | None, method: str, path: str
     try:
         async with (
             aiohttp.ClientSession(connector=connector, timeout=timeout) as session,
-            session.request(method, url, headers=headers) as response,
+            session.request(method, url, headers=headers, allow_redirects=False) as response,
         ):
+            if response.headers.get("Server") != SERVER_NAME:
+                raise click.ClickException(f"{endpoint.url} is not a gateway's admin listener")
             answer: Answer = await response.json()
-    except (aiohttp.ContentTypeError, ValueError):
-        raise click.ClickException(f"{endpoint.url} is not a gateway's admin listener") from None
     except (aiohttp.ClientError, OSError):
         raise click.ClickException(f"no answer from {endpoint.url}; is it running?") from None
-    if "errors" in answer:
-        raise ConfigError([*answer["errors"], "The gateway goes on as it was."])
     if response.status == 401:
-        raise click.ClickException("the token is wrong or missing; set $GATEWAY_ADMIN_TOKEN")
-    if not response.ok:
+        raise click.ClickException(
+            "the token is wrong or missing; give the running one with --token"
+        )
+    if not response.ok and "errors" not in answer:
         raise click.ClickException(str(answer.get("message", response.reason)))
     return answer
 
@@ -69,7 +74,7 @@ def _admin_command(method: str, route: str) -> Callable[[Callable[[Answer], None
     def decorate(show: Callable[[Answer], None]) -> click.Command:
         @config_option
         @click.option("--admin", "url", metavar="URL", help="Instead of the file's [admin] listen.")
-        @click.option("--token", envvar="GATEWAY_ADMIN_TOKEN", help="Or set $GATEWAY_ADMIN_TOKEN.")
+        @click.option("--token", help="Instead of the file's, or of $GATEWAY_ADMIN_TOKEN.")
         @json_option
         @wraps(show)
         def command(
@@ -79,7 +84,11 @@ def _admin_command(method: str, route: str) -> Callable[[Callable[[Answer], None
             answer = asyncio.run(_request(*_locate(path, url, token), method, target))
             if as_json:
                 click.echo(json.dumps(answer, indent=2))
-            else:
+            if "errors" in answer:
+                raise ConfigError([*answer["errors"], "The gateway goes on as it was."])
+            if not answer.get("known", True):
+                raise click.ClickException(_NOBODY)
+            if not as_json:
                 show(answer)
 
         return click.command()(click.argument("who")(command) if "{who}" in route else command)
@@ -109,8 +118,7 @@ def top(answer: Answer) -> None:
 
 
 def _show_usage(answer: Answer) -> None:
-    guess = "" if answer["known"] else " (assumed: no such client is listed or was seen lately)"
-    click.echo(f"{answer['who']}, tier {answer['tier']}{guess}\n")
+    click.echo(f"{answer['who']}, tier {answer['tier']}\n")
     if not answer["limits"]:
         click.echo("No limit counts by this.")
         return
@@ -136,6 +144,7 @@ def usage(answer: Answer) -> None:
 @_admin_command("DELETE", "/api/usage/{who}")
 def reset(answer: Answer) -> None:
     """Make the allowances of WHO whole again, across the fleet."""
+    click.echo("Reset ", nl=False)
     _show_usage(answer)
 
 

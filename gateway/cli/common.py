@@ -1,6 +1,5 @@
 """What the commands share."""
 
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -29,10 +28,10 @@ def print_table(headings: list[str], rows: Iterable[Iterable[object]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, heading in enumerate(headings):
         numeric = any(isinstance(row[index], int) for row in cells)
-        table.add_column(_text(heading), justify="right" if numeric else "left", overflow="fold")
+        table.add_column(_text(heading), justify="right" if numeric else "left")
     for row in cells:
         table.add_row(*(_text(f"{cell:,}" if isinstance(cell, int) else str(cell)) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else 1000)
+    console = Console(width=1000)  # a terminal's own wrapping is kinder than broken words
     with console.capture() as capture:
         console.print(table)
     click.echo("\n".join(line.rstrip() for line in capture.get().splitlines()))

@@ -30,7 +30,7 @@ def explain(path: Path, method: str, url: str, lines: tuple[str, ...], ip: str) 
     policy, terms = engine.route(visit)
 
     facts = {
-        "request": f"{visit.method} {visit.path}",
+        "request": f"{visit.method} {visit.path} on host {visit.host}",
         "read as": normalise(visit.path) or "/",
         "address": visit.address.subject,
         "client": _client(visit),

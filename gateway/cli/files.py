@@ -78,7 +78,8 @@ def key(name: str, tier: str | None) -> None:
     secret = "gw_" + secrets.token_urlsafe(32)
     quoted = name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else json.dumps(name, ensure_ascii=False)
     # The key goes to standard error, so that `>> gateway.toml` takes only its hash.
-    click.echo(f"The key, shown only this once:\n\n    {secret}\n\nAdd to gateway.toml:", err=True)
+    click.echo(f"The key, shown only this once:\n\n    {secret}\n", err=True)
+    click.echo("Add this to gateway.toml, or the hash to the keys that the client has:", err=True)
     click.echo(f'\n[clients.{quoted}]\nkeys = ["sha256:{digest(secret).hex()}"]')
     if tier:
         click.echo(f"tier = {json.dumps(tier, ensure_ascii=False)}")

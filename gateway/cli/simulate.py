@@ -104,7 +104,11 @@ def _show(summary: dict[str, Any]) -> None:
             for name, limit in limits.items()
         ),
     )
-    notes = [f"{name}: {spot}" for name, each in limits.items() for spot in each["cannot_evaluate"]]
+    blind: dict[str, list[str]] = {}
+    for name, limit in limits.items():
+        for spot in limit["cannot_evaluate"] if requests else ():
+            blind.setdefault(spot, []).append(name)
+    notes = [f"{', '.join(names)}: {spot}" for spot, names in blind.items()]
     if late := summary["out_of_order"]:
         notes.append(
             f"{late:,} lines were too far out of order, and were replayed where they stood"

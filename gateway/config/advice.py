@@ -4,7 +4,11 @@ from collections.abc import Iterator
 
 from gateway.config.limits import ANONYMOUS, DEFAULT_TIER, Limit
 from gateway.config.loading import Config
+from gateway.config.schema import Route
 from gateway.config.values import suggest
+
+_NOT_PATH = ("methods", "host", "ip", "headers")
+_LONG_LOG = 20_000
 
 
 def named_tiers(config: Config) -> set[str]:
@@ -18,11 +22,43 @@ def warnings(config: Config) -> Iterator[str]:
         yield f'no limit names tier "{tier}"; {suggest(tier, named)}its clients get the defaults'
     for tier in sorted((named | {DEFAULT_TIER}) - {ANONYMOUS}):
         yield from _capped_by_address(settings.limits, tier)
-    for index, route in enumerate(settings.routes[:-1]):
-        if not route.given("methods", "host", "path", "ip", "headers"):
-            yield f"routes[{index}] matches every request, so the routes after it are never used"
+    for name, limit in settings.limits.items():
+        most = max(numbers.capacity for numbers in (limit, *limit.tiers.values()) if numbers)
+        if limit.algorithm == "sliding_log" and most // (limit.cost or 1) > _LONG_LOG:
+            yield (
+                f"limit {name} may log over {_LONG_LOG:,} requests for one subject, and forgetting"
+                ' them holds up the store; use "sliding_window" with slices'
+            )
+    for tier in sorted(named - config.tiers - {ANONYMOUS, DEFAULT_TIER}):
+        if hint := suggest(tier, {ANONYMOUS} - named):
+            yield f'no listed client has tier "{tier}"; {hint}'.strip()
+    yield from _unused_routes(settings.routes)
+    if settings.server.given("client_ip_header") and not settings.server.trusted_proxies:
+        yield "client_ip_header is read only from trusted_proxies, and there are none"
+    if "header:authorization" in settings.keys.places and config.by_key:
+        yield 'header:Authorization takes "Bearer " as part of the key; did you mean "bearer"?'
     for name in sorted(settings.upstreams.keys() - {route.upstream for route in settings.routes}):
         yield f"no route leads to upstream {name}"
+
+
+def _unused_routes(routes: list[Route]) -> Iterator[str]:
+    for index, later in enumerate(routes):
+        for place, earlier in enumerate(routes[:index]):
+            if _covers(earlier, later):
+                yield f"routes[{index}] is never used: routes[{place}] matches first"
+                break
+    if all(route.deny or (route.exempt and not route.holds_always) for route in routes):
+        yield "every other request gets a 404; to forward them, end with an empty [[routes]]"
+
+
+def _covers(earlier: Route, later: Route) -> bool:
+    if any(getattr(earlier, name) not in (None, {}, getattr(later, name)) for name in _NOT_PATH):
+        return False
+    patterns = earlier.path or ["/**"]
+    prefixes = tuple(pattern[:-2] for pattern in patterns if pattern.endswith("/**"))
+    return all(
+        path in patterns or f"{path}/".startswith(prefixes) for path in later.path or ["/**"]
+    )
 
 
 def _capped_by_address(limits: dict[str, Limit], tier: str) -> Iterator[str]:

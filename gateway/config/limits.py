@@ -30,6 +30,10 @@ class Condition(Section):
     ip: Many[values.Networks] | None = None
     headers: dict[values.HeaderName, Many[str]] = Field(default_factory=dict)
 
+    @property
+    def holds_always(self) -> bool:
+        return not (self.methods or self.host or self.path or self.ip or self.headers)
+
     def __str__(self) -> str:
         """Without the headers' values, which may be secret."""
         parts = [",".join(given) for given in (self.methods, self.host, self.path) if given]
@@ -145,6 +149,9 @@ class Limit(Numbers):
         if kind == "in_flight":
             for name in self.given("cost", "costs", "cost_from", "refund_status"):
                 yield (name,), "each request takes one slot until it ends; remove it"
+        for index, condition in enumerate(self.unless):
+            if condition.holds_always:
+                yield ("unless", index), "an empty condition always holds; fill it or remove it"
         yield from self._number_conflicts((), self, kind)
         for tier, numbers in self.tiers.items():
             if numbers and "client" not in self.per:

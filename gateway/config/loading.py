@@ -18,6 +18,8 @@ from gateway.config.values import Surroundings
 STARTER = files("gateway.config").joinpath("starter.toml").read_text("utf-8")
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:(\w+)(?::-([^}]*))?\})?")
+# Taken as it stands, this would make a secret of a variable's name.
+_UNBRACED = re.compile(r"(?<!\S)\$[A-Z_][A-Z0-9_]+(?!\S)")
 
 Model = TypeVar("Model", bound=Section)
 Overrides = dict[str, Any]  # for [server], from the command line
@@ -41,10 +43,13 @@ def load(path: Path, overrides: Overrides | None = None) -> Config:
     return build(read(path), path.absolute().parent, overrides)
 
 
-def load_admin(path: Path) -> Admin:
+def load_admin(path: Path, with_token: bool) -> Admin:
     """Only [admin]: asking a running gateway needs none of the file's other secrets."""
     document = read(path)
-    content = {"admin": expand(document, document.content.get("admin", {}), ("admin",))}
+    admin = {
+        k: v for k, v in _table(document.content, "admin").items() if with_token or k != "token"
+    }
+    content = {"admin": expand(document, admin, ("admin",))}
     part = _validate(document, content, _AdminOnly, Surroundings(path.absolute().parent))
     if document.problems or not part:
         raise ConfigError(document.problems)
@@ -60,19 +65,31 @@ def read(path: Path) -> Document:
         problem = f"cannot be read: {error.strerror}"
     except UnicodeDecodeError:
         problem = "is not UTF-8 text; save it as UTF-8"
-    except (tomli.TOMLDecodeError, RecursionError) as error:
-        problem = f"is not valid TOML: {error}"
+    except RecursionError:
+        problem = "is nested too deeply"
+    except tomli.TOMLDecodeError as error:
+        problem = f"is not valid TOML: {error}; {_syntax_fix(error)}"
     raise ConfigError([f"{path}: {problem}"])
+
+
+def _syntax_fix(error: tomli.TOMLDecodeError) -> str:
+    """Names the line's key, but not its value, which may be a secret."""
+    if "twice" in error.msg or "overwrite" in error.msg:
+        return "each table and key may stand only once, so join the two"
+    key = re.match(r"\s*([\w.-]+)\s*=", error.doc.split("\n")[error.lineno - 1])
+    fix = 'text goes in straight "quotes", and true and false are lower case'
+    return f"look at {key[1]}: {fix}" if key else fix
 
 
 def build(document: Document, folder: Path, overrides: Overrides | None = None) -> Config:
     if overrides and isinstance(server := document.content.setdefault("server", {}), dict):
         server.update(overrides)
+        document.overridden = {("server", key) for key in overrides}
     content = expand(document, document.content)
     surroundings = _survey(content, folder)
-    parts: list[tuple[Document, ClientsFile | None]] = [
-        (document, settings := _validate(document, content, Settings, surroundings))
-    ]
+    own_clients = {"clients": content.pop("clients", {})}  # apart, so no other error hides theirs
+    settings = _validate(document, content, Settings, surroundings)
+    parts = [(document, _validate(document, own_clients, ClientsFile, surroundings))]
     name = _table(content, "keys").get("file")
     if isinstance(name, str) and (path := folder / Path(name.strip()).expanduser()).is_file():
         try:
@@ -87,7 +104,7 @@ def build(document: Document, folder: Path, overrides: Overrides | None = None) 
         raise ConfigError(problems)
     assert settings
     tiers = frozenset(tier for _, tier, _ in by_name.values())
-    return Config(settings.model_copy(update={"clients": {}}), by_key, by_name, tiers)
+    return Config(settings, by_key, by_name, tiers)
 
 
 def expand(document: Document, value: Any, key: Key = ()) -> Any:
@@ -96,9 +113,9 @@ def expand(document: Document, value: Any, key: Key = ()) -> Any:
         return {name: expand(document, item, (*key, name)) for name, item in value.items()}
     if isinstance(value, list):
         return [expand(document, item, (*key, index)) for index, item in enumerate(value)]
-    if not isinstance(value, str) or "${" not in value:
+    if not isinstance(value, str) or "$" not in value:
         return value
-    fixes = []
+    fixes = ["a variable needs braces, as in ${NAME}"] if _UNBRACED.search(value) else []
 
     def substitute(found: re.Match[str]) -> str:
         name, default = found.groups()

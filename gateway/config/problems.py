@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 from gateway.config.section import Conflicts, Key
 from gateway.config.values import suggest
 
-_SECRET = re.compile(r"key$|keys$|secret|token|passw|headers", re.IGNORECASE)
+_SECRET = re.compile(r"(?<!public_)key$|keys$|secret|token|passw|headers", re.IGNORECASE)
 _SHOWN_LENGTH = 80
 
 _FIXES = {
@@ -26,7 +26,6 @@ _FIXES = {
     "bool_parsing": "write true or false",
     "list_type": "this is a list of tables: head each with double brackets, as in [[routes]]",
     "dict_type": "this must be a table with names, as in [limits.NAME] or {{ NAME = ... }}",
-    "model_type": "this must be a table, as in [section.NAME] or {{ key = value }}",
     "greater_than_equal": "the least is {ge:,}",
     "less_than_equal": "the most is {le:,}",
 }
@@ -48,13 +47,15 @@ class Document:
     name: str
     content: dict[str, Any]
     problems: list[str] = field(default_factory=list)
+    overridden: set[Key] = field(default_factory=set)
     unreadable: set[Key] = field(default_factory=set)  # a second complaint would only mislead
 
     def report(self, key: Key, fix: str, show: bool = True) -> None:
         written, value = self._find(key)
         if written not in self.unreadable:
             shown = _show(written, value) if show else ""
-            self.problems.append(f"{self.name}: {_dotted(written)}{shown}: {fix}")
+            source = "the command line" if written[:2] in self.overridden else self.name
+            self.problems.append(f"{source}: {_dotted(written)}{shown}: {fix}")
 
     def report_all(self, error: ValidationError, model: type[BaseModel]) -> None:
         for details in error.errors():
@@ -86,6 +87,8 @@ def _explain(details: ErrorDetails, root: type[BaseModel]) -> Iterator[tuple[Key
     elif kind == "extra_forbidden":
         known = _keys_beside(key, root)
         hint = suggest(str(key[-1]), known)
+        if len(key) == 1 and (home := _section_with(str(key[0]), root)):
+            hint = f"it belongs under [{home}]; "
         # Under a name that we do not know, any text might be a secret.
         harmless = isinstance(details["input"], int) or (hint and not _SECRET.search(hint[:-3]))
         yield key, f"unknown key; {hint}the keys here are {', '.join(known)}", bool(harmless)
@@ -93,9 +96,26 @@ def _explain(details: ErrorDetails, root: type[BaseModel]) -> Iterator[tuple[Key
         choices = re.findall("'(.*?)'", context["expected"])
         hint = suggest(str(details["input"]), choices)
         yield key, f"{hint}the choices are {', '.join(choices)}", True
+    elif kind == "model_type":
+        yield key, _table_fix(key), False
     else:
         fix = _FIXES[kind].format(**context) if kind in _FIXES else str(cause or details["msg"])
-        yield key, fix, kind not in ("model_type", "dict_type")
+        yield key, fix, kind != "dict_type"
+
+
+def _table_fix(key: Key) -> str:
+    if len(key) == 2 and key[0] in ("limits", "upstreams", "clients"):
+        return f"each of the {key[0]} is a table with a name of its own, as in [{key[0]}.NAME]"
+    if {"match", "unless", "costs", "routes"} & set(key):
+        return 'this must be a table of conditions, such as { path = "/login" }'
+    return "this must be a table, such as { key = value }"
+
+
+def _section_with(name: str, root: type[BaseModel]) -> str | None:
+    for section, info in root.model_fields.items():
+        if name in next(_models_in(info.annotation)).model_fields:
+            return f"{section}.NAME" if get_origin(info.annotation) is dict else section
+    return None
 
 
 def _keys_beside(key: Key, model: type[BaseModel]) -> list[str]:
@@ -137,6 +157,15 @@ def _show(key: Key, value: object) -> str:
     if secret and not isinstance(value, bool) and not re.fullmatch(r"\$\{\w+\}", str(value)):
         return " = <hidden>"
     text = json.dumps(value, default=str, ensure_ascii=False)
-    text = re.sub(r'(://|")[^"]*@', lambda found: f"{found[1]}<hidden>@", text.replace('\\"', ""))
-    text = re.sub(r'\?[^"]*(passw|token|secret|key)[^"]*', "?<hidden>", text, flags=re.IGNORECASE)
+    if "url" in options or "lookup" in options or "://" in text or "PRIVATE KEY" in text:
+        text = json.dumps(_without_credentials(str(value)), ensure_ascii=False)
     return f" = {text if len(text) <= _SHOWN_LENGTH else text[:_SHOWN_LENGTH] + '...'}"
+
+
+def _without_credentials(url: str) -> str:
+    """Only what is surely a scheme, a host, a port or a path. A broken URL's may be anywhere."""
+    plain = re.fullmatch(r"([\w+]+:/*)?(.*@)?([\w.-]+(?::\d+)?(?:/[\w./-]*)?)(\?.*)?", url)
+    if not plain:
+        return "<hidden>"
+    scheme, credentials, place, query = plain.groups("")
+    return scheme + "<hidden>@" * bool(credentials) + place + "?<hidden>" * bool(query)

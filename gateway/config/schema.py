@@ -17,6 +17,7 @@ from policies.model import Pace
 
 # RFC 7518 section 3.2: an HMAC key is at least as long as the hash.
 _SHORTEST_SECRET = 32
+_THIS_MACHINE = {"127.0.0.1", "localhost", "0.0.0.0", "::"}
 _FRAMING = {"connection", "content-length", "transfer-encoding", "upgrade", "expect"}
 
 
@@ -263,6 +264,21 @@ class Settings(ClientsFile):
         if not routes and len(known) > 1:
             raise ValueError("with several upstreams, add [[routes]] to say which gets what")
         return routes or [Route.model_construct(upstream=name) for name in known]
+
+    def conflicts(self) -> Iterator[Conflict]:
+        own = {
+            endpoint.port for endpoint in self.server.endpoints if endpoint.host in _THIS_MACHINE
+        }
+        for name, upstream in self.upstreams.items():
+            if any(url.host in _THIS_MACHINE and url.port in own for url in upstream.url):
+                fix = "that is the gateway's own address; give it another with listen or --listen"
+                yield ("upstreams", name, "url"), fix
+
+    @property
+    def counted_headers(self) -> set[str]:
+        """Those that hold a key or a limit's subject."""
+        places = [*self.keys.places, *(per for limit in self.limits.values() for per in limit.per)]
+        return {place.removeprefix("header:") for place in places if place.startswith("header:")}
 
     @property
     def files(self) -> list[Path]:

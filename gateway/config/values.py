@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from http import HTTPMethod
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -25,6 +26,11 @@ Item = TypeVar("Item")
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _PRIVATE = "10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 127.0.0.0/8 fc00::/7 ::1/128"
 PRIVATE_NETWORKS = [ip_network(network) for network in _PRIVATE.split()]
+_METHODS = (
+    *HTTPMethod.__members__,
+    *("QUERY", "PURGE", "SEARCH", "REPORT", "LINK", "UNLINK"),
+    *("PROPFIND", "PROPPATCH", "MKCOL", "MKCALENDAR", "COPY", "MOVE", "LOCK", "UNLOCK", "ACL"),
+)
 # Without the colon and bar that separate the parts of store keys and subjects.
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
@@ -45,8 +51,9 @@ def surroundings(info: ValidationInfo) -> Surroundings:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    close = get_close_matches(word.lower().replace("-", "_"), list(choices), n=1)
-    return f'did you mean "{close[0]}"? ' if close else ""
+    spellings = {choice.lower(): choice for choice in choices}
+    close = get_close_matches(word.lower().replace("-", "_"), spellings, n=1)
+    return f'did you mean "{spellings[close[0]]}"? ' if close else ""
 
 
 def _text(value: object, example: str) -> str:
@@ -206,6 +213,13 @@ def _named_places(bare: list[str], named: list[str]) -> Callable[[str], str]:
     return parse
 
 
+def _method(text: str) -> str:
+    if text.upper() not in _METHODS:
+        hint = suggest(text, _METHODS)
+        raise ValueError(f'{hint}write a method or a list, such as ["GET", "PUT"]; none means all')
+    return text.upper()
+
+
 def _cost_source(text: str) -> str:
     if text.startswith("json:/") or (text[:7] == "header:" and _TOKEN.fullmatch(text[7:].strip())):
         return text
@@ -273,11 +287,7 @@ HeaderName = Annotated[str, _matching(_TOKEN, "write a header's name alone, such
 HeaderValue = Annotated[
     str, _matching(r"[^\x00-\x08\x0a-\x1f\x7f]*", "a header's value must be one line of text")
 ]
-Method = Annotated[
-    str,
-    _matching("[A-Za-z-]+", 'write one method, or a list such as ["GET", "POST"]'),
-    AfterValidator(str.upper),
-]
+Method = Annotated[str, _from_text(_method, "GET")]
 HostPattern = Annotated[
     str,
     _matching(
@@ -288,7 +298,8 @@ HostPattern = Annotated[
 PathPattern = Annotated[
     str,
     _matching(r"/[^?#]*", 'begin with "/", and leave out the query: it is never matched'),
-    _matching(r"[^{}]*", 'write "*" for a segment that varies, as in "/users/*"'),
+    _matching(r"(?!.*, ?/).*", 'write several paths as a list, such as ["/a", "/b"]'),
+    _matching(r"(?!.*/:\w)[^{}<>]*", 'write "*" for a segment that varies, as in "/users/*"'),
     _matching(
         r"(/(\*\*|([^/*]|\*(?!\*))*))+",
         '"**" must be a whole segment, as in "/api/**" or "/**/*.php"',

@@ -45,13 +45,15 @@ async def usage_of(engine: Engine, store: Store, who: str, client: Client | None
     terms = engine.allowances(
         None if is_address else client or Client(who, DEFAULT_TIER), [*subjects]
     )
+    in_order = tuple(subjects[rule.limit] for rule, _ in terms.plan.charges)
+    limits = await _read(store, terms, in_order)
+    used = any(limit["used"] for limit in limits.values())
+    known = bool(client or is_address or who == GLOBAL or used)
     return {
-        "who": who,
-        "known": bool(client or is_address or who == GLOBAL),
+        "who": who if known else None,  # a name that we do not know may be a key
+        "known": known,
         "tier": client.tier if client else terms.tier,
-        "limits": await _read(
-            store, terms, tuple(subjects[r.limit] for r, _ in terms.plan.charges)
-        ),
+        "limits": limits,
     }
 
 
@@ -61,7 +63,8 @@ async def reset(engine: Engine, store: Store, who: str, client: Client | None) -
         limit = engine.settings.limits[name]
         rules = [limit.rule(name, numbers) for numbers in (limit, *limit.tiers.values()) if numbers]
         charges = list({rule.family: Charge(rule, 0) for rule in rules}.values())
-        await store.reset(Plan(charges), (subject,) * len(charges))
+        if not limit.in_flight:  # those requests are still in flight
+            await store.reset(Plan(charges), (subject,) * len(charges))
 
 
 def _address_subject(text: str) -> str | None:

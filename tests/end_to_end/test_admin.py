@@ -76,7 +76,10 @@ async def test_the_commands_find_the_listener_in_the_file(start_gateway, store):
     assert (await ask("reset", "a/b [c]")).returncode == 0
     assert await gateway.statuses(3, key="k") == [200, 200, 429]
 
-    assert (await ask("reload")).stdout == "Reloaded.\n"
+    nobody = await ask("reset", "MARKER", "--json")
+    assert nobody.returncode == 1 and "MARKER" not in nobody.stdout + nobody.stderr + gateway.log
+    assert "not a gateway's admin" in (await ask("reload", "--admin", gateway.port)).stderr
+    assert (await ask("reload", "--token", "sesame", token="next")).stdout == "Reloaded.\n"
     gateway.file.write_text(gateway.file.read_text().replace("99/day", "lots"))
     refused = await ask("reload")
     assert refused.returncode == 2 and 'limits.edge.rate = "lots"' in refused.stderr

@@ -193,7 +193,7 @@ async def test_with_no_token_configured_a_reset_is_refused_and_explained(start_g
     await page.click("#refused button")
     await page.shows("#usage", "3 of 3")
     await page.reset()
-    await page.shows("#outcome", "Could not reset", "[admin] has none set")
+    await page.shows("#outcome", "Could not reset", "needs a token")
 
 
 async def test_with_no_token_configured_another_host_name_is_told_why(start_gateway, page):
@@ -247,6 +247,8 @@ async def test_the_loss_of_redis_is_announced_with_its_effect(start_gateway, pag
     await page.shows("#summary", "Redis connected")
     redis.stop()
     await page.shows("#alerts", "Redis is away", "503")
+    await gateway.statuses(2, key=KEY)
+    await page.shows("#alerts", "Requests are failing", "store_unavailable (2 in all)")
 
 
 async def test_the_page_fits_a_phone_and_talks_only_to_its_gateway(start_gateway, page):

@@ -102,6 +102,15 @@ def test_sizes(loaded, text, size):
         (UPSTREAM + "keys.file = 'absent.toml'", 'keys.file = "absent.toml"', "cannot read"),
         (UPSTREAM + "clients = { a.keys = 'k', b.keys = 'k' }", "clients.b.keys", "client a"),
         (UPSTREAM + "limits.a = { per = 'client', rate = '1/s' }", "limits.a.per", "keys.lookup"),
+        (UPSTREAM + "admin.token = '$TOKEN'", "admin.token", "needs braces"),
+        (UPSTREAM + "listen = 80", "listen = 80", "under [server]"),
+        (UPSTREAM + "log.access = True", "is not valid TOML", "look at log.access"),
+        (UPSTREAM + "routes = [{ path = '/a/:id' }]", "routes[0].path", '"/users/*"'),
+        (UPSTREAM + "routes = [{ path = '/a, /b' }]", "routes[0].path", "as a list"),
+        (UPSTREAM + "routes = [{ methods = 'PSOT' }]", "routes[0].methods", 'mean "POST"'),
+        ("upstreams.api.url = 'http://localhost:8080'", "upstreams.api.url", "own address"),
+        (limit("per = 'ip', rate = '1/s', unless = {}"), "limits.a.unless", "always holds"),
+        (limit("per = 'ip', rate = '1/s', match = '/a'"), "limits.a.match", "{ path = "),
         (limit("rate = '1/s'"), "limits.a.per", "required"),
         (limit("per = 'ip'"), "limits.a", "exactly one"),
         (limit("per = 'ip', rate = '1/s', in_flight = 1"), "limits.a", "exactly one"),
@@ -164,3 +173,28 @@ def test_warnings(loaded):
     unnamed, capped = warnings(loaded(text))
     assert 'tier "proo"; did you mean "pro"' in unnamed
     assert "tier pro 50/s" in capped and "only 1200/min" in capped
+
+
+@pytest.mark.parametrize(
+    "url", ["redis://:MARKER", "redis://h?pasword=MARKER", "u:MARKER@h", "redis://:a/MARKER@h"]
+)
+def test_no_broken_url_shows_its_password(problems, url):
+    assert "MARKER" not in str(problems(f"{UPSTREAM}store.url = '{url}'"))
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        (
+            UPSTREAM + "routes = [{ path = '/a/**' }, { path = '/a/b', deny = true }]",
+            "routes[1] is never",
+        ),
+        (UPSTREAM + "routes = [{ path = '/health', exempt = true }]", "gets a 404"),
+        (UPSTREAM + "server.client_ip_header = 'X-Real-IP'", "trusted_proxies"),
+        (limit("per = 'client', rate = '9/s', tiers.anonymus = '1/s'"), 'mean "anonymous"'),
+        (limit("per = 'ip', rate = '50000/day', algorithm = 'sliding_log'"), "sliding_window"),
+    ],
+)
+def test_what_is_valid_but_probably_not_meant(loaded, text, advice):
+    (warning,) = warnings(loaded(text))
+    assert advice in warning
