@@ -8,6 +8,8 @@ import resource
 from time import monotonic
 from typing import Protocol
 
+from policies.background import repeat
+
 _SWEEP_EVERY = 0.1
 # For listeners, the store, logs, lookups and the admin listener.
 _RESERVED_DESCRIPTORS = 96
@@ -41,11 +43,13 @@ class Watchdog:
     def has_room(self, share: float = 1.0) -> bool:
         return len(self.watched) + self.opening < self._budget * share
 
-    async def sweep_forever(self) -> None:
-        while True:
-            # If the loop stalls, what fell due meanwhile gets a chance to be read first.
-            then = monotonic()
-            await asyncio.sleep(_SWEEP_EVERY)
-            now = min(monotonic(), then + _SWEEP_EVERY)
-            for connection in [each for each in self.watched if each.deadline < now]:
-                connection.expire()
+    def start(self) -> asyncio.Task[None]:
+        self._swept_at = monotonic()
+        return repeat(self._sweep, _SWEEP_EVERY)
+
+    def _sweep(self) -> None:
+        # If the loop stalled, what fell due meanwhile gets a chance to be read first.
+        now = min(monotonic(), self._swept_at + _SWEEP_EVERY)
+        self._swept_at = monotonic()
+        for connection in [each for each in self.watched if each.deadline < now]:
+            connection.expire()

@@ -147,6 +147,11 @@ class Engine:
         if any(len(visit.headers.getall(name, ())) > 1 for name in policy.terms.subject_headers):
             yield REPEATED_HEADER
 
+    def address_terms(self, visit: Visit) -> Terms:
+        """The limits per `ip` alone that a stranger would meet here, were no route exempt."""
+        costs = self._costs(*self.matcher.match(visit, visit.method), ANONYMOUS)
+        return self._terms[costs, ANONYMOUS, 1].per_address
+
     def allowances(self, client: Client | None, names: list[str]) -> Terms:
         """The named limits as they apply to a client, whatever the request."""
         tier = self._tiers.get(client.tier, DEFAULT_TIER) if client else ANONYMOUS
@@ -169,11 +174,7 @@ class Engine:
         routes = [self.settings.routes[index] for index in indexes if index is not None]
         route = routes[0] if indexes[0] is not None else None
         exempt = len(routes) == 2 and all(each.exempt for each in routes)
-        costs = tuple(
-            (each.name, max(_cost(each, as_sent), _cost(each, normalised)))
-            for each in self._limits
-            if not exempt and not _escape(each, as_sent, normalised, tier)
-        )
+        costs = () if exempt else self._costs(as_sent, normalised, tier)
         terms = self._terms[costs, tier, billing_day]
         objection = FORBIDDEN if any(each.deny for each in routes) else None if route else NO_ROUTE
         reads_usage = bool(self._usage & normalised)
@@ -193,6 +194,13 @@ class Engine:
             plain=max_body is None
             and not (objection or reads_usage or strip_prefix or terms.subject_headers)
             and not (requires_key and tier == ANONYMOUS),
+        )
+
+    def _costs(self, as_sent: int, normalised: int, tier: str) -> tuple[tuple[str, int], ...]:
+        return tuple(
+            (each.name, max(_cost(each, as_sent), _cost(each, normalised)))
+            for each in self._limits
+            if not _escape(each, as_sent, normalised, tier)
         )
 
     def _bundle(self, key: tuple[tuple[tuple[str, int], ...], str, int]) -> Terms:

@@ -19,10 +19,8 @@ class Terms:
         self.limits = [limit for limit, _ in met]
         self.plan = Plan([charge for _, charge in met])
         self.fields = Fields(self.plan)
-        self.cost_sources = {
-            index: limit.cost_from for index, limit in enumerate(self.limits) if limit.cost_from
-        }
-        self.reads_body = any(source[:5] == "json:" for source in self.cost_sources.values())
+        self.cost_sources = [limit.cost_from for limit in self.limits if limit.cost_from]
+        self.reads_body = any(source.startswith("json:") for source in self.cost_sources)
         self.settles = any(limit.cost_from or limit.refund_status for limit in self.limits)
         self.shadows = [index for index, limit in enumerate(self.limits) if limit.shadow]
         self._met = met
@@ -60,13 +58,4 @@ class Terms:
     def per_address(self) -> "Terms":
         """Only the limits that are per `ip` alone."""
         met = [(limit, charge) for limit, charge in self._met if charge.rule.per == "ip"]
-        return Terms(met, self.tier, self._key_places)
-
-    @cached_property
-    def address_paid(self) -> "Terms":
-        """The same limits, for a request that has already paid those per `ip` alone."""
-        met = [
-            (limit, Charge(rule, 0 if rule.per == "ip" and not limit.in_flight else cost))
-            for limit, (rule, cost) in self._met
-        ]
         return Terms(met, self.tier, self._key_places)

@@ -1,6 +1,7 @@
 """Verifies JSON Web Tokens, against a secret, a public key or a provider's key set."""
 
 import asyncio
+import contextlib
 import json
 import time
 from collections import OrderedDict
@@ -87,23 +88,26 @@ class TokenVerifier(Directory):
             return None
         keys = [key for kid, key in self._keys if not kid or not wanted or kid == wanted]
         for key in keys:
-            if claims := self._claims(token, key):
-                return self._remember(token, claims)
-        return None if keys else Doubt.UNASKED
+            try:
+                return self._remember(token, self._claims(token, key))
+            except (jwt.InvalidSignatureError, jwt.InvalidAlgorithmError):
+                continue
+            except (jwt.PyJWTError, TypeError, OverflowError, RecursionError):
+                return None
+        # Without ids, only another look at the key set can tell a forgery from a rotation.
+        named = wanted and any(kid == wanted for kid, _ in self._keys)
+        return Doubt.UNASKED if self._settings.jwks_url and not named else None
 
-    def _claims(self, token: str, key: Any) -> dict[str, Any] | None:
-        try:
-            return jwt.decode(
-                token,
-                key,
-                _algorithms(key),
-                issuer=self._settings.issuer,
-                audience=self._settings.audience,
-                leeway=_CLOCK_SKEW,
-                options={"verify_aud": bool(self._settings.audience), "verify_sub": False},
-            )
-        except (jwt.PyJWTError, TypeError, OverflowError):
-            return None
+    def _claims(self, token: str, key: Any) -> dict[str, Any]:
+        return jwt.decode(
+            token,
+            key,
+            _algorithms(key),
+            issuer=self._settings.issuer,
+            audience=self._settings.audience,
+            leeway=_CLOCK_SKEW,
+            options={"verify_aud": bool(self._settings.audience), "verify_sub": False},
+        )
 
     def _remember(self, token: str, claims: dict[str, Any]) -> Client | None:
         name = as_name(claims.get(self._settings.client_claim))
@@ -156,7 +160,15 @@ def _read_key_set(status: int, body: bytes) -> list[tuple[str | None, Any]]:
     if status != 200:
         raise ServiceError(f"it answered {status}")
     try:
-        keys = jwt.PyJWKSet.from_dict(json.loads(body)).keys
-    except (jwt.PyJWTError, ValueError, TypeError, AttributeError, RecursionError):
+        entries = list(json.loads(body)["keys"])
+    except (ValueError, TypeError, KeyError, RecursionError):
         raise ServiceError("its answer is not a key set") from None
-    return [(k.key_id, k.key) for k in keys if k.public_key_use != "enc" and _algorithms(k.key)]
+    keys = []
+    for entry in entries:
+        with contextlib.suppress(Exception):  # PyJWT has many for a key that it cannot use
+            key = jwt.PyJWK(entry)
+            if key.public_key_use != "enc" and _algorithms(key.key):
+                keys.append((key.key_id, key.key))
+    if not keys:
+        raise ServiceError("its key set has no key for signatures")
+    return keys

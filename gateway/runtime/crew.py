@@ -13,6 +13,7 @@ from gateway.reporting import logs
 from gateway.reporting.tally import Series
 from gateway.runtime.calls import Caller
 from gateway.runtime.worker import Report, Worker
+from policies.background import repeat
 
 Sockets = list[tuple[socket.socket, bool]]
 
@@ -20,6 +21,9 @@ Sockets = list[tuple[socket.socket, bool]]
 _RESTART_PAUSE = 0.5
 # Past drain_timeout, a worker has only its quotas and logs to write.
 _EXIT_MARGIN = 5.0
+# A worker that does not answer still gets its share of new connections, so it is replaced.
+_PING_EVERY = 2.0
+_STUCK_AFTER = 10.0
 
 log = structlog.get_logger()
 
@@ -64,6 +68,7 @@ class Children:
         places = range(len(self._shares))
         await asyncio.gather(*map(self._spawn, places))
         self._keepers = [asyncio.create_task(self._keep(place)) for place in places]
+        self._pinger = repeat(self._ping, _PING_EVERY)
 
     async def _spawn(self, place: int) -> None:
         ours, theirs = socket.socketpair()
@@ -115,9 +120,24 @@ class Children:
             await self.ask("apply", previous)
             raise
 
+    async def _call(self, place: int, method: str, *arguments: object) -> Any:
+        caller, process = self._callers.get(place), self._processes[place]
+        if not caller:
+            raise ConnectionResetError
+        try:
+            return await asyncio.wait_for(caller.call(method, *arguments), _STUCK_AFTER)
+        except TimeoutError:
+            log.error("worker_stuck", pid=process.pid)
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+            raise ConnectionResetError from None
+
+    async def _ping(self) -> None:
+        await self._ask_each("ping")
+
     async def _ask_each(self, method: str, *arguments: object) -> dict[int, Any]:
         callers = dict(self._callers)
-        calls = (caller.call(method, *arguments) for caller in callers.values())
+        calls = (self._call(place, method, *arguments) for place in callers)
         answers = dict(
             zip(callers, await asyncio.gather(*calls, return_exceptions=True), strict=True)
         )
@@ -144,6 +164,7 @@ class Children:
 
     async def drain(self) -> None:
         self._draining = True
+        self._pinger.cancel()
         for share in self._shares:
             for listener, _ in share:
                 listener.close()

@@ -25,6 +25,7 @@ from gateway.server.connection import HttpServer
 from gateway.server.listeners import Listeners
 from gateway.upstream.upstreams import Upstreams
 from gateway.watchdog import Watchdog
+from policies.background import repeat
 from policies.stores import Store
 from policies.stores.fleet import FleetStore
 from policies.stores.memory import MemoryStore
@@ -73,10 +74,7 @@ class Worker:
     async def start(self, config: Config) -> None:
         await self._adopt(config, None)
         await self._store.start()
-        self._tasks = [
-            asyncio.create_task(self._watchdog.sweep_forever()),
-            asyncio.create_task(self._fold_forever()),
-        ]
+        self._tasks = [self._watchdog.start(), repeat(self._tally.fold, FOLD_EVERY)]
         gc.collect()
         gc.freeze()
         gc.set_threshold(*_GC_THRESHOLDS)
@@ -110,11 +108,6 @@ class Worker:
         if has_quotas and isinstance(self._store, MemoryStore) and not self._quota_file:
             self._quota_file = QuotaFile(self._store_settings.file, self._store)
 
-    async def _fold_forever(self) -> None:
-        while True:
-            await asyncio.sleep(FOLD_EVERY)
-            self._tally.fold()
-
     async def drain(self) -> None:
         server, started = self._server, monotonic()
         timeout = server.settings.drain_timeout
@@ -144,7 +137,10 @@ class Worker:
         self._tally.fold()
         self._tally.refusal_log.flush()
 
-    # What the admin listener asks
+    # What the supervisor asks
+
+    async def ping(self) -> None:
+        """Answering at all shows that the loop is turning."""
 
     async def report(self) -> Report:
         counters = self._tally.series()

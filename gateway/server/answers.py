@@ -15,6 +15,9 @@ _EXPOSE = (
     b"Access-Control-Expose-Headers: Retry-After, Retry-After-Ms, RateLimit, RateLimit-Policy,"
     b" RateLimit-Limit, RateLimit-Remaining, RateLimit-Reset, X-Should-Retry\r\nVary: Origin\r\n"
 )
+STORE_AWAY = Objection(503, "store_unavailable", "the limits cannot be checked just now", SECOND)
+NO_DESCRIPTORS = Objection(503, "overloaded", "too many connections", SECOND)
+
 _RETRY = b"Retry-After: %d\r\nRetry-After-Ms: %d\r\n"
 _DATES = Memo[int, bytes](
     lambda second: b"Date: %b\r\n" % formatdate(second, usegmt=True).encode(), 2
@@ -104,4 +107,4 @@ class Answers:
             fields += permission + _EXPOSE
         fields += request.begin_response(status)
         content = b"" if request.method == "HEAD" else body
-        return _FRAMES[status] % (_DATES[int(time.time())], fields, len(body), content)
+        return _FRAMES[status] % (date_field(), fields, len(body), content)

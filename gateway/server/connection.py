@@ -23,6 +23,7 @@ from aiohttp.web_protocol import MAX_MSG_QUEUE_SIZE, _ErrInfo
 from gateway import outbox
 from gateway.config.schema import Server
 from gateway.engine.addresses import Address, Networks
+from gateway.server import kernel
 from gateway.server.answers import parting_words
 from gateway.server.request import Failure, Request, bad_request
 from gateway.watchdog import Watchdog
@@ -76,7 +77,7 @@ class HttpServer(web.Server):
 
 
 class ClientConnection(web.RequestHandler):
-    def __init__(self, server: HttpServer, peer: Address, secure: bool) -> None:
+    def __init__(self, server: HttpServer, descriptor: int, peer: Address, secure: bool) -> None:
         super().__init__(
             server,
             loop=server._loop,
@@ -91,12 +92,14 @@ class ClientConnection(web.RequestHandler):
         self.closing = server.draining  # no request is served after the present one
         self.forwarding_fields: tuple[str, bytes] | None = None  # a cache for upstream.heads
         self._server = server
+        self._descriptor = descriptor
         self.adopt_settings()
         self.deadline = monotonic() + server.settings.header_timeout
         self.request: Request | None = None
         self.cancel: Callable[[], object] = lambda: None  # interrupts the present request
         self._stall: asyncio.TimerHandle | None = None
         self._linger_until = 0.0
+        self._delivered = False
         # What the parser is in the middle of. `_simple` means between messages.
         self._simple = True
         self._incoming: StreamReader = EMPTY_PAYLOAD
@@ -123,7 +126,7 @@ class ClientConnection(web.RequestHandler):
             request.gone = True
             if request.on_leave:
                 request.on_leave()
-            self._fail_body(bad_request("the client left"))
+        self._fail_body(bad_request("the client left"))
         super().connection_lost(None)
 
     # Serving
@@ -157,8 +160,9 @@ class ClientConnection(web.RequestHandler):
                 self._resume_reading_if_drained()
             if not isinstance(message, RawRequestMessage):
                 raise _unreadable(message)
-            if self._upgraded and not messages:
-                self.closing = True  # what follows is not HTTP, even if the upgrade is declined
+            # What follows an upgrade is not HTTP, even if the upgrade is declined.
+            if (self._upgraded or self._close) and not messages:
+                self.closing = True
             self.deadline = inf
             self.request = request = Request(self, message, body)
             await server.handle(request)
@@ -183,7 +187,8 @@ class ClientConnection(web.RequestHandler):
         self.write(b"")  # what is still in the outbox
         if not linger or transport.is_closing():
             transport.close()
-            self.deadline = inf
+            self._linger_until = 0.0
+            self.deadline = monotonic() if self.secure else inf
             self._watch_stall()
             return
         self._linger_until = monotonic() + _LINGER_TOTAL
@@ -200,7 +205,22 @@ class ClientConnection(web.RequestHandler):
         elif self.request.status == 101:
             self._finish(linger=False)
 
+    @property
+    def draining(self) -> bool:
+        return self._server.draining
+
+    def has_left(self) -> bool:
+        """While reading is paused for a large body, the loop does not see a client leave."""
+        return self._reading_paused and kernel.hung_up(self._descriptor)
+
     def expire(self) -> None:
+        if self.transport and self.transport.is_closing():
+            # TLS would wait for the client's goodbye, which an idle one never sends. Having had
+            # nothing left to deliver at two sweeps in a row is enough.
+            delivered, self._delivered = self._delivered, self._unsent() == (0, 0)
+            if delivered and self._delivered:
+                self.transport.abort()
+            return
         if self.request and not self._incoming.is_eof():
             self.deadline = inf
             self._fail_body(bad_request("the body stalled", 408))
@@ -232,6 +252,8 @@ class ClientConnection(web.RequestHandler):
     def _follow(self, data: bytes, before: int, progressed: bool) -> None:
         """Keep track of a read that was anything but one whole request without a body."""
         messages = self._messages
+        if self._simple and len(messages) == before and data in (b"\r\n", b"\n"):
+            return None  # some clients send one after a body
         if not self._fruitless and data and self._simple and not self.request:
             self.deadline = monotonic() + self._server.settings.header_timeout
         self._fruitless += len(data)
@@ -316,14 +338,20 @@ class ClientConnection(web.RequestHandler):
         if self._stall and not self._close:
             self._stall.cancel()
 
-    def _watch_stall(self, unsent_before: float = inf) -> None:
+    def _unsent(self) -> tuple[int, int | None]:
+        """Ours and the kernel's. Ours alone moves too rarely to show a slow reader's progress."""
+        assert self.transport
+        return self.transport.get_write_buffer_size(), kernel.unacknowledged(self._descriptor)
+
+    def _watch_stall(self, before: object = None) -> None:
         """Give up on a client that takes nothing of what we wrote for a whole stall_timeout."""
         if self._stall:
             self._stall.cancel()
-        unsent = self.transport.get_write_buffer_size() if self.transport else 0
-        if unsent >= unsent_before:
+        if not self.transport or not (self.secure or self.transport.get_write_buffer_size()):
+            return
+        if (unsent := self._unsent()) == before:
             self.abort()
-        elif unsent:
+        else:
             timeout = self._server.settings.stall_timeout
             self._stall = self._loop.call_later(timeout, self._watch_stall, unsent)
 

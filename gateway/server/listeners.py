@@ -9,19 +9,17 @@ from typing import Any
 import structlog
 
 from gateway.engine.addresses import ADDRESSES, LOOPBACK, Address
-from gateway.engine.visit import Objection
 from gateway.server import proxy_protocol
-from gateway.server.answers import parting_words
+from gateway.server.answers import NO_DESCRIPTORS, parting_words
 from gateway.server.connection import ClientConnection, HttpServer
-from policies.model import SECOND
 
 # New clients may not take the last descriptors: those already here need them for upstreams.
 _CLIENTS_SHARE = 0.75
 _ACCEPTS_A_TURN = 64
 _PAUSE_ON_ERROR = 0.1
-_TLS_GOODBYE = 2.0
+# uvloop drops what is unsent when this passes, so the connection keeps its own watch instead.
+_TLS_GOODBYE = 3600.0
 
-_FULL = Objection(503, "overloaded", "too many connections", SECOND)
 
 log = structlog.get_logger()
 
@@ -81,7 +79,7 @@ class Listeners:
         self.turned_away += 1
         with client, contextlib.suppress(OSError):
             if not secure:
-                client.send(parting_words(_FULL))
+                client.send(parting_words(NO_DESCRIPTORS))
                 client.recv(65536)  # unread data would turn the close into a reset
 
     async def _open(self, client: socket.socket, peer: Address, secure: bool) -> None:
@@ -97,9 +95,8 @@ class Listeners:
             if settings.proxy_protocol and peer in server.trusted:
                 async with asyncio.timeout(settings.header_timeout):
                     peer = await proxy_protocol.read(client) or peer
-            await self._loop.connect_accepted_socket(
-                lambda: ClientConnection(server, peer, secure), client, **options
-            )
+            connection = ClientConnection(server, client.fileno(), peer, secure)
+            await self._loop.connect_accepted_socket(lambda: connection, client, **options)
         except proxy_protocol.BadHeader as error:
             client.close()
             if not self._warned:

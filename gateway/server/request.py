@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from aiohttp import HttpVersion11, StreamReader
 from aiohttp.hdrs import EXPECT, HOST
-from aiohttp.http import RawRequestMessage
+from aiohttp.http import RawRequestMessage, RawResponseMessage
 from aiohttp.streams import EMPTY_PAYLOAD
 
 from gateway.engine.visit import Objection, Visit
@@ -35,10 +35,16 @@ def bad_request(message: str, status: int = 400) -> Failure:
     return Failure(Objection(status, "bad_request", message))
 
 
+def has_unknown_coding(message: RawRequestMessage | RawResponseMessage) -> bool:
+    """The parser undoes only chunking, so any other coding would be relayed unlabelled."""
+    codings = ",".join(message.headers.getall("Transfer-Encoding", ())).lower()
+    return codings != ("chunked" if message.chunked else "")
+
+
 class Request(Visit):
     __slots__ = (
         *("connection", "message", "body", "http11", "target", "invited", "keep_alive"),
-        *("status", "outcome", "sent", "gone", "on_leave", "give_up"),
+        *("status", "outcome", "sent", "gone", "on_leave", "give_up", "upload"),
     )
 
     def __init__(
@@ -51,10 +57,12 @@ class Request(Visit):
         self.http11 = message.version == HttpVersion11
         headers = message.headers
         target, host = message.path, headers.get(HOST, "")
+        if message.upgrade and message.method == "CONNECT":
+            raise bad_request("this is not a forward proxy")
         if target[0] != "/" and target != "*":
             absolute = _ABSOLUTE.fullmatch(target)
             if not absolute:
-                raise bad_request("this is not a forward proxy")
+                raise bad_request("the target is neither a path nor an http URL")
             host, target = absolute[1], "/" + absolute[2]
         if not _HOST_IS_VALID[host]:
             raise bad_request("the Host header is not a host")
@@ -63,7 +71,7 @@ class Request(Visit):
         if message.chunked:
             if not self.http11:
                 raise bad_request("HTTP/1.0 has no Transfer-Encoding")
-            if ",".join(headers.getall("Transfer-Encoding")).lower() != "chunked":
+            if has_unknown_coding(message):
                 raise bad_request("the only Transfer-Encoding understood is chunked", 501)
         self.target = target
         self.status = 0  # of the response, once that has begun
@@ -72,6 +80,7 @@ class Request(Visit):
         self.gone = False  # whether the client has left
         self.on_leave: Callable[[], object] | None = None
         self.give_up: asyncio.TimerHandle | None = None  # ends work that has outlived the client
+        self.upload: asyncio.Task[None] | None = None
         self.keep_alive = False
         self.invited = False  # whether the client was told to send its body
         Visit.__init__(self, message.method, target, host, headers, connection.peer)

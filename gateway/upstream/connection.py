@@ -16,7 +16,7 @@ from aiohttp.streams import EMPTY_PAYLOAD
 from gateway import outbox
 from gateway.engine.visit import Objection
 from gateway.server.connection import MAX_FIELDS, MAX_HEAD, MAX_LINE
-from gateway.server.request import Failure, Request
+from gateway.server.request import Failure, Request, has_unknown_coding
 from gateway.upstream.heads import response_head
 from gateway.watchdog import Watchdog
 
@@ -94,6 +94,16 @@ class UpstreamConnection(BaseProtocol):
         if self.transport:
             await self._drain_helper()
 
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        if self._upgraded:  # a tunnel may be silent, but may not stop reading
+            self.deadline = monotonic() + self._timeout
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._upgraded:
+            self.deadline = inf
+
     def excuse(self, change: int) -> None:
         self.excused += change
         self.deadline = monotonic() + self._timeout
@@ -122,6 +132,8 @@ class UpstreamConnection(BaseProtocol):
         if not messages:
             return False
         message = messages[0][0]
+        if message.code < 200:
+            return False
         if message.code in (204, 304) or self._head_only():
             end = start
         elif length := message.headers.get(CONTENT_LENGTH):
@@ -148,6 +160,8 @@ class UpstreamConnection(BaseProtocol):
         for message, body in messages:
             if not self._response:
                 self.reusable = False
+            elif message.code < 100 or has_unknown_coding(message):
+                self.fail(Failure(UNAVAILABLE))
             elif message.code >= 200 or message.code == 101:
                 self._body = body
                 self._answer(message, body)

@@ -75,7 +75,9 @@ def wants_websocket(request: Request) -> bool:
 
 
 class RequestHeads:
-    def __init__(self, settings: Upstream, client_ip_header: str) -> None:
+    def __init__(self, settings: Upstream, client_ip_header: str, counted: set[str]) -> None:
+        """`counted` are the headers that name a client or a limit's subject."""
+        self._counted = {name.encode() for name in counted}
         self._replaced = {name.lower().encode() for name in settings.set_headers}
         self._added = _added_fields(settings)
         self._fixed_host = _fixed_host(settings)
@@ -93,6 +95,8 @@ class RequestHeads:
         if name in self._replaced or alias in self._replaced:
             return False
         if alias in _HOP_BY_HOP or alias in _OURS:
+            return False
+        if name not in self._counted and any(alias == n.replace(b"_", b"-") for n in self._counted):
             return False
         if alias in self._forwarding or alias.startswith(b"x-forwarded-"):
             return trusted and name == alias

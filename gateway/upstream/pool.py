@@ -10,18 +10,16 @@ import structlog
 
 from gateway.config.schema import Upstream
 from gateway.config.values import Endpoint
-from gateway.engine.visit import Objection
+from gateway.server.answers import NO_DESCRIPTORS
 from gateway.server.request import Failure
 from gateway.upstream.connection import TIMED_OUT, UNAVAILABLE, UpstreamConnection
 from gateway.watchdog import Watchdog
-from policies.model import SECOND
 
 # Under the five seconds of Node, uvicorn and Apache: a POST that meets a closing connection fails.
 _IDLE_TIMEOUT = 4.0
 # Exchanges that fail in a row before a server is taken out. One failed connect is enough.
 _STRIKES = 3
 
-_NO_DESCRIPTORS = Objection(503, "overloaded", "too many connections", SECOND)
 
 log = structlog.get_logger()
 
@@ -98,22 +96,24 @@ class Pool:
         tried: list[Member] = []
         while True:
             if not self._watchdog.has_room():
-                raise Failure(_NO_DESCRIPTORS)
-            member.open += 1
+                raise Failure(NO_DESCRIPTORS)
             try:
-                connection = await self.dial(member)
+                return await self._dial_for_request(member)
             except OSError as error:
                 timed_out = isinstance(error, TimeoutError)
                 member.mark(False, "connect_timeout passed" if timed_out else str(error))
                 tried.append(member)
                 if len(tried) == len(self.members):
                     raise Failure(TIMED_OUT if timed_out else UNAVAILABLE) from None
-            else:
-                member.open += 1
-                return connection
-            finally:
-                member.open -= 1
             member = self.choose(avoid=tried)
+
+    async def _dial_for_request(self, member: Member) -> UpstreamConnection:
+        member.open += 1
+        try:
+            return await self.dial(member)
+        except BaseException:
+            member.open -= 1
+            raise
 
     async def dial(self, member: Member) -> UpstreamConnection:
         self._watchdog.opening += 1

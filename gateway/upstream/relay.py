@@ -10,8 +10,10 @@ from aiohttp.http import RawResponseMessage
 from aiohttp.streams import EMPTY_PAYLOAD
 
 from gateway.engine.engine import TOO_LARGE, Policy
+from gateway.engine.visit import Objection
 from gateway.reporting.tally import UpstreamTally
-from gateway.server.request import Failure, Request
+from gateway.server.answers import STORE_AWAY
+from gateway.server.request import Failure, Request, bad_request
 from gateway.upstream.connection import (
     BODY_BUFFER,
     UNAVAILABLE,
@@ -23,10 +25,15 @@ from gateway.upstream.heads import RequestHeads, response_head, wants_websocket
 from gateway.upstream.metering import Meter
 from gateway.upstream.pool import Pool
 from gateway.upstream.tunnel import tunnel
-from policies.queue.dispatcher import Queue
+from policies.queue.dispatcher import Queue, Shed, Turn
 
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
 _LAST_CHUNK = b"0\r\n\r\n"
+_SHED_MESSAGES = {
+    "queue_full": "too many requests are waiting for the upstream",
+    "queue_timeout": "the upstream had no turn for this request in time",
+    "store_unavailable": STORE_AWAY.message,
+}
 
 
 def _chunk(data: bytes) -> bytes:
@@ -50,27 +57,22 @@ class Relay:
     async def forward(
         self, request: Request, policy: Policy, our_fields: bytes, meter: Meter | None
     ) -> bytes:
-        """Relay all but the response's last bytes, and return those. Raises Failure."""
-        pool, body = self.pool, request.body
-        member = pool.choose()
-        upstream = pool.take_idle(member) or await pool.connect(member)
-        upload = None
-        complete = False
-        started = monotonic()
+        """Queue, then relay all but the response's last bytes and return those. Raises Failure."""
+        turn = None if self.queue is None else await self._wait_for_turn(request, self.queue)
+        pool, upstream, complete = self.pool, None, False
         try:
-            response, upload = self._send(request, policy, upstream, meter)
+            member = pool.choose()
+            upstream = pool.take_idle(member) or await pool.connect(member)
+            started = monotonic()
             try:
-                message, content = await response
+                message, content = await self._send(request, policy, upstream, meter)
             except Unanswered:
-                # Most likely the upstream closed a kept connection just as we used it.
-                worth_retrying = upstream.reused or len(pool.members) > 1
-                repeatable = body is EMPTY_PAYLOAD and request.method in _IDEMPOTENT
-                if not (worth_retrying and repeatable) or request.gone:
+                if not self._may_resend(request, upstream):
                     raise
-                fresh = await pool.connect(pool.choose(avoid=[upstream.member]))
-                pool.release(upstream, False)
-                upstream = fresh
-                message, content = await self._send(request, policy, upstream, meter)[0]
+                lost, upstream = upstream, None
+                pool.release(lost, complete=False)
+                upstream = await pool.connect(pool.choose(avoid=[lost.member]))
+                message, content = await self._send(request, policy, upstream, meter)
             upstream.member.strikes = 0
             self.tally.latencies.append(monotonic() - started)
             if message.code == 101:
@@ -80,42 +82,65 @@ class Relay:
             head, chunked = response_head(request, message, our_fields)
             if meter:
                 meter.begin(message.headers)
-            if isinstance(content, bytes) or content.is_eof():
-                last = content if isinstance(content, bytes) else content.read_nowait()
-                if meter:
-                    meter.feed(last)
-            else:
+            if not isinstance(content, bytes):
                 if not policy.terms.reads_body:
-                    request.on_leave, meter = request.connection.cancel, None
+                    request.on_leave = request.connection.cancel
                     if request.gone:
                         return b""
-                last = await self._stream(request, upstream, head, content, chunked, meter)
-                head = b""
-            complete = not upload or (upload.done() and body.at_eof())
-            return head + _chunk(last) + _LAST_CHUNK if chunked else head + last
+                if not content.is_eof():
+                    request.connection.write(head)
+                    head = b""
+                content = await self._stream(request, upstream, content, chunked, meter)
+            if meter:
+                meter.feed(content)
+            complete = not request.upload or (request.upload.done() and request.body.at_eof())
+            return head + _chunk(content) + _LAST_CHUNK if chunked else head + content
         except Failure as failure:
-            if not request.status and failure.objection.status >= 500 and not request.gone:
+            at_fault = failure.objection.status >= 500 and not (request.status or request.gone)
+            if upstream and at_fault:
                 upstream.member.strike(failure.objection.message)
             raise
         finally:
             request.on_leave = None
             if request.give_up:
                 request.give_up.cancel()
-            pool.release(upstream, complete)
-            if upload and upload.cancel():
-                await asyncio.wait([upload])  # only one reader may wait on the body
+            if upstream:
+                pool.release(upstream, complete)
+            if turn:
+                turn.leave()
+            if request.upload and request.upload.cancel():
+                await asyncio.wait([request.upload])  # only one reader may wait on the body
+
+    async def _wait_for_turn(self, request: Request, queue: Queue) -> Turn:
+        joined = monotonic()
+        try:
+            turn = await queue.enter((request.client or request.address).subject)
+        except Shed as shed:
+            message = _SHED_MESSAGES[shed.reason]
+            raise Failure(Objection(503, shed.reason, message, shed.retry_after)) from None
+        self.tally.waits.append(monotonic() - joined)
+        if request.connection.has_left():
+            turn.leave()
+            request.gone = True
+            raise bad_request("the client left")
+        return turn
+
+    def _may_resend(self, request: Request, upstream: UpstreamConnection) -> bool:
+        # Most likely the upstream closed a kept connection just as we used it.
+        worth_it = (upstream.reused or len(self.pool.members) > 1) and not request.gone
+        return worth_it and request.body is EMPTY_PAYLOAD and request.method in _IDEMPOTENT
 
     def _send(
         self, request: Request, policy: Policy, upstream: UpstreamConnection, meter: Meter | None
-    ) -> tuple[asyncio.Future[Response], asyncio.Task[None] | None]:
-        body, upload = request.body, None
+    ) -> asyncio.Future[Response]:
+        body = request.body
         data = self._heads.build(
             request, upstream.member.endpoint, policy.strip_prefix, policy.terms.reads_body
         )
         if body is not EMPTY_PAYLOAD:
             _check_body(body, policy)
             if not body.is_eof():
-                upload = asyncio.create_task(_upload(request, policy, upstream))
+                request.upload = asyncio.create_task(_upload(request, policy, upstream))
             elif request.message.chunked:
                 data += _chunk(body.read_nowait()) + _LAST_CHUNK
             else:
@@ -123,7 +148,7 @@ class Relay:
         if meter or self._sees_it_through:
             request.on_leave = self._outlast(request, upstream)
         request.sent = True
-        return upstream.send(data, self._read_timeout, request), upload
+        return upstream.send(data, self._read_timeout, request)
 
     def _outlast(self, request: Request, upstream: UpstreamConnection) -> Callable[[], None]:
         def read_on_for_a_while() -> None:
@@ -136,19 +161,18 @@ class Relay:
         self,
         request: Request,
         upstream: UpstreamConnection,
-        head: bytes,
         content: StreamReader,
         chunked: bool,
         meter: Meter | None,
     ) -> bytes:
+        """Relay all but the last piece, and return that."""
         client = request.connection
-        client.write(head)
         while True:
             data = await content.readany()
-            if meter:
-                meter.feed(data)
             if content.at_eof():
                 return data
+            if meter:
+                meter.feed(data)
             client.write(_chunk(data) if chunked else data)
             if client.writing_paused:
                 upstream.excuse(+1)
@@ -170,6 +194,8 @@ class Relay:
         client.write(response_head(request, message, our_fields)[0] + upstream.tail)
         upstream.write(client.take_over())
         ends = client.transport, upstream.transport
+        if client.draining:
+            return
         if ends[0] and ends[1] and not (ends[0].is_closing() or ends[1].is_closing()):
             await tunnel(ends[0], ends[1])
             upstream.close_gently()

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from typing import cast
 
 
 class _End(asyncio.Protocol):
@@ -10,7 +11,7 @@ class _End(asyncio.Protocol):
     def __init__(
         self, transport: asyncio.Transport, other: asyncio.Transport, done: asyncio.Event
     ) -> None:
-        self._original = transport.get_protocol()
+        self._original = cast(asyncio.Protocol, transport.get_protocol())
         self._other = other
         self._done = done
         transport.set_protocol(self)
@@ -22,9 +23,11 @@ class _End(asyncio.Protocol):
             self._other.write(data)
 
     def pause_writing(self) -> None:
+        self._original.pause_writing()  # which watches for a peer that never reads
         self._other.pause_reading()
 
     def resume_writing(self) -> None:
+        self._original.resume_writing()
         if not self._other.is_closing():
             self._other.resume_reading()
 

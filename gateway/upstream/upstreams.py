@@ -39,7 +39,9 @@ class Upstreams:
                 numbers = wanted.pace(name), wanted.size, wanted.max_wait
                 queue = old.queue if old and old.queue is not None else Queue(self._store, *numbers)
                 queue.configure(*numbers)
-            heads = RequestHeads(upstream, settings.server.client_ip_header)
+            heads = RequestHeads(
+                upstream, settings.server.client_ip_header, settings.counted_headers
+            )
             relays[name] = Relay(pool, heads, queue, self._tally.upstreams[name])
         self.relays = relays
         self._retire(self._watchers.keys() - {relay.pool for relay in relays.values()})

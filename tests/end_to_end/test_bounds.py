@@ -1,13 +1,18 @@
 """Slow, silent and too many clients; and a log that nobody reads."""
 
 import asyncio
+import contextlib
 import resource
+import socket
 import subprocess
+import sys
+
+import pytest
 
 from tests.support.gateway import ADMIN, COMMAND
-from tests.support.origin import CHUNKED
+from tests.support.origin import CHUNKED, always, response_bytes
 from tests.support.waiting import free_port, until
-from tests.support.wire import Wire
+from tests.support.wire import Wire, request_bytes
 
 
 async def test_a_head_must_arrive_whole_in_time(start_gateway):
@@ -88,3 +93,48 @@ async def test_a_blocked_log_stops_neither_traffic_nor_the_exit(origin, tmp_path
             assert await asyncio.to_thread(process.wait, 20) == 0
         finally:
             process.kill()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows a slow reader's progress")
+async def test_a_slow_but_steady_reader_is_not_dropped(start_gateway, origin):
+    origin.answer = always(response_bytes(bytes(20_000_000)))
+    gateway = await start_gateway('server.stall_timeout = "1s"')
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8192)
+        client.connect(("127.0.0.1", gateway.port))
+        client.sendall(request_bytes())
+        for _ in range(125):
+            await asyncio.sleep(0.02)
+            assert await asyncio.to_thread(client.recv, 4096)
+
+
+@pytest.mark.parametrize("deaf", ["client", "origin"])
+async def test_a_tunnel_whose_end_stops_reading_is_closed(start_gateway, origin, deaf):
+    async def flood(wire):
+        with contextlib.suppress(ConnectionError):
+            for _ in range(200):
+                wire.send(bytes(1 << 20))
+                await wire.writer.drain()
+
+    async def answer(request, wire):
+        wire.send(b"HTTP/1.1 101 OK\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n")
+        if deaf == "client":
+            await flood(wire)
+        await asyncio.Event().wait()
+
+    origin.answer = answer
+    gateway = await start_gateway(ADMIN + 'server.stall_timeout = "300ms"', 'read_timeout = "1s"')
+    with await gateway.begin(headers={"Connection": "Upgrade", "Upgrade": "websocket"}) as wire:
+        assert (await wire.head()).status == 101
+        if deaf == "origin":
+            await asyncio.wait_for(flood(wire), 20)
+        await gateway.metric_reaches(0, "gateway_upstream_open_requests")
+
+
+async def test_a_stray_line_end_after_a_body_starts_no_head(start_gateway):
+    gateway = await start_gateway('server.header_timeout = "500ms"')
+    with await gateway.connect() as wire:
+        await wire.request("/", "POST", body=b"a")
+        wire.send(b"\r\n")
+        await asyncio.sleep(0.9)
+        assert (await wire.request()).status == 200

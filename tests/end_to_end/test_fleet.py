@@ -243,3 +243,12 @@ async def test_workers_act_as_one_gateway(start_gateway, redis, how):
     assert len(workers) == 2 and victim not in workers
     assert await gateway.stop(how) == (0 if how == signal.SIGTERM else -how)
     await until(lambda: not any(map(alive, workers)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+async def test_a_stuck_worker_is_replaced(start_gateway, redis):
+    gateway = await start_gateway(on(redis.url) + "server.workers = 2\n" + TEN)
+    os.kill(stuck := min(workers_of(gateway)), signal.SIGSTOP)
+    await until(lambda: gateway.events("worker_stuck"))
+    await gateway.metric_reaches(2, "gateway_workers")
+    assert not alive(stuck) and await passed([gateway], 20) == 10

@@ -154,3 +154,44 @@ async def test_an_unchecked_key_is_anonymous_or_a_503(start_gateway, directory, 
     assert "X-Gateway-Client" not in origin.requests[-1].headers
     await until(lambda: gateway.events("key_lookup_unavailable"))
     assert "real" not in gateway.log
+
+
+@pytest.mark.parametrize("target", ["/keyed", "/exempt"])
+async def test_neither_a_real_key_nor_an_exempt_route_buys_more_lookups(
+    start_gateway, directory, target
+):
+    gateway = await start_gateway(f"""
+        keys.lookup = "{directory.url}"
+        clients.acme = {{ keys = "listed", tier = "pro" }}
+        routes = [{{ path = "/exempt", exempt = true }}, {{ path = "/keyed" }}]
+        limits.edge = {{ per = "ip", rate = "5/day", tiers.pro = "unlimited" }}
+    """)
+    for number in range(20):
+        headers, key = {"Authorization": f"Bearer fake{number}"}, "listed" * (target == "/keyed")
+        assert await gateway.statuses(1, target, key=key, headers=headers) == [200]
+    assert len(directory.requests) == 5
+
+
+async def test_a_request_with_an_unknown_key_is_settled_like_any_other(start_gateway, directory):
+    gateway = await start_gateway(f"""
+        keys.lookup = "{directory.url}"
+        limits.logins = {{ per = "ip", rate = "2/day", refund_status = 200 }}
+    """)
+    assert await statuses(gateway, *(f"fake{number}" for number in range(5))) == [200] * 5
+
+
+async def test_a_key_set_without_ids_rotates_and_odd_entries_are_passed_over(
+    start_gateway, start_origin
+):
+    async def key_set(request, wire):
+        usable = jwt.algorithms.ECAlgorithm.to_jwk(key.public_key(), True)
+        return response_bytes(
+            json.dumps({"keys": [{"kty": "oct"}, {"alg": "none"}, 7, usable]}).encode()
+        )
+
+    key = ec.generate_private_key(ec.SECP256R1())
+    provider = await start_origin(key_set)
+    gateway = await start_gateway(KEYED + f'keys.jwt.jwks_url = "{provider.url}"')
+    assert await statuses(gateway, before := token(key, "ES256")) == [200]
+    key = ec.generate_private_key(ec.SECP256R1())
+    assert await statuses(gateway, token(key, "ES256"), before) == [200, 401]

@@ -104,3 +104,24 @@ async def test_a_drain_ends_at_its_timeout(start_gateway, gate):
         await until(lambda: gate.held)
         assert await gateway.stop() == 0 and await wire.closed()
     assert gateway.events("drain_timed_out")[0]["connections"] == 1
+
+
+async def test_a_client_that_left_owing_a_body_does_not_hold_up_a_drain(start_gateway):
+    gateway = await start_gateway(ADMIN + "routes = [{ deny = true }]")
+    assert await gateway.statuses(3, "/", "POST", headers={"Content-Length": "100"}) == [403] * 3
+    await gateway.metric_reaches(0, "gateway_client_connections")
+
+
+async def test_a_websocket_that_opens_during_a_drain_is_closed(start_gateway, origin):
+    upgrade = {"Connection": "Upgrade", "Upgrade": "websocket"}
+
+    async def late(request, wire):
+        await until(lambda: gateway.events("draining"))
+        await asyncio.sleep(0.1)
+        return b"HTTP/1.1 101 OK\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
+
+    origin.answer = late
+    gateway = await start_gateway('server.drain_timeout = "10s"')
+    with await gateway.begin(headers=upgrade):
+        await until(lambda: origin.requests)
+        assert await gateway.stop() == 0 and not gateway.events("drain_timed_out")

@@ -212,3 +212,14 @@ async def test_a_key_appears_nowhere(start_gateway, origin, redis):
         await gateway.stop()
         everything = [gateway.log, redis.call("KEYS", "*"), *((r.head, r.body) for r in responses)]
         assert "key-" in gateway.log and "MARKER" not in str(everything)
+
+
+async def test_a_look_alike_of_a_counted_header_is_dropped(start_gateway, origin):
+    gateway = await start_gateway(ANY_KEY + 'limits.a = { per = "header:X_Tenant", rate = "9/s" }')
+    await gateway.request(
+        headers={"X_API_Key": "a", "X-Tenant": "b", "X_Tenant": "c", "X_Own": "d"}
+    )
+    assert {"X_API_Key", "X-Tenant", "X_Tenant", "X_Own"} & set(origin.requests[0].headers) == {
+        "X_Tenant",
+        "X_Own",
+    }

@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import socket
 import ssl
+import sys
+import time
 
 import pytest
 import trustme
 import websockets
 
-from tests.support.gateway import command
+from tests.support.gateway import ADMIN, command
+from tests.support.origin import always, response_bytes
 from tests.support.waiting import free_port, until
 from tests.support.wire import Wire, request_bytes
 
@@ -176,3 +179,24 @@ async def test_a_websocket_holds_a_slot_and_does_not_hold_up_a_drain(start_gatew
     connection = await until(redial)
     assert await gateway.stop() == 0 and not gateway.events("drain_timed_out")
     await connection.wait_closed()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says when all was delivered")
+async def test_closing_tls_delivers_the_tail_and_waits_for_no_goodbye(start_gateway, origin):
+    origin.answer, site = always(response_bytes(bytes(900_000))), Site()
+    gateway = await start_gateway(ADMIN + "[server]\n" + TLS, files={"site.pem": site.pem})
+
+    def download_late():
+        plain = socket.socket()
+        plain.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1400)
+        plain.connect(("127.0.0.1", tls_port(gateway)))
+        client = site.client.wrap_socket(plain, server_hostname="127.0.0.1")
+        client.sendall(request_bytes(headers={"Connection": "close"}))
+        time.sleep(2.5)
+        return client, b"".join(iter(lambda: client.recv(65536), b""))
+
+    client, received = await asyncio.to_thread(download_late)
+    with client:
+        assert len(received.partition(b"\r\n\r\n")[2]) == 900_000
+        await gateway.metric_reaches(0, "gateway_client_connections")

@@ -225,6 +225,7 @@ async def test_what_is_not_http_gets_a_quick_error_that_repeats_nothing(start_ga
         b"GET / HTTP/1.1\r\n\r\n": 400,
         b"GET / HTTP/1.1\r\nHost: a MARKER\r\n\r\n": 400,
         b"CONNECT localhost:1 HTTP/1.1\r\nHost: localhost:1\r\n\r\n": 400,
+        b"CONNECT /x HTTP/1.1\r\nHost: x\r\n\r\n": 400,
         b"POST / HTTP/1.0\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n": 400,
         start + b"X-Key : MARKER\r\n\r\n": 400,
         start + b"Content-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n": 400,
@@ -243,3 +244,13 @@ async def test_what_is_not_http_gets_a_quick_error_that_repeats_nothing(start_ga
             assert b"MARKER" not in response.body and await wire.closed()
     await gateway.stop()
     assert not origin.requests and "MARKER" not in gateway.log
+
+
+async def test_a_sloppy_head_is_passed_on_in_good_form(start_gateway, origin):
+    gateway = await start_gateway()
+    for head in (
+        b"HTTP/1.1 200 OK\nContent-Length: 6\n\n",
+        b"HTTP/1.1 200 OK\r\nContent-Length : 6\r\n\r\n",
+    ):
+        origin.answer = always(head + b"a\r\n\r\nb")
+        assert [(await gateway.request()).body for _ in range(2)] == [b"a\r\n\r\nb"] * 2

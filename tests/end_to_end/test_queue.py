@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import sys
 
 import pytest
 
@@ -139,3 +140,17 @@ async def test_one_request_after_another_is_never_refused_and_a_killed_gateways_
         await one.stop(signal.SIGKILL)
     assert await other.statuses(1, key="k") == [429]
     await first_pass(other, key="k")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows a close behind unread data")
+async def test_a_leaver_with_a_body_never_reaches_the_origin(start_gateway, origin, gate):
+    gateway = await start_gateway(ADMIN, "queue = { in_flight = 1 }")
+    first = await gateway.begin("/hold")
+    await until(lambda: gate.held)
+    with await gateway.begin("/left", "POST", body=bytes(80_000)):
+        await gateway.metric_reaches(1, "gateway_queue_depth")
+    await asyncio.sleep(0.1)
+    gate.opened.set()
+    await first.response()
+    await gateway.request("/next")
+    assert [request.target for request in origin.requests] == ["/hold", "/next"]

@@ -191,8 +191,10 @@ async def test_max_body_holds_whether_or_not_the_length_is_declared(start_gatewa
         b"HTTP/1.1 200 OK\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\nab",
         b"HTTP/1.1 200 OK\r\n" + (b"X-A: " + b"a" * 30_000 + b"\r\n") * 30,
         b"HTTP/1.1 101 Switching\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n",
+        b"HTTP/1.1 200 OK\r\nTransfer-Encoding: gzip, chunked\r\n\r\n0\r\n\r\n",
+        b"HTTP/1.1 099 OK\r\nContent-Length: 0\r\n\r\n",
     ],
-    ids=["nonsense", "two-lengths", "endless-head", "unasked-upgrade"],
+    ids=["nonsense", "two-lengths", "endless-head", "unasked-upgrade", "coding", "status"],
 )
 async def test_a_broken_answer_is_a_502(start_gateway, origin, answer):
     origin.answer = always(answer)
