@@ -4,19 +4,18 @@ local function log_entry(bucket, number)
 end
 
 algorithms.sliding_log = {
-  open = function(rule, _, now, key)
+  open = function(bucket, _, now, key)
     local header = redis.call('HGET', key, 'header')
     local head, tail, used, newest = 1, 0, 0, -1
     if header then head, tail, used, newest = unpack_state('<dddd', header) end
-    local bucket = { rule = rule, key = key, stored_head = head, tail = tail, newest = newest }
-    if newest + rule.period <= now then head, used = tail + 1, 0 end
+    bucket.key, bucket.stored_head, bucket.tail, bucket.newest = key, head, tail, newest
+    if newest + bucket.period <= now then head, used = tail + 1, 0 end
     while head <= tail do
       local time, units = log_entry(bucket, head)
-      if time + rule.period > now then break end
+      if time + bucket.period > now then break end
       head, used = head + 1, used - units
     end
     bucket.head, bucket.used, bucket.stale = head, used, head > bucket.stored_head
-    return bucket
   end,
 
   wait_for = function(bucket, level, now)
@@ -27,7 +26,7 @@ algorithms.sliding_log = {
       time, units = log_entry(bucket, number)
       number, excess = number + 1, excess - units
     end
-    return time + bucket.rule.period - now
+    return time + bucket.period - now
   end,
 
   add = function(bucket, units, now)

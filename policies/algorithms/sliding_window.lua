@@ -6,11 +6,10 @@ local function weigh(bucket)
 end
 
 algorithms.sliding_window = {
-  open = function(rule, state, now)
-    local length, size = ceil(rule.period / rule.slices), rule.slices + 1
-    local bucket = { 0, 0, rule = rule, used = 0, stamp = now, length = length, expires = 0,
-                     stale = false }
-    for index = 3, size do bucket[index] = 0 end
+  open = function(bucket, state, now)
+    local length, size = ceil(bucket.period / bucket.slices), bucket.slices + 1
+    bucket.expires, bucket.stamp, bucket.used, bucket.length = 0, now, 0, length
+    for index = 1, size do bucket[index] = 0 end
     if state then
       local expires, stamp = unpack_state('<dd', state)
       bucket.expires, bucket.stamp = expires, max(stamp, now)
@@ -20,7 +19,6 @@ algorithms.sliding_window = {
       end
       weigh(bucket)
     end
-    return bucket
   end,
 
   wait_for = function(bucket, level, now)

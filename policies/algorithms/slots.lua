@@ -14,8 +14,8 @@ local function lease(key, ticket, now)
 end
 
 algorithms.slots = {
-  open = function(rule, _, now, key)
-    return { rule = rule, key = key, used = count_leases(key, now) }
+  open = function(bucket, _, now, key)
+    bucket.key, bucket.used = key, count_leases(key, now)
   end,
 
   wait_for = function(bucket, level)

@@ -2,32 +2,30 @@
 algorithms.token_bucket = {
   slides = true, -- every charge moves the time at which it is fresh again
 
-  open = function(rule, state, now)
+  open = function(bucket, state, now)
+    local expires, stamp, since, used, credit, count, period = 0, now, now, 0, 0, 0, 0
     if state then
-      local expires, stamp, since, used, credit, count, period = unpack_state('<ddddddd', state)
+      expires, stamp, since, used, credit, count, period = unpack_state('<ddddddd', state)
       if now > stamp then
         local earned, rest = muldiv(now - stamp, count, period)
         credit = credit + rest
         if credit >= period then earned, credit = earned + 1, credit - period end
         used, stamp = used - earned, now
       end
-      if used > 0 then
-        local stale = count ~= rule.count or period ~= rule.period
-        if stale then credit = muldiv(credit, rule.period, period) end
-        return { rule = rule, used = used, credit = credit, stamp = stamp, since = since,
-                 stale = stale, expires = expires }
-      end
+      if used <= 0 then stamp, since, used, credit = now, now, 0, 0 end
     end
-    return { rule = rule, used = 0, credit = 0, stamp = now, since = now, stale = false,
-             expires = state and unpack_state('<d', state) }
+    local stale = used > 0 and (count ~= bucket.count or period ~= bucket.period)
+    if stale then credit = muldiv(credit, bucket.period, period) end
+    bucket.expires, bucket.stamp, bucket.since = expires, stamp, since
+    bucket.used, bucket.credit, bucket.stale = used, credit, stale
   end,
 
   wait_for = function(bucket, level, now)
-    if bucket.used <= level then return 0 end
-    local rule = bucket.rule
-    local whole, rest = muldiv(bucket.used - level, rule.period, rule.count)
+    local excess, count = bucket.used - level, bucket.count
+    if excess <= 0 then return 0 end
+    local whole, rest = muldiv(excess, bucket.period, count)
     rest = rest - bucket.credit
-    local wait = whole + (rest + -rest % rule.count) / rule.count
+    local wait = whole + (rest + -rest % count) / count
     return bucket.stamp - now + (wait < 3e15 and wait or 3e15)
   end,
 
@@ -43,8 +41,7 @@ algorithms.token_bucket = {
   end,
 
   dump = function(bucket, expires)
-    local rule = bucket.rule
     return pack('<ddddddd', expires, bucket.stamp, bucket.since, bucket.used, bucket.credit,
-                rule.count, rule.period)
+                bucket.count, bucket.period)
   end,
 }

@@ -6,6 +6,7 @@ during a call share the next. Nothing that may have run is ever sent again.
 
 import asyncio
 import contextlib
+import struct
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -28,7 +29,7 @@ from policies.stores import Clock
 from policies.stores.redis.link import Link
 from policies.stores.redis.script import SCRIPT, SHA
 
-# A full call holds Redis for a millisecond or two.
+# A full call holds Redis for a few milliseconds. One byte numbers its operations.
 MAX_BATCH = 256
 MAX_BACKLOG = 64 * MAX_BATCH
 
@@ -43,11 +44,13 @@ Reply = asyncio.Future[list[int]]
 
 
 class _Batch:
-    __slots__ = ("arguments", "keys", "replies")
+    __slots__ = ("keys", "kinds", "order", "replies", "tickets")
 
     def __init__(self) -> None:
         self.keys: list[str] = []
-        self.arguments: list[bytes | str] = []
+        self.kinds: dict[bytes, int] = {}  # each operation's text goes once, however often it runs
+        self.order = bytearray()
+        self.tickets: list[str] = []
         self.replies: list[tuple[Reply, int]] = []
 
 
@@ -81,7 +84,9 @@ class Channel:
             self._work.set()
         batch = batches[-1]
         batch.keys += keys
-        batch.arguments += (operation, ticket)
+        batch.order.append(batch.kinds.setdefault(operation, len(batch.kinds)))
+        if ticket:
+            batch.tickets.append(ticket)
         reply: Reply = self._loop.create_future()
         batch.replies.append((reply, width))
         return reply
@@ -139,17 +144,18 @@ class Channel:
 
     async def _call(self, batch: _Batch) -> list[int]:
         now = self._clock() if self._clock else ""
+        arguments = now, bytes(batch.order), *batch.kinds, "\n".join(batch.tickets)
         script = ("EVALSHA", SHA)
         while True:  # each error that is caught here proves that the script did not run
             if self._moved:
                 await self._disconnect()
             if not self._connection:
                 self._connection = await self._link.connect()
-            command: Any = (*script, len(batch.keys), *batch.keys, now, *batch.arguments)
+            command: Any = (*script, len(batch.keys), *batch.keys, *arguments)
             try:
                 await self._connection.send_packed_command(hiredis.pack_command(command), False)
-                numbers: Any = await self._connection.read_response()
-                return numbers  # type: ignore[no-any-return]
+                packed: Any = await self._connection.read_response()
+                return list(struct.unpack(f"<{len(packed) // 8}q", packed))
             except NoScriptError:
                 script = ("EVAL", SCRIPT)
             except MovedError as moved:

@@ -44,7 +44,8 @@ class RedisStore:
         return list(map(add, (self._admissions.get(plan) or self._learn(plan))[1], subjects))
 
     def _learn(self, plan: Plan) -> tuple[bytes, list[str]]:
-        operation = _word("admit", rules=[self._describe(charge) for charge in plan.charges])
+        buckets = [self._describe(charge) for charge in plan.charges]
+        operation = _word("admit", buckets=buckets, holds_slots=bool(plan.slots))
         self._admissions[plan] = operation, [self.key(rule, "") for rule, _ in plan.charges]
         return self._admissions[plan]
 
@@ -79,13 +80,13 @@ class RedisStore:
 
     def correct(self, rule: Rule, subject: str, units: int, charged_at: int) -> Reply:
         if rule not in self._corrections:
-            self._corrections[rule] = _word("correct", rules=[self._describe(Charge(rule, 0))])
+            self._corrections[rule] = _word("correct", buckets=[self._describe(Charge(rule, 0))])
         return self._channel.submit(
             self._corrections[rule], f"{units} {charged_at}", [self.key(rule, subject)]
         )
 
     async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[Standing]:
-        operation = _word("peek", rules=[self._describe(charge) for charge in plan.charges])
+        operation = _word("peek", buckets=[self._describe(charge) for charge in plan.charges])
         keys = self.keys(plan, subjects)
         numbers = await self._channel.submit(operation, "", keys, 3 * len(keys))
         return [Standing(*numbers[i : i + 3]) for i in range(0, len(numbers), 3)]
@@ -131,7 +132,7 @@ class RedisStore:
     def give_back(self, claim: Claim, used: int) -> Reply:
         pace = claim.pace
         if not claim.tickets:  # all that it holds is a place in the line
-            return self._ask_claim(pace, 0, 0, "")
+            return self._ask_claim(pace, 0, 0, new_ticket())
         operation = _word(
             "give_back",
             interval=pace.interval,

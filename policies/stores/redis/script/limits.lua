@@ -1,67 +1,78 @@
 -- The operations on limits. memory.py does the same for one process.
+--
+-- An operation brings a `bucket` for each of its rules. An algorithm opens a state into that
+-- same table for each request: making a new one would cost more than the arithmetic.
 
-local opened, waits = {}, {}
+local function save(bucket, key, reset)
+  local algorithm, expires = bucket.algorithm, bucket.expires
+  if reset == 0 then return delete(key) end
+  if algorithm.save then return algorithm.save(bucket, milliseconds(now + reset)) end
+  if expires < now + reset then
+    -- Moving an expiry costs as much again as the write, so one that slides is set ahead.
+    expires = now + reset + (algorithm.slides and max(1000000, floor(reset / 4)) or 0)
+    expiries[key] = expires
+  end
+  written[key] = algorithm.dump(bucket, expires)
+end
+
+local figures = {}
 
 -- Answers wait, remaining and reset for each rule; then 1 if allowed, and the time.
-function operations.admit(operation, ticket)
-  local rules, allowed = operation.rules, 1
-  local reply, at, now = reply, replied, now
-  for index = 1, #rules do
-    local rule, bucket, wait = rules[index], buckets[KEYS[taken + index]], 0
-    if not bucket or bucket.rule ~= rule then bucket = open(taken + index, rule) end
-    if bucket.used > rule.room then
-      wait = rule.algorithm.wait_for(bucket, rule.room, now)
-      if not rule.shadow then allowed = 0 end
+function operations.admit(operation)
+  local buckets, allowed, now = operation.buckets, 1, now
+  local ticket = operation.holds_slots and next_ticket()
+  for index = 1, #buckets do
+    local bucket, wait = buckets[index], 0
+    bucket.algorithm.open(bucket, state_at(taken + index), now, KEYS[taken + index])
+    if bucket.used + bucket.cost > bucket.capacity then
+      wait = bucket.algorithm.wait_for(bucket, bucket.capacity - bucket.cost, now)
+      if not bucket.shadow then allowed = 0 end
     end
-    opened[index], waits[index] = bucket, wait
+    figures[3 * index - 2] = wait
   end
-  for index = 1, #rules do
-    local rule, bucket, wait = rules[index], opened[index], waits[index]
-    local algorithm = rule.algorithm
-    if allowed == 1 and wait == 0 then
-      algorithm.add(bucket, rule.cost, now, ticket)
-      bucket.stale = true
-    end
-    local reset, remaining = algorithm.wait_for(bucket, 0, now), rule.capacity - bucket.used
-    bucket.reset = reset
-    reply[at + 1] = wait
-    reply[at + 2] = remaining > 0 and remaining or 0
-    reply[at + 3] = reset
-    at = at + 3
+  for index = 1, #buckets do
+    local bucket = buckets[index]
+    local charged = allowed == 1 and figures[3 * index - 2] == 0
+    if charged then bucket.algorithm.add(bucket, bucket.cost, now, ticket) end
+    local reset = bucket.algorithm.wait_for(bucket, 0, now)
+    if charged or bucket.stale then save(bucket, KEYS[taken + index], reset) end
+    local remaining = bucket.capacity - bucket.used
+    figures[3 * index - 1], figures[3 * index] = remaining > 0 and remaining or 0, reset
   end
-  reply[at + 1] = allowed
-  reply[at + 2] = now
-  replied, taken = at + 2, taken + #rules
+  local width = 3 * #buckets + 2
+  figures[width - 1], figures[width] = allowed, now
+  operation.layout = operation.layout or '<' .. string.rep('i8', width)
+  reply[#reply + 1] = pack(operation.layout, unpack(figures, 1, width))
+  taken = taken + #buckets
 end
 
 function operations.peek(operation)
-  for _, rule in ipairs(operation.rules) do
+  for _, bucket in ipairs(operation.buckets) do
     taken = taken + 1
-    local key, algorithm = KEYS[taken], rule.algorithm
-    close(key)
-    local bucket = algorithm.open(rule, state_at(taken), now, key)
-    answer(algorithm.wait_for(bucket, rule.room, now), max(0, rule.capacity - bucket.used),
-           algorithm.wait_for(bucket, 0, now))
+    local algorithm = bucket.algorithm
+    algorithm.open(bucket, state_at(taken), now, KEYS[taken])
+    answer(algorithm.wait_for(bucket, bucket.capacity - bucket.cost, now),
+           max(0, bucket.capacity - bucket.used), algorithm.wait_for(bucket, 0, now))
   end
 end
 
 -- The ticket holds the units to add or give back, and when they were charged.
-function operations.correct(operation, ticket)
+function operations.correct(operation)
   taken = taken + 1
-  local rule = operation.rules[1]
-  local bucket = open(taken, rule)
-  local units, charged_at = string.match(ticket, '(%S+) (%S+)')
+  local bucket = operation.buckets[1]
+  local algorithm = bucket.algorithm
+  local units, charged_at = string.match(next_ticket(), '(%S+) (%S+)')
   units = tonumber(units)
+  algorithm.open(bucket, state_at(taken), now, KEYS[taken])
   if units > 0 then
-    rule.algorithm.add(bucket, units, now)
+    algorithm.add(bucket, units, now)
   else
-    rule.algorithm.refund(bucket, -units, tonumber(charged_at))
+    algorithm.refund(bucket, -units, tonumber(charged_at))
   end
-  bucket.stale, bucket.reset = true, nil
+  save(bucket, KEYS[taken], algorithm.wait_for(bucket, 0, now))
 end
 
 function operations.reset()
   taken = taken + 1
-  buckets[KEYS[taken]], written[KEYS[taken]] = nil, false
-  call('DEL', KEYS[taken])
+  delete(KEYS[taken])
 end

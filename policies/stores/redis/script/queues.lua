@@ -19,12 +19,12 @@ local function read_line(stored, process)
 end
 
 local function set_departure(key, last, interval)
-  written[key] = pack('<dd', last, now)
-  call('SET', key, written[key], 'PXAT', expiry(max(last + interval, now) + 1000000))
+  written[key], expiries[key] = pack('<dd', last, now), max(last + interval, now) + 1000000
 end
 
 -- Answers how many departures are granted, the delay and time of the first, and the one before.
-function operations.claim(claim, ticket)
+function operations.claim(claim)
+  local ticket = next_ticket()
   local pace_key, slots_key, line_key = KEYS[taken + 1], KEYS[taken + 2], KEYS[taken + 3]
   local departure, stored_line = state_at(taken + 1), state_at(taken + 3)
   taken = taken + 3
@@ -45,8 +45,7 @@ function operations.claim(claim, ticket)
     table.remove(line, ahead + 1)
   end
   if #line > 0 or stored_line then
-    written[line_key] = cmsgpack.pack(line)
-    call('SET', line_key, written[line_key], 'PXAT', expiry(now + PLACE_LAPSES))
+    written[line_key], expiries[line_key] = cmsgpack.pack(line), now + PLACE_LAPSES
   end
 
   if granted > 0 then

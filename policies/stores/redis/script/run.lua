@@ -1,20 +1,24 @@
 -- Runs the call's operations, then saves what they changed.
 
-local decoded = {}
-for index = 2, #ARGV, 2 do
-  local operation = decoded[ARGV[index]]
-  if not operation then
-    operation = cjson.decode(ARGV[index])
-    operation.run = operations[operation.name]
-    for _, rule in ipairs(operation.rules or {}) do
-      rule.algorithm, rule.room = algorithms[rule.algorithm], rule.capacity - rule.cost
-    end
-    decoded[ARGV[index]] = operation
+local kinds = {}
+for index = 3, #ARGV - 1 do
+  local operation = cjson.decode(ARGV[index])
+  operation.run = operations[operation.name]
+  for _, bucket in ipairs(operation.buckets or {}) do
+    bucket.algorithm = algorithms[bucket.algorithm]
   end
-  operation.run(operation, ARGV[index + 1])
+  kinds[index - 3] = operation
 end
 
-for key, bucket in pairs(buckets) do
-  if bucket.stale then save(key, bucket) end
+for _, kind in ipairs({ string.byte(ARGV[2], 1, -1) }) do
+  kinds[kind].run(kinds[kind])
 end
-return reply
+
+for key, state in pairs(written) do
+  if state and expiries[key] then
+    call('SET', key, state, 'PXAT', milliseconds(expiries[key]))
+  elseif state then
+    call('SET', key, state, 'KEEPTTL')
+  end
+end
+return table.concat(reply)
