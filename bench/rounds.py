@@ -9,6 +9,7 @@ from bench.table import Figures, Rows
 Trial = Callable[[], Figures]
 
 _STEAL_TOLERATED = 0.02
+_ATTEMPTS = 8
 
 
 class Worst(float):
@@ -17,34 +18,31 @@ class Worst(float):
 
 def in_turns(trials: Mapping[str, Trial], rounds: int) -> Rows:
     kept: list[Rows] = []
-    spare = rounds
-    while len(kept) < rounds:
-        results, stolen = _round(trials, backwards=len(kept) % 2 == 1)
-        if stolen <= _STEAL_TOLERATED:
-            kept.append(results)
-        elif spare:
-            spare -= 1
-        else:
-            print(f"> The host took {stolen:.0%} of the CPU in a round of the next table.\n")
-            kept.append(results)
+    for number in range(rounds):
+        names = reversed(list(trials)) if number % 2 else trials
+        kept.append({name: _undisturbed(name, trials[name]) for name in names})
     return {
         name: {column: _sum_up([rows[name][column] for rows in kept]) for column in kept[0][name]}
         for name in trials
     }
 
 
-def _round(trials: Mapping[str, Trial], backwards: bool) -> tuple[Rows, float]:
-    """Each trial's figures, and the largest share of the CPU that the host stole from any."""
-    results, stolen = {}, 0.0
-    cores = (*host.LOAD_CORES, host.PROXY_CORE)
-    for name in reversed(list(trials)) if backwards else trials:
+def _undisturbed(name: str, trial: Trial) -> Figures:
+    """A run from which the host stole CPU is discarded and repeated."""
+    cores, runs = (*host.LOAD_CORES, host.PROXY_CORE), []
+    for _ in range(_ATTEMPTS):
         before = host.ticks(*cores)
         try:
-            results[name] = trials[name]()
+            figures = trial()
         except host.Failure as failure:
             raise host.Failure(f"{name}: {failure}") from None
-        stolen = max(stolen, host.ticks(*cores).stolen_since(before))
-    return results, stolen
+        stolen = host.ticks(*cores).stolen_since(before)
+        if stolen <= _STEAL_TOLERATED:
+            return figures
+        runs.append((stolen, figures))
+    stolen, figures = min(runs, key=lambda run: run[0])
+    print(f"> The host took {stolen:.0%} of the CPU from a run of {name}.\n")
+    return figures
 
 
 def _sum_up(values: list[float]) -> float:

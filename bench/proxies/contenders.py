@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from bench.proxies import haproxy, nginx, stock_aiohttp
 from bench.proxies.gateway import Gateway
-from bench.proxies.job import REFILL_SECONDS, Job, Proxy
+from bench.proxies.job import Job, Proxy
 from bench.rig import LOOPBACK, Rig, free_port
 
 
@@ -24,7 +24,9 @@ def _stock_aiohttp(rig: Rig, job: Job) -> Proxy:
     port, origin = free_port(), f"http://{LOOPBACK}:{job.origin_port}"
     # -P, or the modules beside that file would hide the packages of the same name.
     command = (sys.executable, "-P", stock_aiohttp.__file__, LOOPBACK, port, origin)
-    return Proxy(rig.serve(port, *command, job.burst, REFILL_SECONDS, pinned=True))
+    return Proxy(
+        rig.serve(port, *command, job.burst, job.key_burst, job.refill_seconds, pinned=True)
+    )
 
 
 ON_MEMORY = Contender("gateway, memory", Gateway())

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bench import backends
 from bench.load.traffic import CALLERS, key
-from bench.proxies.job import REFILL_SECONDS, Job, Proxy
+from bench.proxies.job import Job, Proxy
 from bench.rig import LOOPBACK, Rig, Server, free_port
 
 COMMAND = (sys.executable, "-m", "gateway")
@@ -34,10 +34,13 @@ class Gateway:
         text += upstream(job.origin_port) + (store(redis) if redis else "") + self.policies(job)
         return Proxy(serve(rig, rig.write("gateway.toml", text)), redis, tls_port)
 
-    def policies(self, job: Job) -> str:
-        numbers = f'algorithm = "{self.algorithm}"\nrate = "{job.burst}/{REFILL_SECONDS}s"\n'
+    def _numbers(self, job: Job, burst: int) -> str:
         if self.algorithm == "token_bucket":
-            numbers = f'rate = "1/{REFILL_SECONDS}s"\nburst = {job.burst}\n'
+            return f'rate = "1/{job.refill_seconds}s"\nburst = {burst}\n'
+        return f'algorithm = "{self.algorithm}"\nrate = "{burst}/{job.refill_seconds}s"\n'
+
+    def policies(self, job: Job) -> str:
+        numbers = self._numbers(job, job.burst)
         others = [f"/api/other{n}/**" for n in range(self.rules - 1)]
         paths = [*others[2:], "/api/**"]
         return "".join(
@@ -47,7 +50,7 @@ class Gateway:
                 # A key that went unrecognised is then an error, not a cheaper request.
                 '[[routes]]\npath = "/api/**"\nrequire_key = true\n',
                 f'[limits.address]\nper = "ip"\n{numbers}',
-                f'[limits.key]\nper = "client"\n{numbers}',
+                f'[limits.key]\nper = "client"\n{self._numbers(job, job.key_burst)}',
                 *(
                     f'[limits.path{n}]\nper = "client"\nmatch = {{ path = "{path}" }}\n{numbers}'
                     for n, path in enumerate(paths)

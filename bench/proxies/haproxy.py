@@ -1,13 +1,15 @@
 """HAProxy with a stick table for each limit."""
 
-from bench.proxies.job import REFILL_SECONDS, Job, Proxy
+from bench.proxies.job import Job, Proxy
 from bench.rig import LOOPBACK, Rig, free_port
 
 
 def stick_tables(rig: Rig, job: Job) -> Proxy:
     port = free_port()
-    rates = f"size 1m expire {REFILL_SECONDS}s store http_req_rate({REFILL_SECONDS}s)"
-    over = " || ".join(f"{{ sc_http_req_rate({n}) gt {job.burst} }}" for n in range(3))
+    rates = f"size 1m expire {job.refill_seconds}s store http_req_rate({job.refill_seconds}s)"
+    over = " || ".join(
+        f"{{ sc_http_req_rate({n}) gt {burst} }}" for n, burst in enumerate(job.bursts)
+    )
     config = f"""
         global
             nbthread 1

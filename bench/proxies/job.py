@@ -5,9 +5,6 @@ from pathlib import Path
 
 from bench.rig import Server
 
-# Buckets gain one token in this long, so that none is full again, and forgotten, during a run.
-REFILL_SECONDS = 3600
-
 
 @dataclass(frozen=True)
 class Job:
@@ -15,7 +12,13 @@ class Job:
 
     origin_port: int
     burst: int = 80_000  # more than a caller sends in a run
+    key_burst: int = 80_000  # of the second limit
+    refill_seconds: int = 3600  # for one token: no bucket is full again, and forgotten, in a run
     pem: Path | None = None  # a key and its certificate, to serve TLS as well
+
+    @property
+    def bursts(self) -> tuple[int, int, int]:
+        return self.burst, self.key_burst, self.burst
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 -- Runs in nginx: asks Redis about a request's three limits, as a gateway's plugin would.
-local port, sha, burst, refill_seconds = ...
+local port, sha, burst, key_burst, refill_seconds = ...
+local bursts = { burst, key_burst, burst }
 local redis = require "nginx.redis"
 
 local function connect()
@@ -34,8 +35,8 @@ local limits = {}
 -- As Kong and APISIX do, it stops at the first limit that refuses.
 function limits.call_per_limit()
   local client, fewest, wait = connect(), burst, 0
-  for _, bucket in ipairs({ buckets() }) do
-    local verdict = assert(client:evalsha(sha, 1, bucket, burst, refill_seconds))
+  for index, bucket in ipairs({ buckets() }) do
+    local verdict = assert(client:evalsha(sha, 1, bucket, refill_seconds, bursts[index]))
     fewest, wait = math.min(fewest, verdict[1]), verdict[2]
     if wait > 0 then break end
   end
@@ -44,7 +45,8 @@ end
 
 function limits.one_call()
   local client, address, key, path = connect(), buckets()
-  local verdict = assert(client:evalsha(sha, 3, address, key, path, burst, refill_seconds))
+  local verdict = assert(
+    client:evalsha(sha, 3, address, key, path, refill_seconds, burst, key_burst, burst))
   return answer(client, verdict[1], verdict[2])
 end
 

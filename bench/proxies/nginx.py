@@ -5,7 +5,7 @@ from pathlib import Path
 from redis import Redis
 
 from bench import backends, nginx
-from bench.proxies.job import REFILL_SECONDS, Job, Proxy
+from bench.proxies.job import Job, Proxy
 from bench.rig import LOOPBACK, Rig, Server, free_port
 
 _HERE = Path(__file__).parent
@@ -19,7 +19,10 @@ def limit_req(rig: Rig, job: Job) -> Proxy:
     }
     # One a minute is the slowest that nginx can refill, and its burst leaves out the first request.
     zones = (f"limit_req_zone {by} zone={name}:16m rate=1r/m;" for name, by in subjects.items())
-    limits = (f"limit_req zone={name} burst={job.burst - 1} nodelay;" for name in subjects)
+    limits = (
+        f"limit_req zone={name} burst={burst - 1} nodelay;"
+        for name, burst in zip(subjects, job.bursts, strict=True)
+    )
     return _start(rig, job, "".join(zones), "".join(limits))
 
 
@@ -34,7 +37,7 @@ def lua(rig: Rig, job: Job, calls: str) -> Proxy:
     redis = backends.redis(rig)
     with Redis(LOOPBACK, redis.port) as client:
         sha = client.script_load((_HERE / "buckets.lua").read_text())
-    settings = f'{redis.port}, "{sha}", {job.burst}, {REFILL_SECONDS}'
+    settings = f'{redis.port}, "{sha}", {job.burst}, {job.key_burst}, {job.refill_seconds}'
     load = f'init_by_lua_block {{ limits = loadfile("{_HERE / "limits.lua"}")({settings}) }}'
     return _start(rig, job, load, f"access_by_lua_block {{ limits.{calls}() }}", redis)
 

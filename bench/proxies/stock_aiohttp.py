@@ -14,13 +14,15 @@ def _end_to_end(headers: Mapping[str, str]) -> list[tuple[str, str]]:
     return [(name, value) for name, value in headers.items() if name.lower() not in _HOP_BY_HOP]
 
 
-async def _application(origin: str, burst: int, refill_seconds: int) -> web.Application:
+async def _application(
+    origin: str, usual_burst: int, key_burst: int, refill_seconds: int
+) -> web.Application:
     session = ClientSession(
         origin, connector=TCPConnector(limit=0), cookie_jar=DummyCookieJar(), auto_decompress=False
     )
     buckets: dict[tuple[str, str], tuple[float, float]] = {}
 
-    def take(limit: str, subject: str) -> bool:
+    def take(limit: str, subject: str, burst: int = usual_burst) -> bool:
         now = time.monotonic()
         tokens, at = buckets.get((limit, subject), (burst, now))
         tokens = min(burst, tokens + (now - at) / refill_seconds)
@@ -30,7 +32,7 @@ async def _application(origin: str, burst: int, refill_seconds: int) -> web.Appl
 
     async def forward(request: web.Request) -> web.Response:
         address, key = request.headers["X-Forwarded-For"], request.headers["X-API-Key"]
-        if not (take("address", address) and take("key", key) and take("path", key)):
+        if not (take("address", address) and take("key", key, key_burst) and take("path", key)):
             return web.json_response({"error": "rate_limited"}, status=429)
         async with session.request(
             request.method,
@@ -48,7 +50,7 @@ async def _application(origin: str, burst: int, refill_seconds: int) -> web.Appl
 
 
 if __name__ == "__main__":
-    host, port, origin, burst, refill_seconds = sys.argv[1:]
-    application = _application(origin, int(burst), int(refill_seconds))
+    host, port, origin, *numbers = sys.argv[1:]
+    application = _application(origin, *map(int, numbers))
     loop = uvloop.new_event_loop()
     web.run_app(application, host=host, port=int(port), access_log=None, loop=loop)

@@ -16,7 +16,7 @@ from bench.load import echoes
 from bench.load.client import Client, large_file
 from bench.load.traffic import BROWSER_HEADERS, CALLERS, Traffic, address, identity, key
 from bench.load.wrk import Wrk
-from bench.proxies.contenders import EVERYONE, LIMIT_REQ, LUA, ON_MEMORY, ON_REDIS
+from bench.proxies.contenders import EVERYONE, LIMIT_REQ, LUA, LUA_ONCE, ON_MEMORY, ON_REDIS
 from bench.proxies.gateway import ACCEPT_ANY_KEY, Gateway
 from bench.proxies.job import Job, Proxy
 from bench.rig import LOOPBACK, Rig, free_port
@@ -34,6 +34,10 @@ def _job(rig: Rig) -> Job:
     return Job(backends.origin(rig).port)
 
 
+def _from_one_address(caller: int) -> dict[str, str]:
+    return {"X-Forwarded-For": address(0), "X-API-Key": key(caller)}
+
+
 def allowed(rig: Rig) -> Table:
     rows = race(rig, _job(rig), EVERYONE, Traffic())
     if rig.options.charts:
@@ -43,8 +47,13 @@ def allowed(rig: Rig) -> Table:
     return Table(caption, with_ratios(rows, LUA.name))
 
 
-def flood(rig: Rig) -> Table:
-    job = Job(backends.origin(rig).port, burst=2)
+def one_address(rig: Rig) -> Table:
+    job = Job(backends.origin(rig).port, burst=2_000_000, refill_seconds=60)
+    rows = race(rig, job, (ON_REDIS, LUA, LUA_ONCE), Traffic(identity=_from_one_address))
+    return Table("The same 1,000 keys, all from one address.", with_ratios(rows, LUA.name))
+
+
+def _flood(rig: Rig, job: Job, caption: str) -> Table:
     # The gateway takes any key here, so that each of the good client's requests can be a first.
     contenders = [
         contender._replace(start=replace(contender.start, clients=0, more=ACCEPT_ANY_KEY))
@@ -77,8 +86,17 @@ def flood(rig: Rig) -> Table:
         return trial
 
     rows = in_turns(trials_of(rig, job, contenders, prepare), rig.options.rounds)
-    caption = "1,000 keys over their limits on 64 connections, and a good client beside them."
-    return Table(caption, with_ratios(rows, LUA.name))
+    return Table(f"{caption} A good client calls beside them.", with_ratios(rows, LUA.name))
+
+
+def flood(rig: Rig) -> Table:
+    job = Job(backends.origin(rig).port, key_burst=2)
+    return _flood(rig, job, "1,000 keys over their limit, from addresses that are within theirs.")
+
+
+def flood_by_address(rig: Rig) -> Table:
+    job = Job(backends.origin(rig).port, burst=2, key_burst=2)
+    return _flood(rig, job, "1,000 callers over every limit, so that a peer's first check refuses.")
 
 
 def latency(rig: Rig) -> Table:
@@ -200,7 +218,9 @@ def rules(rig: Rig) -> Table:
 
 SCENARIOS = {
     "allowed": allowed,
+    "one-address": one_address,
     "flood": flood,
+    "flood-by-address": flood_by_address,
     "latency": latency,
     "connections": _variation("2,000 connections.", Traffic(connections=2_000)),
     "reconnect": _variation(
