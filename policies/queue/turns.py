@@ -13,6 +13,7 @@ class Turns(Generic[Waiter]):
         self._lines: OrderedDict[str, OrderedDict[Waiter, None]] = OrderedDict()
         self._by_length: defaultdict[int, OrderedDict[str, None]] = defaultdict(OrderedDict)
         self._longest = 0
+        self._served = ""
 
     def __len__(self) -> int:
         return self._size
@@ -33,8 +34,10 @@ class Turns(Generic[Waiter]):
             self._resize(client, len(line) + 1, len(line))
 
     def pop_next(self) -> Waiter:
-        client = next(iter(self._lines))
-        self._lines.move_to_end(client)
+        # The last one served goes to the back only now, behind any who have come since.
+        if self._served in self._lines:
+            self._lines.move_to_end(self._served)
+        client = self._served = next(iter(self._lines))
         waiter = next(iter(self._lines[client]))
         self.discard(client, waiter)
         return waiter

@@ -37,7 +37,7 @@ async def test_a_flood_is_shed_first_and_gets_its_charges_back(start_gateway, st
     gate.opened.set()
     assert {(await wire.response()).status for wire in (*flood[:-1], other)} == {200}
     order = [request.target for request in origin.requests]
-    assert order == ["/hold/0", "/hold/1", "/other", "/hold/2", "/hold/3"]
+    assert order == ["/hold/0", "/other", "/hold/1", "/hold/2", "/hold/3"]
     assert (await gateway.request(key="flood")).headers["RateLimit-Remaining"] == "5"
 
 

@@ -110,12 +110,12 @@ async def test_size_bounds_only_those_that_wait(scene):
 
 
 @on_a_fake_clock
-async def test_a_flood_sheds_its_own_newest_and_delays_another_by_two_turns(scene):
+async def test_a_flood_sheds_its_own_newest_and_another_client_goes_next(scene):
     queue = scene.queue(rate=1, size=10)
     flood = scene.send(queue, "flood", 11)
     await asyncio.sleep(0.5)
     await asyncio.gather(*scene.send(queue, "other"))
-    assert scene.departures == [(0, "flood"), (1, "flood"), (2, "other")]
+    assert scene.departures == [(0, "flood"), (1, "other")]
     *served, shed = await asyncio.gather(*flood)
     assert not any(served)
     assert (shed.reason, shed.retry_after) == ("queue_full", 10 * SECOND)
