@@ -1,5 +1,6 @@
 """Tries a configuration on past traffic."""
 
+import gc
 import gzip
 import heapq
 import io
@@ -7,6 +8,7 @@ import json
 import sys
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,7 +20,7 @@ from rich.progress import Progress
 from gateway.cli.common import config_option, json_option, print_table
 from gateway.config.loading import load
 from gateway.engine.engine import Engine
-from gateway.simulation.reading import Log
+from gateway.simulation.reading import Log, by_time
 from gateway.simulation.replay import Replay
 from policies.model import Overloaded
 
@@ -45,11 +47,12 @@ def simulate(path: Path, as_json: bool, logs: tuple[str, ...]) -> None:
     input. Several are merged by time.
     """
     replay = Replay(Engine(load(path)))
+    gc.disable()  # nothing here makes cycles, and looking for them would take a tenth of the time
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         sources = [Log(_lines(name, progress)) for name in logs]
         try:
-            replay.run(heapq.merge(*sources))
+            replay.run(heapq.merge(*sources, key=by_time))
         except Overloaded as bound:
             raise click.ClickException(f"{bound}; replay a shorter span") from None
     summary = {"skipped": sum(source.skipped for source in sources)} | replay.summary()
@@ -76,8 +79,7 @@ def _lines(name: str, progress: Progress) -> Iterator[str]:
             text: IO[str] = io.TextIOWrapper(
                 gzip.GzipFile(fileobj=source) if packed else source, "utf-8-sig", "replace"
             )
-            while line := text.readline(_LONGEST_LINE):
-                yield line
+            yield from iter(partial(text.readline, _LONGEST_LINE), "")
     except (OSError, EOFError, zlib.error) as error:
         raise click.ClickException(f"cannot read {name}: {error}") from None
 

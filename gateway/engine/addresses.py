@@ -49,7 +49,7 @@ def parse_address(text: str) -> Address | None:
 
 
 LOOPBACK = Address("127.0.0.1", "127.0.0.1", _MAPPED | 0x7F000001)
-ADDRESSES = Memo(parse_address)
+ADDRESSES = Memo(parse_address, 16_384)
 
 
 class Networks:

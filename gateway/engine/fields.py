@@ -1,5 +1,7 @@
 """The RateLimit fields that report a verdict, in both the older form and the IETF lists."""
 
+from operator import floordiv
+
 from gateway.memo import Memo
 from policies.model import SECOND, Plan, Rule
 
@@ -21,6 +23,7 @@ class Fields:
             for index, (rule, cost) in enumerate(plan.charges)
             if not rule.shadow
         ]
+        self._units = (-SECOND, 1, -SECOND) * len(plan.charges)  # negative, to round up
         self._templates = Memo(self._template, 64)
 
     def render(self, figures: list[int]) -> bytes:
@@ -43,6 +46,14 @@ class Fields:
         """The limit with the longest wait, and that wait."""
         wait, _, at = min([(-figures[at], figures[at + 1] // cost, at) for at, cost in self._shown])
         return self._rules[at // 3], -wait
+
+    def gist(self, figures: list[int]) -> tuple[int, object]:
+        """The longest wait, and a value that is equal for all figures that render the same."""
+        wait = refuser = 0
+        for at, _ in self._shown:
+            if figures[at] > wait:
+                wait, refuser = figures[at], at
+        return wait, (self, refuser, *map(floordiv, figures, self._units))
 
     def _template(self, order: tuple[int, ...]) -> bytes:
         rules = [self._rules[at // 3] for at in order]

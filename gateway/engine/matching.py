@@ -53,7 +53,7 @@ class Matcher:
         self._as_sent = paths.PathIndex()
         self._normalised = paths.PathIndex()
         self._pathless = 0
-        self._path_bits = Memo(self._match_path)
+        self._path_bits = Memo(self._match_path, 16_384)
 
     def add(self, conditions: Iterable[Condition]) -> int:
         """Returns bits of which at least one is set in a match when any condition holds."""

@@ -4,6 +4,7 @@ import json
 import time
 from email.utils import formatdate
 from http import HTTPStatus
+from typing import NamedTuple
 
 from gateway.engine.terms import Terms
 from gateway.engine.visit import Objection
@@ -18,7 +19,7 @@ _EXPOSE = (
 STORE_AWAY = Objection(503, "store_unavailable", "the limits cannot be checked just now", SECOND)
 NO_DESCRIPTORS = Objection(503, "overloaded", "too many connections", SECOND)
 
-_RETRY = b"Retry-After: %d\r\nRetry-After-Ms: %d\r\n"
+_MAX_REFUSALS = 8192
 _DATES = Memo[int, bytes](
     lambda second: b"Date: %b\r\n" % formatdate(second, usegmt=True).encode(), 2
 )
@@ -35,17 +36,22 @@ def date_field() -> bytes:
     return _DATES[int(time.time())]
 
 
-def _refusal_form(rule: Rule) -> tuple[bytes, bytes]:
-    error, fields = "rate_limited", _RETRY
+class _Refusal(NamedTuple):
+    rule: Rule
+    fields: bytes  # with a place for Retry-After-Ms
+    body: bytes
+
+
+def _word_refusal(terms: Terms, figures: list[int]) -> _Refusal:
+    rule, wait = terms.fields.refuser(figures)
+    seconds = -(-wait // SECOND)
+    error, fields = "rate_limited", b"Retry-After: %d\r\nRetry-After-Ms: %%d\r\n" % seconds
     if rule.calendar:
-        error, fields = "quota_exceeded", _RETRY + b"X-Should-Retry: false\r\n"
+        error, fields = "quota_exceeded", fields + b"X-Should-Retry: false\r\n"
     elif rule.algorithm == "slots":
         error = "too_many_in_flight"
-    body = f'{{"error": "{error}", "limit": "{rule.limit}", "retry_after_seconds": %d}}\n'
-    return fields, body.encode()
-
-
-_REFUSAL_FORMS = Memo(_refusal_form)
+    body = f'{{"error": "{error}", "limit": "{rule.limit}", "retry_after_seconds": {seconds}}}\n'
+    return _Refusal(rule, fields + terms.fields.render(figures), body.encode())
 
 
 def _objection_parts(objection: Objection) -> tuple[bytes, bytes]:
@@ -53,7 +59,7 @@ def _objection_parts(objection: Objection) -> tuple[bytes, bytes]:
     body: dict[str, object] = {"error": objection.error, "message": objection.message}
     if wait := objection.retry_after:
         body["retry_after_seconds"] = seconds = -(-wait // SECOND)
-        fields += _RETRY % (seconds, -(-wait // MILLISECOND))
+        fields += b"Retry-After: %d\r\nRetry-After-Ms: %d\r\n" % (seconds, -(-wait // MILLISECOND))
     return fields, json.dumps(body).encode() + b"\n"
 
 
@@ -67,6 +73,7 @@ def parting_words(objection: Objection) -> bytes:
 class Answers:
     def __init__(self, cors_origins: list[str]) -> None:
         self.origins = frozenset(cors_origins)
+        self._refusals: dict[object, _Refusal] = {}  # a flood hears the same for a second
 
     def exposure(self, request: Request) -> bytes:
         """Lets a listed page read our fields, on a response that the upstream lets it read."""
@@ -83,11 +90,14 @@ class Answers:
 
     def refusal(self, request: Request, terms: Terms, figures: list[int]) -> tuple[bytes, Rule]:
         """The 429, and the limit that it names."""
-        rule, wait = terms.fields.refuser(figures)
-        retry, body = _REFUSAL_FORMS[rule]
-        seconds = -(-wait // SECOND)
-        fields = retry % (seconds, -(-wait // MILLISECOND)) + terms.fields.render(figures)
-        return self._respond(request, 429, fields, body % seconds), rule
+        wait, gist = terms.fields.gist(figures)
+        refusal = self._refusals.get(gist)
+        if not refusal:
+            if len(self._refusals) >= _MAX_REFUSALS:
+                self._refusals.clear()
+            refusal = self._refusals[gist] = _word_refusal(terms, figures)
+        rule, fields, body = refusal
+        return self._respond(request, 429, fields % -(-wait // MILLISECOND), body), rule
 
     def objection(self, request: Request, objection: Objection, limit_fields: bytes) -> bytes:
         fields, body = _objection_parts(objection)

@@ -1,10 +1,11 @@
 """Access logs, as a stream of requests in the order of their times."""
 
-import heapq
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
+from operator import itemgetter
 from typing import NamedTuple
 
 from gateway.engine.addresses import ADDRESSES, Address
@@ -14,14 +15,19 @@ from policies.model import SECOND
 # Servers log a request when it ends, stamped with when it began.
 _DISORDER = 60 * SECOND
 _MAX_HELD = 200_000
+_SORT_EVERY = 1024
 
-_QUOTED = r'"([^"\\]*+(?:\\.[^"\\]*+)*+)"'
+LOGGED_HEADERS = ("referer", "user-agent")
+_OWN_FIELDS = itemgetter("ip", "timestamp", "method", "path", "status", "host")
+by_time = itemgetter(0)
+
 # Common or combined, perhaps after the virtual host that Apache can put first.
 _LINE = re.compile(
-    r"(?:([^\s:]++:\d+) )?(\S++) \S++ [^\[]++\[([^\]]*+)\]"
-    r' "([A-Z-]+) (\S+?)(?: HTTP/[\d.]+)?" (\d{3}) \S+'
-    rf"(?: {_QUOTED} {_QUOTED})?"
+    r"(?:([^\s:]++:\d++) )?([^ ]++) [^ ]++ [^\[]++\[([^\]]*+)\]"
+    r' "([A-Z-]++) ([^ ]+)(?: HTTP/[\d.]++)?" (\d{3}) (.*)'
 )
+_QUOTED = r'"([^"\\]*+(?:\\.[^"\\]*+)*+)"'
+_COMBINED = re.compile(rf"\S+ {_QUOTED} {_QUOTED}")
 _ABSOLUTE = re.compile(r"https?://([^/?]*)/?", re.IGNORECASE)
 _MONTHS = {
     name: f"{n:02}"
@@ -33,17 +39,21 @@ _MONTHS = {
 
 class Entry(NamedTuple):
     time: int
-    order: int  # breaks ties, so that sorting looks no further
     address: Address
     method: str
     target: str
-    status: int
+    status: str
     host: str | None
-    referer: str | None
-    agent: str | None
-    client: str | None
-    tier: str | None
-    own: bool  # from the gateway's access log, which names clients
+    rest: str  # of a common or combined line, which few limits need read
+    client: tuple[str, str] | tuple[()] | None  # name and tier; None if the format has no clients
+
+    @property
+    def headers(self) -> dict[str, str] | None:
+        """None if the format has none."""
+        if not (found := _COMBINED.match(self.rest)):
+            return None
+        logged = zip(LOGGED_HEADERS, found.groups(), strict=True)
+        return {name: value for name, value in logged if value != "-"}
 
 
 def _microseconds(iso: str) -> int:
@@ -61,41 +71,26 @@ def _common_time(text: str) -> int:
 _COMMON_TIMES = Memo(_common_time)
 
 
-def _common(line: str, order: int) -> Entry | None:
+def _common(line: str) -> Entry | None:
     found = _LINE.match(line)
     if not found:
         return None
-    host, peer, time, method, target, status, referer, agent = found.groups()
+    host, peer, time, method, target, status, rest = found.groups()
     if target[0] != "/" and (absolute := _ABSOLUTE.match(target)):
         host, target = absolute[1], "/" + target[absolute.end() :]
     address = ADDRESSES[peer]
     if not address:
         return None
-    when = _COMMON_TIMES[time]
-    return Entry(
-        when, order, address, method, target, int(status), host, referer, agent, None, None, False
-    )
+    return Entry(_COMMON_TIMES[time], address, method, target, status, host, rest, None)
 
 
-def _own(record: dict[str, object], order: int) -> Entry | None:
-    address = ADDRESSES[str(record["ip"])]
+def _own(record: dict[str, object]) -> Entry | None:
+    peer, time, method, path, status, host = map(str, _OWN_FIELDS(record))
+    client = (str(record["client"]), str(record["tier"])) if "client" in record else ()
+    address = ADDRESSES[peer]
     if not address:
         return None
-    client, tier = record.get("client"), record.get("tier")
-    return Entry(
-        _microseconds(str(record["timestamp"])),
-        order,
-        address,
-        str(record["method"]),
-        str(record["path"]),
-        int(str(record["status"])),
-        str(record["host"]),
-        None,
-        None,
-        str(client) if client else None,
-        str(tier) if tier else None,
-        True,
-    )
+    return Entry(_microseconds(time), address, method, path, status, host, "", client)
 
 
 class Log:
@@ -105,12 +100,13 @@ class Log:
 
     def __iter__(self) -> Iterator[Entry]:
         held: list[Entry] = []
-        for order, line in enumerate(self._lines):
+        sort_at = _SORT_EVERY
+        for line in self._lines:
             try:
                 if line[:1] != "{":
-                    entry = _common(line, order)
+                    entry = _common(line)
                 elif (record := json.loads(line)).get("event", "request") == "request":
-                    entry = _own(record, order)
+                    entry = _own(record)
                 else:
                     continue  # the gateway's log holds more than requests
             except (ValueError, KeyError, OverflowError, RecursionError):
@@ -118,7 +114,12 @@ class Log:
             if not entry:
                 self.skipped += not line.isspace()
                 continue
-            heapq.heappush(held, entry)
-            while held[0].time < entry.time - _DISORDER or len(held) > _MAX_HELD:
-                yield heapq.heappop(held)
-        yield from sorted(held)
+            held.append(entry)
+            if len(held) >= sort_at:
+                held.sort(key=by_time)
+                settled = bisect_left(held, entry.time - _DISORDER, key=by_time)
+                settled = max(settled, len(held) - _MAX_HELD)
+                yield from held[:settled]
+                del held[:settled]
+                sort_at = len(held) + max(_SORT_EVERY, len(held) // 4)
+        yield from sorted(held, key=by_time)

@@ -7,13 +7,13 @@ from typing import Any
 
 from multidict import CIMultiDict, CIMultiDictProxy
 
-from gateway.config.limits import DEFAULT_TIER, Limit
+from gateway.config.limits import Limit
 from gateway.engine.engine import Engine
 from gateway.engine.subjects import display
 from gateway.engine.terms import Terms
 from gateway.engine.visit import NO_HEADERS, Client, Headers, Visit
 from gateway.memo import Memo
-from gateway.simulation.reading import Entry
+from gateway.simulation.reading import LOGGED_HEADERS, Entry
 from policies import receipts
 from policies.algorithms.token_bucket import TokenBucket
 from policies.model import Rule, Verdict
@@ -22,7 +22,6 @@ from policies.stores.memory import MemoryStore
 _TOP = 10
 _UNTOUCHED = 0.99
 _SWEEP_EVERY = 4096
-_LOGGED_HEADERS = {"user-agent", "referer"}
 
 
 class _Findings:
@@ -87,13 +86,13 @@ class Replay:
                 self._store.sweep(1 / 32)
 
     def _replay(self, entry: Entry) -> None:
-        visit = Visit(
-            entry.method, entry.target, entry.host or "", self._headers(entry), entry.address
-        )
-        if entry.own:
+        _, address, method, target, status, host, _, client = entry
+        headers = self._headers(entry) if self._reads_headers else NO_HEADERS
+        visit = Visit(method, target, host or "", headers, address)
+        if client is not None:
             self._logged.add("client")
-            visit.client = self._clients[entry.client, entry.tier] if entry.client else None
-        if entry.host:
+            visit.client = self._clients[client] if client else None
+        if host:
             self._logged.add("host")
         _, terms = self._engine.route(visit)
         subjects = terms.subjects(visit)
@@ -109,23 +108,24 @@ class Replay:
         if terms.plan.slots:
             self._store.release(verdict)
         if terms.settles:
-            self._settle(terms, verdict, entry.status)
+            self._settle(terms, verdict, status)
 
-    def _settle(self, terms: Terms, verdict: Verdict, status: int) -> None:
-        free = [index for index, limit in enumerate(terms.limits) if status in limit.refund_status]
+    def _settle(self, terms: Terms, verdict: Verdict, status: str) -> None:
+        code = int(status) if status.isdecimal() else 0
+        free = [index for index, limit in enumerate(terms.limits) if code in limit.refund_status]
         receipts.settle(self._store, verdict, dict.fromkeys(free, 0))
 
     def _headers(self, entry: Entry) -> Headers:
-        if not self._reads_headers or entry.agent is None:
+        logged = entry.headers
+        if logged is None:
             return NO_HEADERS
-        self._logged |= _LOGGED_HEADERS
-        logged = {"User-Agent": entry.agent, "Referer": entry.referer or "-"}
-        return CIMultiDictProxy(CIMultiDict((n, v) for n, v in logged.items() if v != "-"))
+        self._logged.update(LOGGED_HEADERS)
+        return CIMultiDictProxy(CIMultiDict(logged))
 
-    def _client(self, logged: tuple[str, str | None]) -> Client:
+    def _client(self, logged: tuple[str, str]) -> Client:
         """The file being tried has the last word on a client's tier."""
         name, tier = logged
-        return Client(*self._engine.config.by_name.get(name, (name, tier or DEFAULT_TIER, 1)))
+        return Client(*self._engine.config.by_name.get(name, (name, tier, 1)))
 
     def summary(self) -> dict[str, Any]:
         return {

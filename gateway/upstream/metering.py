@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
 from gateway.engine.visit import Headers
@@ -30,7 +31,7 @@ class Pointer:
         self._steps = [step.replace("~1", "/").replace("~0", "~") for step in text.split("/")[1:]]
         names = [step for step in self._steps if re.fullmatch(r"[A-Za-z_][\w.-]*", step, re.ASCII)]
         # Text without this cannot hold the figure, and need not be parsed.
-        self.clue = f'"{names[-1]}"'.encode() if names else b""
+        self.clue = names[-1].encode() if names else b""
 
     def find(self, text: bytes) -> int | None:
         try:
@@ -40,6 +41,9 @@ class Pointer:
         except (ValueError, LookupError, TypeError, RecursionError):
             return None
         return _as_cost(value)
+
+
+_pointer = cache(Pointer)
 
 
 class JsonBody:
@@ -87,8 +91,8 @@ class EventStream:
             self._oversized = True
 
     def _consider(self, events: bytes | bytearray) -> None:
-        if self._pointer.clue in events:
-            self._candidates += events
+        if (first := events.find(self._pointer.clue)) >= 0:
+            self._candidates += events[max(0, events.rfind(b"\n\n", 0, first)) :]
             if len(self._candidates) > MAX_DOCUMENT // 16:
                 self._resolve()
 
@@ -126,7 +130,7 @@ class Meter:
             if kind == "header":
                 self._figures[source] = _as_cost(headers.get(place.strip()))
             else:
-                self._readers[source] = (EventStream if streamed else JsonBody)(Pointer(place))
+                self._readers[source] = (EventStream if streamed else JsonBody)(_pointer(place))
 
     def feed(self, chunk: bytes) -> None:
         for reader in self._readers.values():

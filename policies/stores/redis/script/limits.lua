@@ -1,18 +1,18 @@
 -- The operations on limits. memory.py does the same for one process.
 --
--- An operation brings a `bucket` for each of its rules. An algorithm opens a state into that
--- same table for each request: making a new one would cost more than the arithmetic.
+-- An operation brings a `bucket` for each of its rules: the rule's numbers and its algorithm's
+-- functions. Each request's state is opened into that same table, which spares the collector.
 
 local function save(bucket, key, reset)
-  local algorithm, expires = bucket.algorithm, bucket.expires
+  local expires = bucket.expires
   if reset == 0 then return delete(key) end
-  if algorithm.save then return algorithm.save(bucket, milliseconds(now + reset)) end
+  if bucket.save then return bucket:save(milliseconds(now + reset)) end
   if expires < now + reset then
     -- Moving an expiry costs as much again as the write, so one that slides is set ahead.
-    expires = now + reset + (algorithm.slides and max(1000000, floor(reset / 4)) or 0)
+    expires = now + reset + (bucket.slides and max(1000000, floor(reset / 4)) or 0)
     expiries[key] = expires
   end
-  written[key] = algorithm.dump(bucket, expires)
+  written[key] = bucket:dump(expires)
 end
 
 local figures = {}
@@ -23,9 +23,9 @@ function operations.admit(operation)
   local ticket = operation.holds_slots and next_ticket()
   for index = 1, #buckets do
     local bucket, wait = buckets[index], 0
-    bucket.algorithm.open(bucket, state_at(taken + index), now, KEYS[taken + index])
+    bucket:open(state_at(taken + index), now, KEYS[taken + index])
     if bucket.used + bucket.cost > bucket.capacity then
-      wait = bucket.algorithm.wait_for(bucket, bucket.capacity - bucket.cost, now)
+      wait = bucket:wait_for(bucket.capacity - bucket.cost, now)
       if not bucket.shadow then allowed = 0 end
     end
     figures[3 * index - 2] = wait
@@ -33,8 +33,8 @@ function operations.admit(operation)
   for index = 1, #buckets do
     local bucket = buckets[index]
     local charged = allowed == 1 and figures[3 * index - 2] == 0
-    if charged then bucket.algorithm.add(bucket, bucket.cost, now, ticket) end
-    local reset = bucket.algorithm.wait_for(bucket, 0, now)
+    if charged then bucket:add(bucket.cost, now, ticket) end
+    local reset = bucket:wait_for(0, now)
     if charged or bucket.stale then save(bucket, KEYS[taken + index], reset) end
     local remaining = bucket.capacity - bucket.used
     figures[3 * index - 1], figures[3 * index] = remaining > 0 and remaining or 0, reset
@@ -49,10 +49,9 @@ end
 function operations.peek(operation)
   for _, bucket in ipairs(operation.buckets) do
     taken = taken + 1
-    local algorithm = bucket.algorithm
-    algorithm.open(bucket, state_at(taken), now, KEYS[taken])
-    answer(algorithm.wait_for(bucket, bucket.capacity - bucket.cost, now),
-           max(0, bucket.capacity - bucket.used), algorithm.wait_for(bucket, 0, now))
+    bucket:open(state_at(taken), now, KEYS[taken])
+    answer(bucket:wait_for(bucket.capacity - bucket.cost, now),
+           max(0, bucket.capacity - bucket.used), bucket:wait_for(0, now))
   end
 end
 
@@ -60,16 +59,15 @@ end
 function operations.correct(operation)
   taken = taken + 1
   local bucket = operation.buckets[1]
-  local algorithm = bucket.algorithm
   local units, charged_at = string.match(next_ticket(), '(%S+) (%S+)')
   units = tonumber(units)
-  algorithm.open(bucket, state_at(taken), now, KEYS[taken])
+  bucket:open(state_at(taken), now, KEYS[taken])
   if units > 0 then
-    algorithm.add(bucket, units, now)
+    bucket:add(units, now)
   else
-    algorithm.refund(bucket, -units, tonumber(charged_at))
+    bucket:refund(-units, tonumber(charged_at))
   end
-  save(bucket, KEYS[taken], algorithm.wait_for(bucket, 0, now))
+  save(bucket, KEYS[taken], bucket:wait_for(0, now))
 end
 
 function operations.reset()

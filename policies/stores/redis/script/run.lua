@@ -5,7 +5,7 @@ for index = 3, #ARGV - 1 do
   local operation = cjson.decode(ARGV[index])
   operation.run = operations[operation.name]
   for _, bucket in ipairs(operation.buckets or {}) do
-    bucket.algorithm = algorithms[bucket.algorithm]
+    for name, member in pairs(algorithms[bucket.algorithm]) do bucket[name] = member end
   end
   kinds[index - 3] = operation
 end
