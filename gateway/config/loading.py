@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ import tomli
 from pydantic import ValidationError
 
 from gateway.config.problems import ConfigError, Document
+from gateway.config.roster import Listing, Roster
 from gateway.config.schema import Admin, ClientsFile, Settings
 from gateway.config.section import Key, Section
 from gateway.config.values import Surroundings
@@ -23,16 +24,17 @@ _UNBRACED = re.compile(r"(?<!\S)\$[A-Z_][A-Z0-9_]+(?!\S)")
 
 Model = TypeVar("Model", bound=Section)
 Overrides = dict[str, Any]  # for [server], from the command line
-# Name, tier and billing day: plain tuples, which pass quickly between processes.
-Listing = tuple[str, str, int]
 
 
 @dataclass(frozen=True)
 class Config:
-    settings: Settings  # its clients are moved to the tables below
-    by_key: dict[bytes, Listing] = field(repr=False)
-    by_name: dict[str, Listing] = field(repr=False)
+    settings: Settings  # without its clients, which are in the rosters
+    by_key: Roster  # by a key's digest
+    by_name: Roster
     tiers: frozenset[str]  # those that listed clients have
+
+    def listed(self, name: str) -> Listing | None:
+        return self.by_name.get(name.encode(errors="replace"))
 
 
 class _AdminOnly(Section):
@@ -49,7 +51,7 @@ def load_admin(path: Path, with_token: bool) -> Admin:
     admin = {
         k: v for k, v in _table(document.content, "admin").items() if with_token or k != "token"
     }
-    content = {"admin": expand(document, admin, ("admin",))}
+    content = {"admin": _expand(document, admin, ("admin",))}
     part = _validate(document, content, _AdminOnly, Surroundings(path.absolute().parent))
     if document.problems or not part:
         raise ConfigError(document.problems)
@@ -85,7 +87,7 @@ def build(document: Document, folder: Path, overrides: Overrides | None = None) 
     if overrides and isinstance(server := document.content.setdefault("server", {}), dict):
         server.update(overrides)
         document.overridden = {("server", key) for key in overrides}
-    content = expand(document, document.content)
+    content = _expand(document, document.content)
     surroundings = _survey(content, folder)
     own_clients = {"clients": content.pop("clients", {})}  # apart, so no other error hides theirs
     settings = _validate(document, content, Settings, surroundings)
@@ -97,22 +99,22 @@ def build(document: Document, folder: Path, overrides: Overrides | None = None) 
         except ConfigError as error:
             document.problems += error.problems
         else:
-            more = _validate(extra, expand(extra, extra.content), ClientsFile, surroundings)
+            more = _validate(extra, _expand(extra, extra.content), ClientsFile, surroundings)
             parts.append((extra, more))
     by_key, by_name = _index_clients(parts)
     if problems := [problem for part, _ in parts for problem in part.problems]:
         raise ConfigError(problems)
     assert settings
     tiers = frozenset(tier for _, tier, _ in by_name.values())
-    return Config(settings, by_key, by_name, tiers)
+    return Config(settings, Roster(by_key), Roster(by_name), tiers)
 
 
-def expand(document: Document, value: Any, key: Key = ()) -> Any:
+def _expand(document: Document, value: Any, key: Key = ()) -> Any:
     """Read the environment into every string."""
     if isinstance(value, dict):
-        return {name: expand(document, item, (*key, name)) for name, item in value.items()}
+        return {name: _expand(document, item, (*key, name)) for name, item in value.items()}
     if isinstance(value, list):
-        return [expand(document, item, (*key, index)) for index, item in enumerate(value)]
+        return [_expand(document, item, (*key, index)) for index, item in enumerate(value)]
     if not isinstance(value, str) or "$" not in value:
         return value
     fixes = ["a variable needs braces, as in ${NAME}"] if _UNBRACED.search(value) else []
@@ -165,16 +167,16 @@ def _validate(
 
 def _index_clients(
     parts: list[tuple[Document, ClientsFile | None]],
-) -> tuple[dict[bytes, Listing], dict[str, Listing]]:
+) -> tuple[dict[bytes, Listing], dict[bytes, Listing]]:
     by_key: dict[bytes, Listing] = {}
-    by_name: dict[str, Listing] = {}
+    by_name: dict[bytes, Listing] = {}
     tiers: dict[str, str] = {}
     for document, part in parts:
         for name, client in part.clients.items() if part else ():
-            if name in by_name:
+            if name.encode() in by_name:
                 document.report(("clients", name), f"it is in {parts[0][0].name} too; keep one")
             listing = name, tiers.setdefault(client.tier, client.tier), client.billing_day
-            by_name[name] = listing
+            by_name[name.encode()] = listing
             for index, key in enumerate(client.keys):
                 if (owner := by_key.setdefault(key, listing)[0]) != name:
                     fix = f"client {owner} has this key too; give each its own"

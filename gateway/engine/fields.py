@@ -24,7 +24,7 @@ class Fields:
             if not rule.shadow
         ]
         self._units = (-SECOND, 1, -SECOND) * len(plan.charges)  # negative, to round up
-        self._templates = Memo(self._template, 64)
+        self._templates = Memo(self._template, 256)
 
     def render(self, figures: list[int]) -> bytes:
         """Five lines, tightest limit first: the longest wait, then the fewest requests left."""

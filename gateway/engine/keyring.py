@@ -52,7 +52,7 @@ class Keyring:
     def __init__(self, config: Config, previous: "Keyring | None" = None) -> None:
         """What `previous` has learnt is kept, where the settings that it came from are."""
         keys = self._keys = config.settings.keys
-        self._listed = config.by_key
+        self._listed = config.by_key or None
         self._finders = [_finder(place) for place in dict.fromkeys(keys.places)]
         self._settled = Memo(self._without_asking, 16_384)
         self.tokens: Directory | None = None
@@ -105,7 +105,7 @@ class Keyring:
         if not key:
             return None
         hashed = digest(key)
-        if listing := self._listed.get(hashed):
+        if self._listed and (listing := self._listed.get(hashed)):
             return Client(*listing)
         if self.tokens and looks_like_token(key):
             return self.tokens

@@ -31,7 +31,7 @@ async def own_usage(engine: Engine, store: Store, visit: Visit) -> Usage:
 def find_client(engine: Engine, who: str) -> Client | None:
     """Listed, or lately seen by this process."""
     for name in (who, *who.split("|")):
-        if listing := engine.config.by_name.get(name):
+        if listing := engine.config.listed(name):
             return Client(*listing)
         for directory in engine.keyring.directories:
             if client := next((c for c in directory.known_clients() if c.name == name), None):

@@ -14,11 +14,6 @@ NO_HEADERS: Headers = CIMultiDictProxy(CIMultiDict())
 _VISIBLE = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%")
 
 
-def _field_text(text: str) -> str:
-    plain = text.isascii() and text.isprintable() and "%" not in text
-    return text if plain else quote(text, _VISIBLE, errors="replace")
-
-
 class Client:
     __slots__ = ("billing_day", "fields", "name", "subject", "tier")
 
@@ -27,9 +22,9 @@ class Client:
         self.tier = tier
         self.billing_day = billing_day
         self.subject = client_subject(name)
-        self.fields = (
-            f"X-Gateway-Client: {_field_text(name)}\r\nX-Gateway-Tier: {_field_text(tier)}\r\n"
-        ).encode()
+        if self.subject[1:] != name or not (tier.isascii() and tier.isalnum()):
+            name, tier = (quote(text, _VISIBLE, errors="replace") for text in (name, tier))
+        self.fields = f"X-Gateway-Client: {name}\r\nX-Gateway-Tier: {tier}\r\n".encode()
 
 
 class Objection(NamedTuple):

@@ -125,7 +125,7 @@ class Replay:
     def _client(self, logged: tuple[str, str]) -> Client:
         """The file being tried has the last word on a client's tier."""
         name, tier = logged
-        return Client(*self._engine.config.by_name.get(name, (name, tier, 1)))
+        return Client(*(self._engine.config.listed(name) or (name, tier, 1)))
 
     def summary(self) -> dict[str, Any]:
         return {

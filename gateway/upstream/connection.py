@@ -17,7 +17,7 @@ from gateway import outbox
 from gateway.engine.visit import Objection
 from gateway.server.connection import MAX_FIELDS, MAX_HEAD, MAX_LINE
 from gateway.server.request import Failure, Request, has_unknown_coding
-from gateway.upstream.heads import response_head
+from gateway.upstream.heads.response import response_head
 from gateway.watchdog import Watchdog
 
 if TYPE_CHECKING:

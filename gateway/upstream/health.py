@@ -5,7 +5,7 @@ import contextlib
 from time import monotonic
 
 from gateway.server.request import Failure
-from gateway.upstream.heads import probe_head
+from gateway.upstream.heads.request import probe_head
 from gateway.upstream.pool import Member, Pool
 
 _CHECK_EVERY = 1.0

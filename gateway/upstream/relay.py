@@ -21,7 +21,8 @@ from gateway.upstream.connection import (
     Unanswered,
     UpstreamConnection,
 )
-from gateway.upstream.heads import RequestHeads, response_head, wants_websocket
+from gateway.upstream.heads.request import RequestHeads, wants_websocket
+from gateway.upstream.heads.response import response_head
 from gateway.upstream.metering import Meter
 from gateway.upstream.pool import Pool
 from gateway.upstream.tunnel import tunnel

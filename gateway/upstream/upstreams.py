@@ -6,7 +6,7 @@ import ssl
 from gateway.config.schema import Settings
 from gateway.reporting.tally import Tally
 from gateway.upstream import health
-from gateway.upstream.heads import RequestHeads
+from gateway.upstream.heads.request import RequestHeads
 from gateway.upstream.pool import Pool
 from gateway.upstream.relay import Relay
 from gateway.watchdog import Watchdog

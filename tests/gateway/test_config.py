@@ -32,7 +32,10 @@ def limit(text):
 
 
 def test_a_file_saved_on_windows_is_the_same_file(loaded):
-    assert loaded(STARTER.replace("\n", "\r\n").encode("utf-8-sig")) == loaded(STARTER)
+    assert (
+        loaded(STARTER.replace("\n", "\r\n").encode("utf-8-sig")).settings
+        == loaded(STARTER).settings
+    )
 
 
 def test_one_upstream_is_a_whole_file(loaded, tmp_path):
