@@ -1,5 +1,6 @@
 """Finds the one Redis that holds our keys, and connects to it."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -42,8 +43,9 @@ def parse_location(url: str) -> Location:
         raise ValueError(f"begin with {_SCHEMES}")
     unreadable = "write redis://[USER:PASSWORD@]HOST:PORT/DB, percent-encoding the password"
     try:
-        parts = urlsplit(f"{scheme}://{rest}")
-        credentials, at, hosts = parts.netloc.rpartition("@")
+        authority = re.split("[/?#]", rest)[0]  # urlsplit will not take a list of IPv6 hosts
+        credentials, at, hosts = authority.rpartition("@")
+        parts = urlsplit(f"//host{rest.removeprefix(authority)}")
         service, path = "", parts.path
         if topology == "sentinel":
             service, _, database = path.strip("/").partition("/")
