@@ -11,5 +11,5 @@ print(*sys.modules)
 
 def test_policies_knows_no_http():
     loaded = subprocess.check_output([sys.executable, "-c", IMPORT_ALL], text=True).split()
-    assert "policies.stores.fleet" in loaded
+    assert "policies.stores.fleet.store" in loaded
     assert not {"aiohttp", "gateway"} & set(loaded)

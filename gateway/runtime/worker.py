@@ -27,7 +27,7 @@ from gateway.upstream.upstreams import Upstreams
 from gateway.watchdog import Watchdog
 from policies.background import repeat
 from policies.stores import Store
-from policies.stores.fleet import FleetStore
+from policies.stores.fleet.store import FleetStore
 from policies.stores.memory import MemoryStore
 from policies.stores.quota_file import QuotaFile, QuotaFileError
 from policies.stores.redis.channel import Channel

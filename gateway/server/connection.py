@@ -126,7 +126,8 @@ class ClientConnection(web.RequestHandler):
             request.gone = True
             if request.on_leave:
                 request.on_leave()
-        self._fail_body(bad_request("the client left"))
+        if self._incoming is not EMPTY_PAYLOAD:
+            self._fail_body(bad_request("the client left"))
         super().connection_lost(None)
 
     # Serving
@@ -177,6 +178,8 @@ class ClientConnection(web.RequestHandler):
                     return self._finish(linger=True)
             if self._paused:
                 await self.flushed()
+            elif messages:
+                await asyncio.sleep(0)  # a long pipeline of refusals would never yield by itself
             self.deadline = monotonic() + (_DRAIN_GRACE if self.closing else self._idle_timeout)
         return None
 

@@ -3,7 +3,7 @@
 from policies.model import SECOND, Charge, Plan, Rule, Standing
 from policies.periods import Calendar
 from policies.rates import LENGTHS, parse_quota, parse_rate
-from policies.stores.fleet import FleetStore
+from policies.stores.fleet.store import FleetStore
 from policies.stores.redis.channel import Channel
 from policies.stores.redis.link import Link, parse_location
 

@@ -1,21 +1,22 @@
-"""The store that a fleet shares: Redis while it answers, and `on_failure` while it does not."""
+"""Decides in Redis while it answers, and by `on_failure` while it does not."""
 
 import asyncio
 import contextlib
 import time
-from collections import Counter, deque
 from collections.abc import Awaitable, Sequence
 from typing import Literal
 
 import structlog
 
 from policies.background import repeat
-from policies.model import Claim, Overloaded, Pace, Plan, Rule, Standing, StoreUnavailable, Verdict
+from policies.model import Claim, Overloaded, Pace, Plan, Standing, StoreUnavailable, Verdict
 from policies.stores import Clock, new_ticket, wall_clock
-from policies.stores.redis.channel import MAX_BATCH, Channel, Reply
+from policies.stores.fleet.debts import Debts
+from policies.stores.fleet.leases import Leases
+from policies.stores.fleet.refusals import Refusals
+from policies.stores.fleet.stand_in import StandIn
+from policies.stores.redis.channel import Channel
 from policies.stores.redis.store import Lease, RedisStore
-from policies.stores.refusals import Refusals
-from policies.stores.stand_in import StandIn
 
 OnFailure = Literal["local", "allow", "deny"]
 
@@ -23,10 +24,6 @@ OnFailure = Literal["local", "allow", "deny"]
 _BEAT_EVERY = 1.0
 # After an outage others may still be going it alone, so a queue keeps to its share this long.
 _REGROUP_BEATS = 4
-# Buckets with use that Redis has yet to hear of.
-MAX_OWED = 1_000_000
-# Slots freed while Redis was away. Any beyond these lapse by themselves.
-_MAX_UNRELEASED = 10_000
 
 log = structlog.get_logger()
 
@@ -54,10 +51,8 @@ class FleetStore:
         self._stand_in = StandIn(clock, processes, place)
         self._local = self._stand_in.memory
         self._refusals = Refusals()
-        self._leases: set[Lease] = set()
-        self._unreleased: deque[Lease] = deque(maxlen=_MAX_UNRELEASED)
-        self._owed: Counter[tuple[Rule, str, int]] = Counter()
-        self._owes_too_much = False
+        self._leases = Leases(self._redis)
+        self._debts = Debts(self._redis, clock)
         self._regrouping = 0  # beats to go
         self._causes_logged: set[str] = set()
         self._tasks: list[asyncio.Task[None]] = []
@@ -74,9 +69,9 @@ class FleetStore:
             task.cancel()
         if self.available:
             with contextlib.suppress(StoreUnavailable):
-                await self._pay_debts()
+                await self._debts.pay()
                 await self._redis.leave()  # behind all that is still being settled
-        if units := sum(self._owed.values()):
+        if units := self._debts.total:
             log.warning("quota_use_unrecorded", units=units, cause="stopped while Redis was away")
         await self._channel.close()
         await self._local.close()
@@ -97,15 +92,16 @@ class FleetStore:
             figures = await self._redis.admit(plan, keys, ticket)
         except StoreUnavailable:
             # The call may have run, and taken slots under this ticket.
-            self._unreleased.extend((keys[index], ticket) for index in plan.slots)
-            return self._admit_alone(plan, subjects, keys, ticket)
+            for index in plan.slots:
+                self._leases.end((keys[index], ticket), now=False)
+            return self._admit_alone(plan, subjects, keys, ticket and new_ticket())
         at = figures.pop()
         verdict = Verdict(plan, subjects, figures.pop() == 1, figures, at, ticket, True)
         self._stand_in.observe(verdict, keys)
         if not verdict.allowed:
             self._refusals.remember(verdict, asked, _steady_clock())
         elif ticket:
-            self._leases.update(self._leases_of(verdict))
+            self._leases.hold(self._leases_of(verdict))
         return verdict
 
     def _admit_alone(
@@ -114,14 +110,14 @@ class FleetStore:
         if self._on_failure == "local":
             verdict = self._stand_in.decide(plan, subjects, keys)
             verdict.ticket = ticket
-            self._leases.update(self._leases_of(verdict))
+            self._leases.hold(self._leases_of(verdict))
         elif self._on_failure == "allow" or all(rule.shadow for rule, _ in plan.charges):
             verdict = Verdict(plan, subjects, True, [], self._clock())
         else:
             raise StoreUnavailable("Redis is away")
         for index, (rule, cost) in enumerate(plan.charges):
             if rule.calendar and verdict.charged(index):
-                self._owe(rule, subjects[index], cost, verdict.at)
+                self._debts.keep(rule, subjects[index], cost, verdict.at)
         return verdict
 
     def _leases_of(self, verdict: Verdict) -> list[Lease]:
@@ -144,49 +140,16 @@ class FleetStore:
             self._stand_in.correct(rule, subject, key, units, verdict.at)
             at = verdict.at if units < 0 else self._clock()
             if verdict.shared and self.available:
-                self._correct(rule, subject, units, at)
+                self._debts.send(rule, subject, units, at)
             elif verdict.shared or rule.calendar:
-                self._owe(rule, subject, units, at)
-
-    def _correct(self, rule: Rule, subject: str, units: int, charged_at: int) -> Reply:
-        def owe_if_lost(reply: Reply) -> None:
-            if not reply.cancelled() and reply.exception():
-                self._owe(rule, subject, units, charged_at)
-
-        reply = self._redis.correct(rule, subject, units, charged_at)
-        reply.add_done_callback(owe_if_lost)
-        return reply
-
-    def _owe(self, rule: Rule, subject: str, units: int, at: int) -> None:
-        """Keep a correction for when Redis is back, until the time that it stops mattering."""
-        if not rule.calendar and units < 0:
-            return  # a rate will have earned it back by then
-        ends = rule.window_end(at) if rule.calendar else rule.window_end(at) + rule.period
-        if len(self._owed) < MAX_OWED or (rule, subject, ends) in self._owed:
-            self._owed[rule, subject, ends] += units
-        elif not self._owes_too_much:
-            self._owes_too_much = True
-            log.error("quota_use_unrecorded", cause="too many buckets were used without Redis")
+                self._debts.keep(rule, subject, units, at)
 
     def release(self, verdict: Verdict) -> Awaitable[object] | None:
         if not verdict.ticket:
             return None
         self._local.release(verdict)
-        replies = [self._end_lease(lease) for lease in self._leases_of(verdict)]
+        replies = [self._leases.end(lease, self.available) for lease in self._leases_of(verdict)]
         return replies[-1] if replies else None
-
-    def _end_lease(self, lease: Lease) -> Reply | None:
-        def retry_if_lost(reply: Reply) -> None:
-            if reply.cancelled() or reply.exception():
-                self._unreleased.append(lease)
-
-        self._leases.discard(lease)
-        if not self.available:
-            self._unreleased.append(lease)
-            return None
-        reply = self._redis.release(lease)
-        reply.add_done_callback(retry_if_lost)
-        return reply
 
     async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[Standing]:
         self._need_redis()
@@ -226,7 +189,7 @@ class FleetStore:
                 raise StoreUnavailable("Redis is away")
             claim = await self._stand_in.claim(pace, wanted, earliest)
         if pace.in_flight:
-            self._leases.update(self._queue_lease(pace, ticket) for ticket in claim.tickets)
+            self._leases.hold(self._queue_lease(pace, ticket) for ticket in claim.tickets)
         return claim
 
     def give_back(self, claim: Claim, used: int) -> None:
@@ -240,7 +203,7 @@ class FleetStore:
     def vacate(self, pace: Pace, ticket: str) -> None:
         if pace.in_flight:
             self._local.vacate(pace, ticket)
-            self._end_lease(self._queue_lease(pace, ticket))
+            self._leases.end(self._queue_lease(pace, ticket), self.available)
 
     def _queue_lease(self, pace: Pace, ticket: str) -> Lease:
         return self._redis.queue_key(pace, "slots"), ticket
@@ -263,32 +226,10 @@ class FleetStore:
             self._regrouping = max(0, self._regrouping - 1)
             if not self._regrouping or processes >= self._stand_in.processes:
                 self._stand_in.processes, self._stand_in.place = processes, place
-            await self._pay_debts()
+            await self._debts.pay()
             self.available = True
-            while self._unreleased:
-                self._redis.release(self._unreleased.pop())
             if self._causes_logged:
                 self._causes_logged.clear()
                 log.info("store_recovered")
-            await self._renew_leases()
-            await self._pay_debts()
-
-    async def _renew_leases(self) -> None:
-        """A batch at a time, or many of them would fill the backlog."""
-        leases = list(self._leases)
-        for start in range(0, len(leases), MAX_BATCH):
-            still_held = self._leases.intersection(leases[start : start + MAX_BATCH])
-            if replies := [self._redis.renew(lease) for lease in still_held]:
-                await asyncio.shield(replies[-1])
-
-    async def _pay_debts(self) -> None:
-        """A batch at a time, and no more batches than were owed at first: requests add more."""
-        for _ in range(0, len(self._owed), MAX_BATCH):
-            debts = [self._owed.popitem() for _ in range(min(MAX_BATCH, len(self._owed)))]
-            replies = [
-                self._correct(rule, subject, units, end - 1)
-                for (rule, subject, end), units in debts
-                if units and end > self._clock()
-            ]
-            if replies:
-                await asyncio.shield(replies[-1])
+            await self._leases.renew()
+            await self._debts.pay()

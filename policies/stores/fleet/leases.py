@@ -1,0 +1,46 @@
+"""The slots that this process holds, kept alive in Redis until they are given up."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterable
+
+from policies.stores.redis.channel import MAX_BATCH, Reply
+from policies.stores.redis.store import Lease, RedisStore
+
+# Slots freed while Redis was away. Any beyond these lapse by themselves.
+_MAX_UNRELEASED = 10_000
+
+
+class Leases:
+    def __init__(self, redis: RedisStore) -> None:
+        self._redis = redis
+        self._held: set[Lease] = set()
+        self._unreleased: deque[Lease] = deque(maxlen=_MAX_UNRELEASED)
+
+    def hold(self, leases: Iterable[Lease]) -> None:
+        self._held.update(leases)
+
+    def end(self, lease: Lease, now: bool) -> Reply | None:
+        """Tell Redis now, or else at the next renewal."""
+
+        def retry_if_lost(reply: Reply) -> None:
+            if reply.cancelled() or reply.exception():
+                self._unreleased.append(lease)
+
+        self._held.discard(lease)
+        if not now:
+            self._unreleased.append(lease)
+            return None
+        reply = self._redis.release(lease)
+        reply.add_done_callback(retry_if_lost)
+        return reply
+
+    async def renew(self) -> None:
+        """A batch at a time, or many of them would fill the backlog."""
+        while self._unreleased:
+            self._redis.release(self._unreleased.pop())
+        leases = list(self._held)
+        for start in range(0, len(leases), MAX_BATCH):
+            still_held = self._held.intersection(leases[start : start + MAX_BATCH])
+            if replies := [self._redis.renew(lease) for lease in still_held]:
+                await asyncio.shield(replies[-1])
