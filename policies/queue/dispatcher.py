@@ -19,8 +19,8 @@ from policies.stores import Store
 # One claim covers this long, so a fast queue needs no round trip for each request.
 _CLAIM_SPAN = 4_000
 # A queue with a backlog makes up for this much lateness: timers and round trips are never
-# exact. With a claim's span, it is about 1% of any second.
-_CATCH_UP = 8_000
+# exact. With a claim's span, it is under 1% of any second.
+_CATCH_UP = 4_000
 _MAX_CLAIM = 256
 # Another process's slots come free without a word, so a full queue asks this often.
 _POLL = 0.01

@@ -101,7 +101,7 @@ async def test_queue_claims_agree(memory, shared, clock):
     held = []
     for _ in range(400):
         pace = Pace("upstream", rng.choice([0, 500, 100_000]), 5)
-        asked = pace, rng.randint(1, 4), rng.choice([0, -8000, 2000])
+        asked = pace, rng.randint(1, 4), rng.choice([0, -4000, 2000])
         claims = await memory.claim(*asked), await shared.claim(*asked)
         assert len({(len(claim.tickets), claim.delay) for claim in claims}) == 1
         used = rng.randint(0, len(claims[0].tickets))
