@@ -118,3 +118,7 @@ class Claim(NamedTuple):
     first: int  # the first departure, on the store's clock
     previous: int  # the one before it, for giving these back
     shared: bool = False
+
+    def last_of(self, used: int) -> int:
+        """The store's last departure, if only the first `used` of these take place."""
+        return self.first + (used - 1) * self.pace.interval if used else self.previous

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import signal
 import socket
 import sys
 from typing import Any, Protocol
@@ -105,11 +106,9 @@ class Children:
                 await self._spawn(place)
             except Exception as error:
                 log.error("worker_failed_to_start", cause=str(error))
-                with contextlib.suppress(ProcessLookupError):
-                    self._processes[place].kill()
+                _signal(self._processes[place], signal.SIGKILL)
             if self._draining:
-                with contextlib.suppress(ProcessLookupError):
-                    self._processes[place].terminate()
+                _signal(self._processes[place], signal.SIGTERM)
 
     async def apply(self, config: Config) -> None:
         previous, self._config = self._config, config
@@ -128,18 +127,17 @@ class Children:
             return await asyncio.wait_for(caller.call(method, *arguments), _STUCK_AFTER)
         except TimeoutError:
             log.error("worker_stuck", pid=process.pid)
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
+            _signal(process, signal.SIGKILL)
             raise ConnectionResetError from None
 
     async def _ping(self) -> None:
         await self._ask_each("ping")
 
     async def _ask_each(self, method: str, *arguments: object) -> dict[int, Any]:
-        callers = dict(self._callers)
-        calls = (self._call(place, method, *arguments) for place in callers)
+        places = list(self._callers)
+        calls = (self._call(place, method, *arguments) for place in places)
         answers = dict(
-            zip(callers, await asyncio.gather(*calls, return_exceptions=True), strict=True)
+            zip(places, await asyncio.gather(*calls, return_exceptions=True), strict=True)
         )
         for place, answer in list(answers.items()):
             if isinstance(answer, ConnectionError):  # it has died, and its keeper knows
@@ -169,13 +167,16 @@ class Children:
             for listener, _ in share:
                 listener.close()
         for process in self._processes.values():
-            with contextlib.suppress(ProcessLookupError):
-                process.terminate()
+            _signal(process, signal.SIGTERM)
         timeout = self._config.settings.server.drain_timeout + _EXIT_MARGIN
         await asyncio.wait(self._keepers, timeout=timeout)
         for process in self._processes.values():
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
+            _signal(process, signal.SIGKILL)
+
+
+def _signal(process: asyncio.subprocess.Process, number: signal.Signals) -> None:
+    with contextlib.suppress(ProcessLookupError):  # it has ended already
+        process.send_signal(number)
 
 
 async def _pass_on_logs(process: asyncio.subprocess.Process) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 
 import structlog
 from aiohttp import StreamReader, web
+from aiohttp.base_protocol import BaseProtocol
 from aiohttp.http import HttpRequestParser, RawRequestMessage
 from aiohttp.http_exceptions import LineTooLong
 from aiohttp.streams import EMPTY_PAYLOAD
@@ -40,7 +41,7 @@ _LINGER_TOTAL = 30.0
 # An idle connection's next request may already be on its way when a drain begins.
 _DRAIN_GRACE = 0.25
 
-_BOUNDS: dict[str, Any] = {
+PARSER_OPTIONS: dict[str, Any] = {
     "max_line_size": MAX_LINE,
     "max_field_size": MAX_LINE,
     "max_headers": MAX_FIELDS,
@@ -49,6 +50,19 @@ _BOUNDS: dict[str, Any] = {
 _TOO_LARGE = _ErrInfo(431, LineTooLong("", MAX_HEAD), "")
 
 log = structlog.get_logger()
+
+
+class Outlet(BaseProtocol):
+    """How a connection on either side writes."""
+
+    __slots__ = ()
+
+    def write(self, data: bytes) -> None:
+        outbox.send(self.transport, data)
+
+    async def flushed(self) -> None:
+        if self.transport:
+            await self._drain_helper()
 
 
 class HttpServer(web.Server):
@@ -76,7 +90,7 @@ class HttpServer(web.Server):
             connection.drain()
 
 
-class ClientConnection(web.RequestHandler):
+class ClientConnection(Outlet, web.RequestHandler):
     def __init__(self, server: HttpServer, descriptor: int, peer: Address, secure: bool) -> None:
         super().__init__(
             server,
@@ -85,7 +99,7 @@ class ClientConnection(web.RequestHandler):
             tcp_keepalive=False,
             access_log=None,  # type: ignore[arg-type]
             read_bufsize=_BODY_BUFFER,
-            **_BOUNDS,
+            **PARSER_OPTIONS,
         )
         self.peer = peer
         self.secure = secure
@@ -289,7 +303,11 @@ class ClientConnection(web.RequestHandler):
             self._stop_reading(len(self._messages))  # it may hold part of the next request
         else:
             self._parser = HttpRequestParser(
-                self, self._loop, _BODY_BUFFER, max_msg_queue_size=MAX_MSG_QUEUE_SIZE, **_BOUNDS
+                self,
+                self._loop,
+                _BODY_BUFFER,
+                max_msg_queue_size=MAX_MSG_QUEUE_SIZE,
+                **PARSER_OPTIONS,
             )
 
     def _stop_reading(self, keep: int, error: _ErrInfo | None = None) -> None:
@@ -324,13 +342,6 @@ class ClientConnection(web.RequestHandler):
         return tail
 
     # Writing
-
-    def write(self, data: bytes) -> None:
-        outbox.send(self.transport, data)
-
-    async def flushed(self) -> None:
-        if self.transport:
-            await self._drain_helper()
 
     def pause_writing(self) -> None:
         self._paused = True

@@ -8,14 +8,13 @@ from time import monotonic
 from typing import TYPE_CHECKING, cast
 
 from aiohttp import StreamReader
-from aiohttp.base_protocol import BaseProtocol
 from aiohttp.hdrs import CONTENT_LENGTH
 from aiohttp.http import HttpProcessingError, HttpResponseParser, RawResponseMessage
 from aiohttp.streams import EMPTY_PAYLOAD
 
 from gateway import outbox
 from gateway.engine.visit import Objection
-from gateway.server.connection import MAX_FIELDS, MAX_HEAD, MAX_LINE
+from gateway.server.connection import MAX_HEAD, PARSER_OPTIONS, Outlet
 from gateway.server.request import Failure, Request, has_unknown_coding
 from gateway.upstream.heads.response import response_head
 from gateway.watchdog import Watchdog
@@ -36,7 +35,7 @@ class Unanswered(Failure):
     """The connection closed before any byte of a response."""
 
 
-class UpstreamConnection(BaseProtocol):
+class UpstreamConnection(Outlet):
     def __init__(self, member: "Member", watchdog: Watchdog) -> None:
         super().__init__(asyncio.get_running_loop())
         self.member = member
@@ -79,20 +78,10 @@ class UpstreamConnection(BaseProtocol):
             self,
             self._loop,
             BODY_BUFFER,
-            max_line_size=MAX_LINE,
-            max_field_size=MAX_LINE,
-            max_headers=MAX_FIELDS,
             response_with_body=with_body,
             read_until_eof=True,
-            auto_decompress=False,
+            **PARSER_OPTIONS,
         )
-
-    def write(self, data: bytes) -> None:
-        outbox.send(self.transport, data)
-
-    async def flushed(self) -> None:
-        if self.transport:
-            await self._drain_helper()
 
     def pause_writing(self) -> None:
         super().pause_writing()

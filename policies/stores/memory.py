@@ -184,8 +184,7 @@ class MemoryStore:
 
     def give_back(self, claim: Claim, used: int) -> None:
         if claim.tickets:
-            last = claim.first + (used - 1) * claim.pace.interval if used else claim.previous
-            self._departures[claim.pace.name] = last, self.clock()
+            self._departures[claim.pace.name] = claim.last_of(used), self.clock()
             self._in_flight[claim.pace.name].difference_update(claim.tickets[used:])
 
     def vacate(self, pace: Pace, ticket: str) -> None:

@@ -1,5 +1,7 @@
 """The head that goes to an upstream."""
 
+from functools import partial
+
 from aiohttp.hdrs import CONNECTION
 
 from gateway.config.schema import Upstream
@@ -59,8 +61,7 @@ class RequestHeads:
         self._preserve_host = settings.preserve_host and not self._fixed_host
         self._forwarding = {*_FORWARDING, client_ip_header.lower().encode()}
         self._passes = {
-            trusted: Memo[bytes, bool](lambda name, t=trusted: self._may_pass(name, t))  # type: ignore[misc]
-            for trusted in (False, True)
+            trusted: Memo(partial(self._may_pass, trusted=trusted)) for trusted in (False, True)
         }
 
     def _may_pass(self, name: bytes, trusted: bool) -> bool:

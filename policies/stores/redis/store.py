@@ -136,7 +136,7 @@ class RedisStore:
         operation = _word(
             "give_back",
             interval=pace.interval,
-            last=claim.first + (len(claim.tickets) - 1) * pace.interval,
-            last_used=claim.first + (used - 1) * pace.interval if used else claim.previous,
+            last=claim.last_of(len(claim.tickets)),
+            last_used=claim.last_of(used),
         )
         return self._channel.submit(operation, "", [self.queue_key(pace, "pace")])
