@@ -66,11 +66,10 @@ class Charge(NamedTuple):
 class Plan:
     """The charges that a kind of request meets. Built once, and compared by identity."""
 
-    __slots__ = ("capacities", "charges", "slots")
+    __slots__ = ("charges", "slots")
 
     def __init__(self, charges: list[Charge]) -> None:
         self.charges = tuple(charges)
-        self.capacities = [rule.capacity for rule, _ in charges]
         self.slots = [i for i, (rule, _) in enumerate(charges) if rule.algorithm == "slots"]
 
 
@@ -87,7 +86,7 @@ class Verdict:
     """A store's answer, and the receipt by which its charges are settled."""
 
     plan: Plan
-    subjects: tuple[str, ...]  # one for each charge
+    subjects: tuple[str, ...]  # one for each charge, and the same for all with the same `per`
     allowed: bool
     # Each charge's Standing, end to end: flat, because this is made for every request.
     # Empty if the request passed unchecked.

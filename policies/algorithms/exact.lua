@@ -1,12 +1,13 @@
 -- Lua's numbers are doubles, exact only below 2^53. Python needs no twin of this file.
 
 local floor, ceil, max, min = math.floor, math.ceil, math.max, math.min
-local pack, unpack_state = struct.pack, struct.unpack
+local pack, unpack_state, unpack = struct.pack, struct.unpack, unpack
+local EXACT = 2 ^ 52
 
 -- The quotient and remainder of a * b / c, even where a * b itself would not be exact.
 local function muldiv(a, b, c)
   local product = a * b
-  if product < 2 ^ 52 then
+  if product < EXACT then
     local remainder = product % c
     return (product - remainder) / c, remainder
   end
@@ -27,4 +28,6 @@ local function muldiv(a, b, c)
   return quotient, remainder
 end
 
-local algorithms = {}
+local function milliseconds(time)
+  return string.format('%d', (time + -time % 1000) / 1000)
+end

@@ -1,41 +1,35 @@
 -- The twin of fixed_window.py. Lua has no time zones, so a quota's rule brings its boundaries.
-local function window_end(bucket, time)
-  local origin = 0
-  if bucket.boundaries then
-    for _, boundary in ipairs(bucket.boundaries) do
+function algorithms.fixed_window(rule, room, now)
+  local period, capacity = rule.period, rule.capacity
+
+  local function window_end(time)
+    local origin = 0
+    for _, boundary in ipairs(rule.boundaries or {}) do
       if boundary > time then return boundary end
       origin = boundary
     end
+    return time - (time - origin) % period + period
   end
-  return time - (time - origin) % bucket.period + bucket.period
-end
+  local present_end = window_end(now)
 
-algorithms.fixed_window = {
-  open = function(bucket, state, now)
-    local expires, stamp, stored_end, used = 0, now, 0, 0
-    if state then expires, stamp, stored_end, used = unpack_state('<dddd', state) end
+  return function(state, units, charged_at)
+    local stamp, stored_end, used, ends = now, 0, 0, present_end
+    if state ~= FRESH then stamp, stored_end, used = unpack_state('<ddd', state) end
     if stored_end <= now then stamp, used = now, 0 end
-    stamp = max(stamp, now)
-    local ends = window_end(bucket, stamp)
-    bucket.expires, bucket.stamp, bucket.used = expires, stamp, used
-    bucket.ends, bucket.stale = ends, used > 0 and stored_end ~= ends
-  end,
+    if stamp > now then ends = window_end(stamp) else stamp = now end
 
-  wait_for = function(bucket, level, now)
-    return bucket.used > level and bucket.ends - now or 0
-  end,
-
-  add = function(bucket, units)
-    bucket.used = bucket.used + units
-  end,
-
-  refund = function(bucket, units, charged_at)
-    if window_end(bucket, charged_at) == bucket.ends then
-      bucket.used = max(0, bucket.used - units)
+    local wait, changed = 0, used > 0 and stored_end ~= ends
+    if used > room then
+      wait = ends - now
+    elseif units then
+      if units >= 0 or window_end(charged_at) == ends then used = used + units end
+      changed = true
     end
-  end,
+    if used <= 0 then return 0, capacity, 0, changed and FRESH or state, 0 end
 
-  dump = function(bucket, expires)
-    return pack('<dddd', expires, bucket.stamp, bucket.ends, bucket.used)
-  end,
-}
+    local remaining = used < capacity and capacity - used or 0
+    if not changed then return wait, remaining, ends - now, state, 0 end
+    local expiry = stored_end == ends and 0 or ends
+    return wait, remaining, ends - now, pack('<ddd', stamp, ends, used), expiry
+  end
+end

@@ -1,70 +1,78 @@
 -- The twin of sliding_log.py. The log is a hash: entries by their number, and a header.
-local function log_entry(bucket, number)
-  return unpack_state('<dd', redis.call('HGET', bucket.key, number))
-end
+function algorithms.sliding_log(rule, room, now)
+  local call, period, capacity = redis.call, rule.period, rule.capacity
 
-algorithms.sliding_log = {
-  open = function(bucket, _, now, key)
-    local header = redis.call('HGET', key, 'header')
-    local head, tail, used, newest = 1, 0, 0, -1
-    if header then head, tail, used, newest = unpack_state('<dddd', header) end
-    bucket.key, bucket.stored_head, bucket.tail, bucket.newest = key, head, tail, newest
-    if newest + bucket.period <= now then head, used = tail + 1, 0 end
-    while head <= tail do
-      local time, units = log_entry(bucket, head)
-      if time + bucket.period > now then break end
-      head, used = head + 1, used - units
-    end
-    bucket.head, bucket.used, bucket.stale = head, used, head > bucket.stored_head
-  end,
+  local function entry(key, number)
+    return unpack_state('<dd', call('HGET', key, number))
+  end
 
-  wait_for = function(bucket, level, now)
-    if bucket.used <= level then return 0 end
-    local time, number, excess = bucket.newest, bucket.head, bucket.used - level
-    while level > 0 and excess > 0 do
-      local units
-      time, units = log_entry(bucket, number)
+  local function wait_for(key, number, excess)
+    while true do
+      local time, units = entry(key, number)
       number, excess = number + 1, excess - units
+      if excess <= 0 then return time + period - now end
     end
-    return time + bucket.period - now
-  end,
+  end
 
-  add = function(bucket, units, now)
-    if units == 0 then return end
-    local earlier, _ = 0, nil
-    if bucket.used > 0 and bucket.newest >= now then
-      _, earlier = log_entry(bucket, bucket.tail)
-    else
-      bucket.tail, bucket.newest = bucket.tail + 1, now
-    end
-    redis.call('HSET', bucket.key, bucket.tail, pack('<dd', bucket.newest, earlier + units))
-    bucket.used = bucket.used + units
-  end,
-
-  refund = function(bucket, units, charged_at)
-    local low, high = bucket.head, bucket.tail + 1
+  -- Returns how many units it found to give back.
+  local function refund(key, low, tail, units, charged_at)
+    local high = tail + 1
     while low < high do
       local middle = floor((low + high) / 2)
-      if log_entry(bucket, middle) < charged_at then low = middle + 1 else high = middle end
+      if entry(key, middle) < charged_at then low = middle + 1 else high = middle end
     end
-    if low > bucket.tail then return end
-    local time, charged = log_entry(bucket, low)
-    if time ~= charged_at then return end
+    if low > tail then return 0 end
+    local time, charged = entry(key, low)
+    if time ~= charged_at then return 0 end
     units = min(units, charged)
-    redis.call('HSET', bucket.key, low, pack('<dd', time, charged - units))
-    bucket.used = bucket.used - units
-    while bucket.tail >= bucket.head do
-      bucket.newest, charged = log_entry(bucket, bucket.tail)
-      if charged > 0 then break end
-      redis.call('HDEL', bucket.key, bucket.tail)
-      bucket.tail = bucket.tail - 1
-    end
-  end,
+    call('HSET', key, low, pack('<dd', time, charged - units))
+    return units
+  end
 
-  save = function(bucket, expires)
-    for number = bucket.stored_head, bucket.head - 1 do redis.call('HDEL', bucket.key, number) end
-    redis.call('HSET', bucket.key, 'header',
-               pack('<dddd', bucket.head, bucket.tail, bucket.used, bucket.newest))
-    redis.call('PEXPIREAT', bucket.key, expires)
-  end,
-}
+  return function(key, units, charged_at)
+    local header = call('HGET', key, 'header')
+    local stored_head, tail, used, newest = 1, 0, 0, -1
+    if header then stored_head, tail, used, newest = unpack_state('<dddd', header) end
+    local lapsed = header and newest + period <= now
+    if lapsed then stored_head, tail, used = 1, 0, 0 end
+    local head = stored_head
+    while head <= tail do
+      local time, charged = entry(key, head)
+      if time + period > now then break end
+      head, used = head + 1, used - charged
+    end
+
+    local wait, added = 0, nil
+    if used > room then
+      wait, units = room == 0 and newest + period - now or wait_for(key, head, used - room), nil
+    elseif units and units > 0 then
+      local earlier, _ = 0, nil
+      if used > 0 and newest >= now then
+        _, earlier = entry(key, tail)
+      else
+        tail, newest = tail + 1, now
+      end
+      used, added = used + units, pack('<dd', newest, earlier + units)
+    elseif units and units < 0 then
+      used = used - refund(key, head, tail, -units, charged_at)
+      while tail >= head do
+        local charged
+        newest, charged = entry(key, tail)
+        if charged > 0 then break end
+        call('HDEL', key, tail)
+        tail = tail - 1
+      end
+    end
+
+    local changed = units or lapsed or head > stored_head
+    if used == 0 then return 0, capacity, 0, changed and function() call('UNLINK', key) end end
+
+    return wait, max(0, capacity - used), newest + period - now, changed and function()
+      if lapsed then call('UNLINK', key) end
+      for number = stored_head, head - 1 do call('HDEL', key, number) end
+      if added then call('HSET', key, tail, added) end
+      call('HSET', key, 'header', pack('<dddd', head, tail, used, newest))
+      call('PEXPIREAT', key, milliseconds(newest + period))
+    end
+  end
+end

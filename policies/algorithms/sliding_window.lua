@@ -1,50 +1,52 @@
--- The twin of sliding_window.py. The counts are the bucket's own array part.
-local function weigh(bucket)
-  local total = 0
-  for index = 1, #bucket do total = total + bucket[index] end
-  bucket.used = total - muldiv(bucket[1], bucket.stamp % bucket.length, bucket.length)
+-- The twin of sliding_window.py.
+function algorithms.sliding_window(rule, room, now)
+  local capacity, length, size = rule.capacity, ceil(rule.period / rule.slices), rule.slices + 1
+  local layout = '<dd' .. string.rep('d', size)
+  local counts = {} -- of the bucket in hand
+
+  local function weigh(stamp)
+    local total = 0
+    for index = 1, size do total = total + counts[index] end
+    return total - muldiv(counts[1], stamp % length, length)
+  end
+
+  local function wait_for(level, stamp)
+    local index = size
+    while counts[index] <= level do
+      level, index = level - counts[index], index - 1
+    end
+    local gone_at = stamp - stamp % length + index * length
+    return gone_at - muldiv(level, length, counts[index]) - now
+  end
+
+  return function(state, units, charged_at)
+    local expires, stamp, kept = 0, now, 0
+    if state ~= FRESH then
+      local stored
+      expires, stored = unpack_state('<dd', state)
+      if stored > now then stamp = stored end
+      local passed = (stamp - stamp % length - (stored - stored % length)) / length
+      if passed < size then kept = size - passed end
+      for index = 1, kept do counts[index] = unpack_state('<d', state, 8 * (index + passed) + 9) end
+    end
+    for index = kept + 1, size do counts[index] = 0 end
+
+    local wait, used = 0, weigh(stamp)
+    if used > room then
+      wait, units = wait_for(room, stamp), nil
+    elseif units and units >= 0 then
+      counts[size], used = counts[size] + units, used + units
+    elseif units then
+      local index = size - (floor(stamp / length) - floor(charged_at / length))
+      if counts[index] then counts[index] = max(0, counts[index] + units) end
+      used = weigh(stamp)
+    end
+    if used == 0 then return 0, capacity, 0, units and FRESH or state, 0 end
+
+    local remaining, reset = used < capacity and capacity - used or 0, wait_for(0, stamp)
+    if not units then return wait, remaining, reset, state, 0 end
+    local expiry = 0
+    if expires < now + reset then expires, expiry = now + reset, now + reset end
+    return wait, remaining, reset, pack(layout, expires, stamp, unpack(counts)), expiry
+  end
 end
-
-algorithms.sliding_window = {
-  open = function(bucket, state, now)
-    local length, size = ceil(bucket.period / bucket.slices), bucket.slices + 1
-    bucket.expires, bucket.stamp, bucket.used, bucket.length = 0, now, 0, length
-    for index = 1, size do bucket[index] = 0 end
-    if state then
-      local expires, stamp = unpack_state('<dd', state)
-      bucket.expires, bucket.stamp = expires, max(stamp, now)
-      local passed = floor(bucket.stamp / length) - floor(stamp / length)
-      for index = 1, size - passed do
-        bucket[index] = unpack_state('<d', state, 8 * (index + passed) + 9)
-      end
-      weigh(bucket)
-    end
-  end,
-
-  wait_for = function(bucket, level, now)
-    if bucket.used <= level then return 0 end
-    local index, length = #bucket, bucket.length
-    while bucket[index] <= level do
-      level, index = level - bucket[index], index - 1
-    end
-    local gone_at = (floor(bucket.stamp / length) + index) * length
-    return gone_at - muldiv(level, length, bucket[index]) - now
-  end,
-
-  add = function(bucket, units)
-    bucket[#bucket] = bucket[#bucket] + units
-    bucket.used = bucket.used + units
-  end,
-
-  refund = function(bucket, units, charged_at)
-    local age = floor(bucket.stamp / bucket.length) - floor(charged_at / bucket.length)
-    if age >= 0 and age < #bucket then
-      bucket[#bucket - age] = max(0, bucket[#bucket - age] - units)
-      weigh(bucket)
-    end
-  end,
-
-  dump = function(bucket, expires)
-    return pack('<dd' .. string.rep('d', #bucket), expires, bucket.stamp, unpack(bucket))
-  end,
-}

@@ -13,20 +13,16 @@ local function lease(key, ticket, now)
   redis.call('PEXPIREAT', key, lapses)
 end
 
-algorithms.slots = {
-  open = function(bucket, _, now, key)
-    bucket.key, bucket.used = key, count_leases(key, now)
-  end,
+function algorithms.slots(rule, room, now)
+  local LOOK_AGAIN = 1000000
 
-  wait_for = function(bucket, level)
-    return bucket.used > level and 1000000 or 0
-  end,
-
-  add = function(bucket, units, now, ticket)
-    if units == 0 then return end
-    lease(bucket.key, ticket, now)
-    bucket.used = bucket.used + 1
-  end,
-
-  save = function() end,
-}
+  return function(key, units, ticket)
+    local wait, used, save = 0, count_leases(key, now), nil
+    if used > room then
+      wait = LOOK_AGAIN
+    elseif units and units > 0 then
+      used, save = used + 1, function() lease(key, ticket, now) end
+    end
+    return wait, max(0, rule.capacity - used), used > 0 and LOOK_AGAIN or 0, save
+  end
+end

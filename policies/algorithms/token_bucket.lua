@@ -1,47 +1,52 @@
 -- The twin of token_bucket.py.
-algorithms.token_bucket = {
-  slides = true, -- every charge moves the time at which it is fresh again
+function algorithms.token_bucket(rule, room, now)
+  local count, period, capacity = rule.count, rule.period, rule.capacity
 
-  open = function(bucket, state, now)
-    local expires, stamp, since, used, credit, count, period = 0, now, now, 0, 0, 0, 0
-    if state then
-      expires, stamp, since, used, credit, count, period = unpack_state('<ddddddd', state)
+  local function time_to_earn(units, credit)
+    local owed = units * period - credit
+    if owed < 3e15 then return (owed + -owed % count) / count end
+    local whole, rest = muldiv(units, period, count)
+    return min(whole + ceil((rest - credit) / count), 3e15)
+  end
+
+  return function(state, units, charged_at)
+    local now = now
+    local expires, stamp, since, used, credit, changed = 0, now, now, 0, 0, false
+    if state ~= FRESH then
+      local old_count, old_period
+      expires, stamp, since, used, credit, old_count, old_period = unpack_state('<ddddddd', state)
       if now > stamp then
-        local earned, rest = muldiv(now - stamp, count, period)
-        credit = credit + rest
-        if credit >= period then earned, credit = earned + 1, credit - period end
-        used, stamp = used - earned, now
+        local earned, rest = 0, (now - stamp) * old_count
+        if rest >= EXACT then earned, rest = muldiv(now - stamp, old_count, old_period) end
+        rest = rest + credit
+        credit = rest % old_period
+        used, stamp = used - earned - (rest - credit) / old_period, now
       end
-      if used <= 0 then stamp, since, used, credit = now, now, 0, 0 end
+      if used <= 0 then
+        stamp, since, used, credit = now, now, 0, 0
+      elseif old_count ~= count or old_period ~= period then
+        credit, changed = muldiv(credit, period, old_period), true
+      end
     end
-    local stale = used > 0 and (count ~= bucket.count or period ~= bucket.period)
-    if stale then credit = muldiv(credit, bucket.period, period) end
-    bucket.expires, bucket.stamp, bucket.since = expires, stamp, since
-    bucket.used, bucket.credit, bucket.stale = used, credit, stale
-  end,
 
-  wait_for = function(bucket, level, now)
-    local excess, count = bucket.used - level, bucket.count
-    if excess <= 0 then return 0 end
-    local whole, rest = muldiv(excess, bucket.period, count)
-    rest = rest - bucket.credit
-    local wait = whole + (rest + -rest % count) / count
-    return bucket.stamp - now + (wait < 3e15 and wait or 3e15)
-  end,
-
-  add = function(bucket, units)
-    bucket.used = bucket.used + units
-  end,
-
-  refund = function(bucket, units, charged_at)
-    if charged_at >= bucket.since then
-      bucket.used = max(0, bucket.used - units)
-      if bucket.used == 0 then bucket.credit = 0 end
+    local wait = 0
+    if used > room then
+      wait = stamp - now + time_to_earn(used - room, credit)
+    elseif units then
+      if units >= 0 or charged_at >= since then used = used + units end
+      changed = true
     end
-  end,
+    if used <= 0 then return 0, capacity, 0, changed and FRESH or state, 0 end
 
-  dump = function(bucket, expires)
-    return pack('<ddddddd', expires, bucket.stamp, bucket.since, bucket.used, bucket.credit,
-                bucket.count, bucket.period)
-  end,
-}
+    local remaining = used < capacity and capacity - used or 0
+    local reset, expiry = stamp - now + time_to_earn(used, credit), 0
+    if not changed then return wait, remaining, reset, state, 0 end
+    if expires < now + reset then
+      -- Moving an expiry costs as much again as the write, so it is set ahead.
+      expires = now + reset + max(reset, 1000000)
+      expiry = expires
+    end
+    state = pack('<ddddddd', expires, stamp, since, used, credit, count, period)
+    return wait, remaining, reset, state, expiry
+  end
+end

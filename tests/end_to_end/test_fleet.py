@@ -69,7 +69,7 @@ async def test_two_gateways_admit_exactly_the_limit(start_gateway, redis):
     for algorithm in ALGORITHMS:
         assert await passed(gateways, 50, f"/{algorithm}") == 10
     keys = redis.call("KEYS", "*")
-    assert len(keys) >= 6 and all(key.startswith(b"gateway:") for key in keys)
+    assert len(keys) >= 4 and all(key.startswith(b"gateway:") for key in keys)
     assert -1 not in [redis.call("PTTL", key) for key in keys]
 
 

@@ -68,16 +68,49 @@ async def test_a_gateways_own_clock_counts_for_nothing(join, algorithm):
 
 
 async def test_format_1_opens(join, redis, clock):
-    hour, key = 3600 * SECOND, "test:{{test}}:v1:limit:client:{}:a".format
-    redis.call("SET", key("token_bucket"), struct.pack("<7d", 0, EPOCH, EPOCH, 4, 0, 5, hour))
-    redis.call("SET", key("sliding_window-3600000-1"), struct.pack("<4d", 0, EPOCH, 1, 3))
-    redis.call("SET", key("fixed_window-3600000-1"), struct.pack("<4d", 0, EPOCH, EPOCH + hour, 4))
-    redis.call("SET", key("quota-day"), struct.pack("<4d", 0, EPOCH, EPOCH + 24 * hour, 4))
+    hour = 3600 * SECOND
+    for shape, state in {
+        "token_bucket": struct.pack("<7d", 0, EPOCH, EPOCH, 4, 0, 5, hour),
+        "sliding_window-3600000-1": struct.pack("<4d", 0, EPOCH, 1, 3),
+        "fixed_window-3600000-1": struct.pack("<3d", EPOCH, EPOCH + hour, 4),
+        "quota-day": struct.pack("<3d", EPOCH, EPOCH + 24 * hour, 4),
+    }.items():
+        redis.call("HSET", "test:{test}:v1:a", f"limit:client:{shape}", state)
+    log = "test:{test}:v1:limit:client:sliding_log-3600000-1:a"
     header, entry = struct.pack("<4d", 1, 1, 4, EPOCH), struct.pack("<2d", EPOCH, 4)
-    redis.call("HSET", key("sliding_log-3600000-1"), "header", header, "1", entry)
+    redis.call("HSET", log, "header", header, "1", entry)
     store = await join(clock, redis_clock=clock)
     for rule in (*(rate("5/hour", name) for name in ALGORITHMS), quota("5/day", name="limit")):
         assert await passes(store, 5, rule) == 1
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_a_subjects_key_lasts_as_long_as_its_longest_bucket(join, redis, clock, order):
+    store = await join(clock, redis_clock=clock)
+    for rule in (quota("5/day"), rate("5/s"))[::order]:
+        await admit(store, rule)
+    assert redis.call("PEXPIRETIME", "test:{test}:v1:a") * 1000 == EPOCH + 86_400 * SECOND
+
+
+async def test_a_request_that_uses_nothing_leaves_no_key(join, redis):
+    store, spent = await join(), rate("1/day", name="spent", per="global")
+    free = [(rate("5/hour", algorithm, name=algorithm), 0) for algorithm in ALGORITHMS]
+    assert (await admit(store, *free)).allowed
+    await admit(store, spent, subject="all")
+    refused = plan(*(rule for rule, _ in free), spent)
+    assert not (await store.admit(refused, ("a",) * len(free) + ("all",))).allowed
+    assert redis.call("KEYS", "*:a") == []
+
+
+async def test_a_loop_that_is_never_idle_still_sends_its_calls(join):
+    store = await join()
+    asking = asyncio.create_task(admit(store, rate("9/s")))
+    for _ in range(5000):
+        time.sleep(0.0002)
+        await asyncio.sleep(0)
+        if asking.done():
+            break
+    assert asking.result().shared
 
 
 async def test_a_cancelled_check_leaves_the_next_its_own_verdict(join):

@@ -30,6 +30,7 @@ def random_rule(rng, name):
         kind,
         burst=rng.randint(1, 9) * scale if kind == "token_bucket" else None,
         name=name,
+        per=fixed.choice(["ip", "client"]),
         slices=fixed.choice([1, 1, 3, 7]) if kind == "sliding_window" else 1,
         shadow=rng.random() < 0.1,
     )
@@ -52,8 +53,18 @@ def assert_wait_is_exact(memory, clock, verdict):
         assert trial.decide(verdict.plan, verdict.subjects).allowed == allowed
 
 
+def assert_keys_outlast_buckets(redis, verdict):
+    for (rule, _), subject, standing in zip(
+        verdict.plan.charges, verdict.subjects, standings(verdict), strict=True
+    ):
+        if standing.reset and rule.algorithm != "slots":
+            own = f"{rule.family}:" * (rule.algorithm == "sliding_log")
+            expires = redis.call("PEXPIRETIME", f"test:{{test}}:v1:{own}{subject}")
+            assert expires * 1000 >= verdict.at + standing.reset
+
+
 @pytest.mark.parametrize("seed", range(40))
-async def test_memory_and_redis_agree(shared, clock, seed):
+async def test_memory_and_redis_agree(shared, shared_redis, clock, seed):
     memory = MemoryStore(clock, capacity=100)
     memory.quotas = Table("quotas", 100)
     rng = random.Random(seed)
@@ -69,7 +80,8 @@ async def test_memory_and_redis_agree(shared, clock, seed):
         for _ in range(rng.randint(1, 3)):
             met = rng.sample(list(rules.values()), rng.randint(1, 3))
             charges = plan(*((rule, random_cost(rng, rule)) for rule in met))
-            requests.append((charges, tuple(rng.choice("ab") for _ in met)))
+            subjects = {"ip": rng.choice("ab"), "client": rng.choice("ab")}
+            requests.append((charges, tuple(subjects[rule.per] for rule in met)))
         for request, theirs in zip(
             requests, await asyncio.gather(*(shared.admit(*r) for r in requests)), strict=True
         ):
@@ -79,6 +91,7 @@ async def test_memory_and_redis_agree(shared, clock, seed):
                 unsettled.append((ours, theirs))
             else:
                 assert_wait_is_exact(memory, clock, ours)
+        assert_keys_outlast_buckets(shared_redis, theirs)
         for pair in unsettled:  # leases lapse with time in Redis, which memory has no need of
             if rng.random() < 0.5 or pair[0].plan.slots:
                 costs = {

@@ -1,5 +1,6 @@
 """Decides in this process while Redis is away, from the last state that it saw there."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 from policies.model import Charge, Claim, Pace, Plan, Rule, Verdict
@@ -18,33 +19,37 @@ class StandIn:
         self.memory = MemoryStore(clock)
         self.processes = processes
         self.place = place
-        self._seen: dict[str, Sighting] = {}
-        self._seen_earlier: dict[str, Sighting] = {}
+        # By family, then by subject.
+        self._seen: defaultdict[str, dict[str, Sighting]] = defaultdict(dict)
+        self._seen_earlier: defaultdict[str, dict[str, Sighting]] = defaultdict(dict)
         self._shares: dict[tuple[Plan, int, int], Plan] = {}
 
-    def observe(self, verdict: Verdict, keys: list[str]) -> None:
+    def observe(self, verdict: Verdict) -> None:
         """Note what Redis answered."""
         seen, figures, now = self._seen, verdict.figures, self.memory.clock()
         at = 0
-        for key, capacity in zip(keys, verdict.plan.capacities):  # noqa: B905 - strict is slow
-            seen[key] = capacity - figures[at + 1], figures[at], figures[at + 2], now
+        for (rule, _), subject in zip(verdict.plan.charges, verdict.subjects):  # noqa: B905 - slow
+            used = rule.capacity - figures[at + 1]
+            seen[rule.family][subject] = used, figures[at], figures[at + 2], now
             at += 3
-        if len(seen) > MAX_SEEN // 2:
-            self._seen, self._seen_earlier = {}, seen
         # Only this process's own slots can be followed without Redis.
         for index in verdict.plan.slots:
             rule, cost = verdict.plan.charges[index]
             if cost and verdict.charged(index):
                 self.memory.correct(rule, verdict.subjects[index], 1, now)
 
-    def forget(self, key: str) -> Sighting | None:
-        earlier = self._seen_earlier.pop(key, None)
-        return self._seen.pop(key, earlier)
+    def age_sightings(self) -> None:
+        if sum(map(len, self._seen.values())) > MAX_SEEN // 2:
+            self._seen, self._seen_earlier = defaultdict(dict), self._seen
 
-    def decide(self, plan: Plan, subjects: tuple[str, ...], keys: list[str]) -> Verdict:
+    def forget(self, rule: Rule, subject: str) -> Sighting | None:
+        earlier = self._seen_earlier[rule.family].pop(subject, None)
+        return self._seen[rule.family].pop(subject, earlier)
+
+    def decide(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict:
         share = self._share_of(plan)
-        for charge, subject, key in zip(share.charges, subjects, keys, strict=True):
-            if (sighting := self.forget(key)) and charge.rule.algorithm != "slots":
+        for charge, subject in zip(share.charges, subjects, strict=True):
+            if (sighting := self.forget(charge.rule, subject)) and charge.rule.algorithm != "slots":
                 self._resume(charge, subject, sighting)
         verdict = self.memory.decide(share, subjects)
         verdict.plan = plan
@@ -61,9 +66,9 @@ class StandIn:
             used = min(used, rule.capacity - cost)
         self.memory.restore(rule, subject, used, at, reset)
 
-    def correct(self, rule: Rule, subject: str, key: str, units: int, charged_at: int) -> None:
-        if sighting := self.forget(key):
-            self._seen[key] = max(0, sighting[0] + units), 0, 0, sighting[3]
+    def correct(self, rule: Rule, subject: str, units: int, charged_at: int) -> None:
+        if sighting := self.forget(rule, subject):
+            self._seen[rule.family][subject] = max(0, sighting[0] + units), 0, 0, sighting[3]
         else:
             self.memory.correct(
                 self._share_charge(Charge(rule, 1)).rule, subject, units, charged_at

@@ -82,33 +82,31 @@ class FleetStore:
         asked = _steady_clock()
         if self._refusals.verdicts and (refusal := self._refusals.recall(plan, subjects, asked)):
             return refusal
-        keys = self._redis.keys(plan, subjects)
         ticket = new_ticket() if plan.slots else ""
         if not self.available:
-            return self._admit_alone(plan, subjects, keys, ticket)
+            return self._admit_alone(plan, subjects, ticket)
         if self._channel.backlogged:
             raise Overloaded("too many requests are waiting for the store")
         try:
-            figures = await self._redis.admit(plan, keys, ticket)
+            figures = await self._redis.admit(plan, subjects, ticket)
         except StoreUnavailable:
             # The call may have run, and taken slots under this ticket.
             for index in plan.slots:
-                self._leases.end((keys[index], ticket), now=False)
-            return self._admit_alone(plan, subjects, keys, ticket and new_ticket())
+                key = self._redis.key(plan.charges[index].rule, subjects[index])
+                self._leases.end((key, ticket), now=False)
+            return self._admit_alone(plan, subjects, ticket and new_ticket())
         at = figures.pop()
-        verdict = Verdict(plan, subjects, figures.pop() == 1, figures, at, ticket, True)
-        self._stand_in.observe(verdict, keys)
+        verdict = Verdict(plan, subjects, at > 0, figures, abs(at), ticket, True)
+        self._stand_in.observe(verdict)
         if not verdict.allowed:
             self._refusals.remember(verdict, asked, _steady_clock())
         elif ticket:
             self._leases.hold(self._leases_of(verdict))
         return verdict
 
-    def _admit_alone(
-        self, plan: Plan, subjects: tuple[str, ...], keys: list[str], ticket: str
-    ) -> Verdict:
+    def _admit_alone(self, plan: Plan, subjects: tuple[str, ...], ticket: str) -> Verdict:
         if self._on_failure == "local":
-            verdict = self._stand_in.decide(plan, subjects, keys)
+            verdict = self._stand_in.decide(plan, subjects)
             verdict.ticket = ticket
             self._leases.hold(self._leases_of(verdict))
         elif self._on_failure == "allow" or all(rule.shadow for rule, _ in plan.charges):
@@ -136,8 +134,7 @@ class FleetStore:
                 continue
             if units < 0:
                 self._refusals.note_refund(rule, subject)
-            key = self._redis.key(rule, subject)
-            self._stand_in.correct(rule, subject, key, units, verdict.at)
+            self._stand_in.correct(rule, subject, units, verdict.at)
             at = verdict.at if units < 0 else self._clock()
             if verdict.shared and self.available:
                 self._debts.send(rule, subject, units, at)
@@ -157,9 +154,9 @@ class FleetStore:
 
     async def reset(self, plan: Plan, subjects: tuple[str, ...]) -> None:
         self._need_redis()
-        for key in self._redis.keys(plan, subjects):
-            self._stand_in.forget(key)
-            await self._redis.reset(key)
+        for (rule, _), subject in zip(plan.charges, subjects, strict=True):
+            self._stand_in.forget(rule, subject)
+            await self._redis.reset(rule, subject)
         await self._local.reset(plan, subjects)
         self._refusals.clear()
 
@@ -220,6 +217,7 @@ class FleetStore:
 
     async def beat(self) -> None:
         self._redis.age_wording()
+        self._stand_in.age_sightings()
         self._refusals.sweep(_steady_clock())
         with contextlib.suppress(StoreUnavailable):
             processes, place = await self._redis.beat()

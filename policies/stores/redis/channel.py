@@ -1,16 +1,15 @@
 """Carries operations to Redis in order, as one script call for all that are waiting.
 
 One call is out at a time. A lone operation leaves at once; under load, those that arrive
-during a call share the next. Nothing that may have run is ever sent again.
+during a call, or while the loop is busy, share the next. Nothing that may have run is sent again.
 """
 
 import asyncio
 import contextlib
-import struct
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import hiredis
 from redis.asyncio.connection import AbstractConnection
@@ -32,6 +31,12 @@ from policies.stores.redis.script import SCRIPT, SHA
 # A full call holds Redis for a few milliseconds. One byte numbers its operations.
 MAX_BATCH = 256
 MAX_BACKLOG = 64 * MAX_BATCH
+
+# A call by itself costs each side as much as several operations in it. Past this many there is
+# little more to save, and the loop would be left with nothing to do while Redis works.
+_WORTH_A_CALL = 36
+_LONGEST_GATHERING = 0.001
+_IDLE_TURN = 0.000_05  # a turn of the loop shorter than this has done next to nothing
 
 # The timeout is counted in ticks, each a turn of our own loop. A loop that stalls delays its
 # ticks with it, so a busy gateway never takes its own lateness for Redis's.
@@ -107,6 +112,7 @@ class Channel:
             while not self._batches:
                 self._work.clear()
                 await self._work.wait()
+            await self._gather(self._batches[0])
             batch = self._batches.popleft()
             try:
                 numbers = await self._call_in_time(batch)
@@ -120,6 +126,16 @@ class Channel:
                 if not reply.cancelled():
                     reply.set_result(numbers[start : start + width])
                 start += width
+
+    async def _gather(self, batch: _Batch) -> None:
+        """While the loop has other work to do, let more operations join."""
+        began = turn_began = time.monotonic()
+        while len(batch.replies) < _WORTH_A_CALL:
+            await asyncio.sleep(0)
+            now = time.monotonic()
+            if now - turn_began < _IDLE_TURN or now - began > _LONGEST_GATHERING:
+                return
+            turn_began = now
 
     async def _call_in_time(self, batch: _Batch) -> list[int]:
         timeout = max(self._timeout, _PROBE_TIMEOUT) if self._probing else self._timeout
@@ -154,8 +170,8 @@ class Channel:
             command: Any = (*script, len(batch.keys), *batch.keys, *arguments)
             try:
                 await self._connection.send_packed_command(hiredis.pack_command(command), False)
-                packed: Any = await self._connection.read_response()
-                return list(struct.unpack(f"<{len(packed) // 8}q", packed))
+                numbers: Any = await self._connection.read_response()
+                return cast(list[int], numbers)
             except NoScriptError:
                 script = ("EVAL", SCRIPT)
             except MovedError as moved:

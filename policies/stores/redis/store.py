@@ -1,10 +1,9 @@
 """Names the keys, and words each operation for the script."""
 
 import json
-from operator import add
 from typing import Any
 
-from policies.model import SECOND, Charge, Claim, Pace, Plan, Rule, Standing
+from policies.model import SECOND, Claim, Pace, Plan, Rule, Standing
 from policies.stores import Clock, new_ticket
 from policies.stores.redis.channel import Channel, Reply
 
@@ -14,14 +13,19 @@ FORMAT_VERSION = 1
 # Worded operations hold a calendar's next boundaries, so they are not kept for long.
 _REWORD_AFTER = 60 * SECOND
 
+# Their states grow with the traffic, so they cannot be a field of the subject's hash.
+_OWN_KEY = ("sliding_log", "slots")
+
 Lease = tuple[str, str]  # a key and a ticket
+# The operation; each key's stem, with which subject ends it; and the width of the reply.
+_Admission = tuple[bytes, list[tuple[str, int]], int]
 
 
 def _word(name: str, **details: Any) -> bytes:
     return json.dumps({"name": name, **details}, separators=(",", ":")).encode()
 
 
-_BEAT, _RENEW, _RELEASE, _RESET = map(_word, ("beat", "renew", "release", "reset"))
+_BEAT, _RENEW, _RELEASE = map(_word, ("beat", "renew", "release"))
 
 
 class RedisStore:
@@ -33,31 +37,37 @@ class RedisStore:
         # The braces are a cluster's hash tag: one slot for all keys keeps a decision atomic.
         self._prefix = f"{prefix}:{{{prefix}}}:v{FORMAT_VERSION}:"
         self._clock = clock
-        self._admissions: dict[Plan, tuple[bytes, list[str]]] = {}
+        self._admissions: dict[Plan, _Admission] = {}
         self._corrections: dict[Rule, bytes] = {}
         self._worded_at = clock()
 
     def key(self, rule: Rule, subject: str) -> str:
-        return f"{self._prefix}{rule.family}:{subject}"
+        """The subject's hash, or else the bucket's own key."""
+        family = f"{rule.family}:" if rule.algorithm in _OWN_KEY else ""
+        return f"{self._prefix}{family}{subject}"
 
-    def keys(self, plan: Plan, subjects: tuple[str, ...]) -> list[str]:
-        return list(map(add, (self._admissions.get(plan) or self._learn(plan))[1], subjects))
+    def _learn(self, plan: Plan) -> _Admission:
+        groups: dict[str, list[dict[str, Any]]] = {}
+        for place, (rule, cost) in enumerate(plan.charges):
+            group = groups.setdefault(rule.family if rule.algorithm in _OWN_KEY else rule.per, [])
+            group.append({**self._describe(rule, cost), "place": place})
+        operation = _word("admit", groups=[*groups.values()], holds_slots=bool(plan.slots))
+        places = [group[0]["place"] for group in groups.values()]
+        stems = [(self.key(plan.charges[place].rule, ""), place) for place in places]
+        self._admissions[plan] = admission = operation, stems, 3 * len(plan.charges) + 1
+        return admission
 
-    def _learn(self, plan: Plan) -> tuple[bytes, list[str]]:
-        buckets = [self._describe(charge) for charge in plan.charges]
-        operation = _word("admit", buckets=buckets, holds_slots=bool(plan.slots))
-        self._admissions[plan] = operation, [self.key(rule, "") for rule, _ in plan.charges]
-        return self._admissions[plan]
-
-    def _describe(self, charge: Charge) -> dict[str, Any]:
-        rule = charge.rule
+    def _describe(self, rule: Rule, cost: int | None = None) -> dict[str, Any]:
         described: dict[str, Any] = {
             "algorithm": rule.algorithm,
             "count": rule.count,
             "period": rule.period,
             "capacity": rule.capacity,
-            "cost": charge.cost,
         }
+        if rule.algorithm not in _OWN_KEY:
+            described["field"] = rule.family
+        if cost is not None:
+            described["cost"] = cost
         if rule.algorithm == "sliding_window":
             described["slices"] = rule.slices
         if rule.shadow:
@@ -74,25 +84,28 @@ class RedisStore:
             self._corrections.clear()
             self._worded_at = self._clock()
 
-    def admit(self, plan: Plan, keys: list[str], ticket: str) -> Reply:
-        """Takes what `keys` gave. Replies with the figures, then 1 if allowed, then the time."""
-        return self._channel.submit(self._admissions[plan][0], ticket, keys, 3 * len(keys) + 2)
+    def admit(self, plan: Plan, subjects: tuple[str, ...], ticket: str) -> Reply:
+        """Replies with the figures, then the time, negated if the request is refused."""
+        operation, stems, width = self._admissions.get(plan) or self._learn(plan)
+        keys = [stem + subjects[place] for stem, place in stems]
+        return self._channel.submit(operation, ticket, keys, width)
 
     def correct(self, rule: Rule, subject: str, units: int, charged_at: int) -> Reply:
         if rule not in self._corrections:
-            self._corrections[rule] = _word("correct", buckets=[self._describe(Charge(rule, 0))])
+            self._corrections[rule] = _word("correct", rule=self._describe(rule))
         return self._channel.submit(
             self._corrections[rule], f"{units} {charged_at}", [self.key(rule, subject)]
         )
 
     async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[Standing]:
-        operation = _word("peek", buckets=[self._describe(charge) for charge in plan.charges])
-        keys = self.keys(plan, subjects)
+        operation = _word("peek", rules=[self._describe(*charge) for charge in plan.charges])
+        keys = [*map(self.key, (rule for rule, _ in plan.charges), subjects)]
         numbers = await self._channel.submit(operation, "", keys, 3 * len(keys))
         return [Standing(*numbers[i : i + 3]) for i in range(0, len(numbers), 3)]
 
-    def reset(self, key: str) -> Reply:
-        return self._channel.submit(_RESET, "", [key])
+    def reset(self, rule: Rule, subject: str) -> Reply:
+        operation = _word("reset", rule=self._describe(rule))
+        return self._channel.submit(operation, "", [self.key(rule, subject)])
 
     def renew(self, lease: Lease) -> Reply:
         return self._channel.submit(_RENEW, lease[1], lease[:1])

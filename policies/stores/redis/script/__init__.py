@@ -4,8 +4,10 @@ import hashlib
 from importlib.resources import files
 
 _PARTS = {
-    "policies.algorithms": "exact token_bucket sliding_window sliding_log fixed_window slots pace",
-    __name__: "call limits leases queues run",
+    "policies.algorithms": (
+        "exact bucket token_bucket sliding_window sliding_log fixed_window slots pace"
+    ),
+    __name__: "call limits admit leases queues run",
 }
 
 # The shebang has Redis refuse the whole call, before any write, when it is full or a replica.

@@ -2,10 +2,9 @@
 --
 -- ARGV[1] is the time, or empty for Redis's own. ARGV[2] has a byte for each operation, which
 -- picks its JSON among the next arguments. The last argument is their tickets, one to a line.
--- Operations take their keys and tickets in turn, and add their numbers to one packed reply.
+-- Operations take their keys and tickets in turn, and add their numbers to one reply.
 
-local call, format = redis.call, string.format
-local KEYS = KEYS
+local call, KEYS = redis.call, KEYS
 
 local now = tonumber(ARGV[1])
 if not now then
@@ -13,34 +12,21 @@ if not now then
   now = time[1] * 1000000 + time[2]
 end
 
+-- Each takes an operation's description, and returns the function that runs it.
 local operations = {}
+
 local taken = 0 -- how many of KEYS earlier operations have used
 local next_ticket = string.gmatch(ARGV[#ARGV], '[^\n]+')
-local reply = {}
+local reply, replied = {}, 0
+
+local function next_key()
+  taken = taken + 1
+  return KEYS[taken]
+end
 
 local function answer(...)
-  reply[#reply + 1] = pack('<' .. string.rep('i8', select('#', ...)), ...)
-end
-
--- Each key is read once and written once, however many operations of this call share it.
-local found = call('MGET', unpack(KEYS, 1, min(#KEYS, 4000))) -- by a key's place in KEYS
-for place = 4001, #KEYS do -- unpack takes only so many
-  found[place] = call('MGET', KEYS[place])[1]
-end
-local written = {} -- by key: its new state, or false if it was deleted
-local expiries = {} -- by key: its new expiry, if that has moved
-
-local function state_at(place)
-  local state = written[KEYS[place]]
-  if state == nil then return found[place] end
-  return state
-end
-
-local function delete(key)
-  written[key] = false
-  call('DEL', key)
-end
-
-local function milliseconds(time)
-  return format('%d', (time + -time % 1000) / 1000)
+  for _, number in ipairs({ ... }) do
+    replied = replied + 1
+    reply[replied] = number
+  end
 end

@@ -1,76 +1,51 @@
--- The operations on limits. memory.py does the same for one process.
+-- The operations on one bucket. memory.py does the same for one process.
 --
--- An operation brings a `bucket` for each of its rules: the rule's numbers and its algorithm's
--- functions. Each request's state is opened into that same table, which spares the collector.
+-- Much of a request's cost is finding its keys, so all of a subject's buckets are fields of one
+-- hash, which lasts as long as the last of them needs. A rule with no `field` has a key to itself.
 
-local function save(bucket, key, reset)
-  local expires = bucket.expires
-  if reset == 0 then return delete(key) end
-  if bucket.save then return bucket:save(milliseconds(now + reset)) end
-  if expires < now + reset then
-    -- Moving an expiry costs as much again as the write, so one that slides is set ahead.
-    expires = now + reset + (bucket.slides and max(1000000, floor(reset / 4)) or 0)
-    expiries[key] = expires
-  end
-  written[key] = bucket:dump(expires)
+local function step_of(rule)
+  local room = rule.cost and rule.capacity - rule.cost or math.huge
+  return algorithms[rule.algorithm](rule, room, now)
 end
 
-local figures = {}
+local function read(key, field)
+  return not field and key or call('HGET', key, field) or FRESH
+end
 
--- Answers wait, remaining and reset for each rule; then 1 if allowed, and the time.
-function operations.admit(operation)
-  local buckets, allowed, now = operation.buckets, 1, now
-  local ticket = operation.holds_slots and next_ticket()
-  for index = 1, #buckets do
-    local bucket, wait = buckets[index], 0
-    bucket:open(state_at(taken + index), now, KEYS[taken + index])
-    if bucket.used + bucket.cost > bucket.capacity then
-      wait = bucket:wait_for(bucket.capacity - bucket.cost, now)
-      if not bucket.shadow then allowed = 0 end
-    end
-    figures[3 * index - 2] = wait
-  end
-  for index = 1, #buckets do
-    local bucket = buckets[index]
-    local charged = allowed == 1 and figures[3 * index - 2] == 0
-    if charged then bucket:add(bucket.cost, now, ticket) end
-    local reset = bucket:wait_for(0, now)
-    if charged or bucket.stale then save(bucket, KEYS[taken + index], reset) end
-    local remaining = bucket.capacity - bucket.used
-    figures[3 * index - 1], figures[3 * index] = remaining > 0 and remaining or 0, reset
-  end
-  local width = 3 * #buckets + 2
-  figures[width - 1], figures[width] = allowed, now
-  operation.layout = operation.layout or '<' .. string.rep('i8', width)
-  reply[#reply + 1] = pack(operation.layout, unpack(figures, 1, width))
-  taken = taken + #buckets
+local function keep_until(key, expiry)
+  expiry = milliseconds(expiry)
+  -- GT alone would take a new key, which has no expiry yet, for one that lasts for ever.
+  if call('PEXPIREAT', key, expiry, 'NX') == 0 then call('PEXPIREAT', key, expiry, 'GT') end
+end
+
+local function save(key, field, change, expiry)
+  if not field then return change and change() end
+  if change == FRESH then return call('HDEL', key, field) end
+  call('HSET', key, field, change)
+  if expiry > 0 then keep_until(key, expiry) end
 end
 
 function operations.peek(operation)
-  for _, bucket in ipairs(operation.buckets) do
-    taken = taken + 1
-    bucket:open(state_at(taken), now, KEYS[taken])
-    answer(bucket:wait_for(bucket.capacity - bucket.cost, now),
-           max(0, bucket.capacity - bucket.used), bucket:wait_for(0, now))
+  return function()
+    for _, rule in ipairs(operation.rules) do
+      local wait, remaining, reset = step_of(rule)(read(next_key(), rule.field))
+      answer(wait, remaining, reset)
+    end
   end
 end
 
 -- The ticket holds the units to add or give back, and when they were charged.
 function operations.correct(operation)
-  taken = taken + 1
-  local bucket = operation.buckets[1]
-  local units, charged_at = string.match(next_ticket(), '(%S+) (%S+)')
-  units = tonumber(units)
-  bucket:open(state_at(taken), now, KEYS[taken])
-  if units > 0 then
-    bucket:add(units, now)
-  else
-    bucket:refund(-units, tonumber(charged_at))
+  local step, field = step_of(operation.rule), operation.rule.field
+  return function()
+    local key, units, charged_at = next_key(), string.match(next_ticket(), '(%S+) (%S+)')
+    save(key, field, select(4, step(read(key, field), tonumber(units), tonumber(charged_at))))
   end
-  save(bucket, KEYS[taken], bucket:wait_for(0, now))
 end
 
-function operations.reset()
-  taken = taken + 1
-  delete(KEYS[taken])
+function operations.reset(operation)
+  local field = operation.rule.field
+  return function()
+    if field then call('HDEL', next_key(), field) else call('UNLINK', next_key()) end
+  end
 end

@@ -19,15 +19,15 @@ local function read_line(stored, process)
 end
 
 local function set_departure(key, last, interval)
-  written[key], expiries[key] = pack('<dd', last, now), max(last + interval, now) + 1000000
+  local expiry = max(last + interval, now) + 1000000
+  call('SET', key, pack('<dd', last, now), 'PXAT', milliseconds(expiry))
 end
 
 -- Answers how many departures are granted, the delay and time of the first, and the one before.
-function operations.claim(claim)
+local function grant(claim)
   local ticket = next_ticket()
-  local pace_key, slots_key, line_key = KEYS[taken + 1], KEYS[taken + 2], KEYS[taken + 3]
-  local departure, stored_line = state_at(taken + 1), state_at(taken + 3)
-  taken = taken + 3
+  local pace_key, slots_key, line_key = next_key(), next_key(), next_key()
+  local departure, stored_line = call('GET', pace_key), call('GET', line_key)
   local last, stamp = 0, 0
   if departure then last, stamp = unpack_state('<dd', departure) end
   local first = first_departure(claim.interval, last, stamp, now, claim.earliest)
@@ -45,7 +45,7 @@ function operations.claim(claim)
     table.remove(line, ahead + 1)
   end
   if #line > 0 or stored_line then
-    written[line_key], expiries[line_key] = cmsgpack.pack(line), now + PLACE_LAPSES
+    call('SET', line_key, cmsgpack.pack(line), 'PXAT', milliseconds(now + PLACE_LAPSES))
   end
 
   if granted > 0 then
@@ -54,11 +54,17 @@ function operations.claim(claim)
   answer(granted, first - now, first, last)
 end
 
+function operations.claim(claim)
+  return function() grant(claim) end
+end
+
 -- Only while nobody has claimed a later time: that one would no longer be an interval away.
 function operations.give_back(claim)
-  taken = taken + 1
-  local departure = state_at(taken)
-  if departure and unpack_state('<d', departure) == claim.last then
-    set_departure(KEYS[taken], claim.last_used, claim.interval)
+  return function()
+    local key = next_key()
+    local departure = call('GET', key)
+    if departure and unpack_state('<d', departure) == claim.last then
+      set_departure(key, claim.last_used, claim.interval)
+    end
   end
 end
