@@ -81,21 +81,36 @@ async def test_a_flushed_script_is_loaded_again_and_counts_once(start_gateway, r
     assert not gateway.events("store_unavailable")
 
 
-@pytest.mark.parametrize("kind", ["password", "acl", "unix", "tls"])
-async def test_ways_to_reach_redis(start_gateway, start_redis, tmp_path, short_tmp, kind):
-    tls_port, authority = free_port(), trustme.CA()
+@pytest.fixture
+def tls(tmp_path):
+    """Gives Redis's settings for TLS on a port. ca.pem and redis.pem lie beside each server."""
+    authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(
-        tmp_path / "redis.pem"
+    certificate = authority.issue_cert("localhost", "127.0.0.1")
+    certificate.private_key_and_cert_chain_pem.write_to_path(tmp_path / "redis.pem")
+    return lambda port: (
+        f"""
+        tls-port {port}
+        tls-cert-file {tmp_path}/redis.pem
+        tls-key-file {tmp_path}/redis.pem
+        tls-ca-cert-file {tmp_path}/ca.pem
+    """
     )
+
+
+# Redis asks for a client's certificate unless it is told not to.
+MUTUAL_TLS = "ssl_ca_certs=../ca.pem&ssl_certfile=../redis.pem&ssl_keyfile=../redis.pem"
+
+
+@pytest.mark.parametrize("kind", ["password", "acl", "unix", "tls"])
+async def test_ways_to_reach_redis(start_gateway, start_redis, tls, short_tmp, kind):
+    tls_port = free_port()
     redis = start_redis(
         config=f"""
             requirepass p@ss
             user limiter on >pw ~gateway:* +@scripting +@read +@write +time
             unixsocket {short_tmp}/redis.sock
-            tls-port {tls_port}
-            tls-cert-file {tmp_path}/redis.pem
-            tls-key-file {tmp_path}/redis.pem
+            {tls(tls_port)}
             tls-auth-clients no
         """
     )
@@ -105,6 +120,38 @@ async def test_ways_to_reach_redis(start_gateway, start_redis, tmp_path, short_t
         "unix": f"unix://:p%40ss@{short_tmp}/redis.sock",
         "tls": f"rediss://:p%40ss@localhost:{tls_port}?ssl_ca_certs=../ca.pem",
     }[kind]
+    gateway = await start_gateway(on(url, on_failure="deny") + TEN)
+    assert await passed([gateway], 12) == 10
+
+
+async def test_sentinel_over_tls_with_its_own_password(start_gateway, start_redis, tls):
+    port, sentinel_port = free_port(), free_port()
+    start_redis(config=f"{tls(port)}\nrequirepass one")
+    start_redis(
+        "--sentinel",
+        config=f"""
+            {tls(sentinel_port)}
+            tls-replication yes
+            requirepass other
+            sentinel monitor main 127.0.0.1 {port} 1
+            sentinel auth-pass main one
+        """,
+    )
+    url = f"rediss+sentinel://:one@127.0.0.1:{sentinel_port}/main?sentinel_password=other"
+    gateway = await start_gateway(on(f"{url}&{MUTUAL_TLS}", on_failure="deny") + TEN)
+    assert await passed([gateway], 12) == 10
+
+
+async def test_a_cluster_over_tls_sends_us_to_our_slot(start_gateway, start_redis, tls):
+    ports, bus = [free_port(), free_port()], [free_port(), free_port()]
+    seed, owner = nodes = [
+        start_redis(config=f"{tls(port)}\ntls-cluster yes\ncluster-enabled yes\ncluster-port {own}")
+        for port, own in zip(ports, bus, strict=True)
+    ]
+    owner.call("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+    seed.call("CLUSTER", "MEET", "127.0.0.1", ports[1], bus[1])
+    await until(lambda: all(b"cluster_state:ok" in node.call("CLUSTER", "INFO") for node in nodes))
+    url = f"rediss+cluster://127.0.0.1:{ports[0]}?{MUTUAL_TLS}"
     gateway = await start_gateway(on(url, on_failure="deny") + TEN)
     assert await passed([gateway], 12) == 10
 

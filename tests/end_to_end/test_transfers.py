@@ -83,6 +83,20 @@ async def test_large_bodies_stream_with_back_pressure(start_gateway, origin):
     assert resident_mib(gateway.process.pid, "VmHWM") - before < 30
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+async def test_a_queued_requests_body_stays_in_the_network(start_gateway, origin, gate):
+    gateway = await start_gateway(upstream="queue = { in_flight = 1 }")
+    before = resident_mib(gateway.process.pid)
+    with await gateway.begin("/hold"):
+        await until(lambda: gate.held)
+        with await gateway.begin("/", "PUT", body=bytes(64 * MIB)) as waiting:
+            await asyncio.sleep(0.5)
+            assert resident_mib(gateway.process.pid, "VmHWM") - before < 16
+            gate.opened.set()
+            assert (await waiting.response()).status == 200
+    assert len(origin.requests[1].body) == 64 * MIB
+
+
 async def test_a_chunked_upload_of_many_small_pieces_arrives_whole(start_gateway, origin):
     gateway = await start_gateway()
     with await gateway.connect() as wire:

@@ -63,6 +63,17 @@ async def test_a_dead_server_costs_no_request_and_comes_back(start_gateway, star
     assert len(revived.requests) == len(gateway.events("upstream_down")) == 1
 
 
+async def test_three_failed_exchanges_take_a_server_out(start_gateway, start_origin):
+    well, broken = await start_origin(), await start_origin(always(b"this is not HTTP\r\n\r\n"))
+    gateway = await start_gateway(pool(well, broken))
+    while len(broken.requests) < 2:
+        await gateway.request("/", "POST")
+    assert not gateway.events("upstream_down")
+    assert (await gateway.statuses(2, "/", "POST")).count(502) == 1
+    (logged,) = await until(lambda: gateway.events("upstream_down"))
+    assert logged["url"] == broken.url
+
+
 async def test_health_path_takes_a_server_out_and_back(start_gateway, start_origin):
     well, ill = await start_origin(), await start_origin(always(response_bytes(status="503 Ill")))
     gateway = await start_gateway(pool(well, ill, more='health_path = "/healthz"'))

@@ -41,6 +41,17 @@ async def test_a_key_in_use_is_refreshed_before_anyone_must_wait(lookup, origin,
     assert lookup.recall("k").name == "acme" and len(origin.requests) == 2
 
 
+async def test_made_up_keys_push_out_only_each_other(lookup, origin, monkeypatch):
+    monkeypatch.setattr("gateway.engine.lookup.MAX_UNKNOWN", 3)
+    origin.answer = KNOWN
+    await lookup.ask("k")
+    origin.answer = UNKNOWN
+    for number in range(5):
+        await lookup.ask(f"made-up-{number}")
+    assert lookup.recall("k").name == "acme"
+    assert (lookup.recall("made-up-0"), lookup.recall("made-up-4")) == (Doubt.UNASKED, None)
+
+
 @pytest.mark.parametrize("answer", [response_bytes(status="500 X"), response_bytes(b"[]")])
 async def test_a_known_key_stays_known_while_the_service_fails(lookup, origin, clock, answer):
     origin.answer = KNOWN
