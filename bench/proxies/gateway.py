@@ -35,9 +35,10 @@ class Gateway:
         return Proxy(serve(rig, rig.write("gateway.toml", text)), redis, tls_port)
 
     def _numbers(self, job: Job, burst: int) -> str:
+        period = f"{job.refill_seconds * 1000:.0f}ms"
         if self.algorithm == "token_bucket":
-            return f'rate = "1/{job.refill_seconds}s"\nburst = {burst}\n'
-        return f'algorithm = "{self.algorithm}"\nrate = "{burst}/{job.refill_seconds}s"\n'
+            return f'rate = "1/{period}"\nburst = {burst}\n'
+        return f'algorithm = "{self.algorithm}"\nrate = "{burst}/{period}"\n'
 
     def policies(self, job: Job) -> str:
         numbers = self._numbers(job, job.burst)

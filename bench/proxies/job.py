@@ -13,7 +13,7 @@ class Job:
     origin_port: int
     burst: int = 80_000  # more than a caller sends in a run
     key_burst: int = 80_000  # of the second limit
-    refill_seconds: int = 3600  # for one token: no bucket is full again, and forgotten, in a run
+    refill_seconds: float = 3600  # for one token: no bucket is full again, and forgotten, in a run
     pem: Path | None = None  # a key and its certificate, to serve TLS as well
 
     @property

@@ -53,6 +53,14 @@ def one_address(rig: Rig) -> Table:
     return Table("The same 1,000 keys, all from one address.", with_ratios(rows, LUA.name))
 
 
+def passers_by(rig: Rig) -> Table:
+    job = Job(backends.origin(rig).port, burst=100, key_burst=100, refill_seconds=0.01)
+    gateway = ON_REDIS._replace(start=Gateway(redis=True, clients=0, more=ACCEPT_ANY_KEY))
+    rows = race(rig, job, (gateway, LUA, LUA_ONCE), Traffic(callers=50_000))
+    caption = "50,000 callers far within their limits, whose state expires between requests."
+    return Table(caption, with_ratios(rows, LUA.name))
+
+
 def _flood(rig: Rig, job: Job, caption: str) -> Table:
     # The gateway takes any key here, so that each of the good client's requests can be a first.
     contenders = [
@@ -219,6 +227,7 @@ def rules(rig: Rig) -> Table:
 SCENARIOS = {
     "allowed": allowed,
     "one-address": one_address,
+    "passers-by": passers_by,
     "flood": flood,
     "flood-by-address": flood_by_address,
     "latency": latency,
