@@ -122,7 +122,7 @@ class Limit(Numbers):
             calendar = Calendar(numbers.quota.unit, self.timezone, day)
         return Rule(
             limit=name,
-            per="+".join(self.per),
+            per=",".join(self.per),  # no header's name holds a comma
             algorithm=algorithm,
             count=count,
             period=period,

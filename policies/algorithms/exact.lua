@@ -27,7 +27,3 @@ local function muldiv(a, b, c)
   end
   return quotient, remainder
 end
-
-local function milliseconds(time)
-  return string.format('%d', (time + -time % 1000) / 1000)
-end

@@ -14,7 +14,7 @@ function algorithms.fixed_window(rule, room, now)
 
   return function(state, units, charged_at)
     local stamp, stored_end, used, ends = now, 0, 0, present_end
-    if state ~= FRESH then stamp, stored_end, used = unpack_state('<ddd', state) end
+    if state ~= FRESH then stored_end, stamp, used = unpack_state('<ddd', state) end
     if stored_end <= now then stamp, used = now, 0 end
     if stamp > now then ends = window_end(stamp) else stamp = now end
 
@@ -30,6 +30,6 @@ function algorithms.fixed_window(rule, room, now)
     local remaining = used < capacity and capacity - used or 0
     if not changed then return wait, remaining, ends - now, state, 0 end
     local expiry = stored_end == ends and 0 or ends
-    return wait, remaining, ends - now, pack('<ddd', stamp, ends, used), expiry
+    return wait, remaining, ends - now, pack('<ddd', ends, stamp, used), expiry
   end
 end

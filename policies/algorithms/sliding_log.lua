@@ -72,7 +72,7 @@ function algorithms.sliding_log(rule, room, now)
       for number = stored_head, head - 1 do call('HDEL', key, number) end
       if added then call('HSET', key, tail, added) end
       call('HSET', key, 'header', pack('<dddd', head, tail, used, newest))
-      call('PEXPIREAT', key, milliseconds(newest + period))
+      call('PEXPIREAT', key, deadline(newest + period, now))
     end
   end
 end

@@ -1,16 +1,18 @@
 -- The twin of token_bucket.py.
+local LONGEST_WAIT = 3e15
+
 function algorithms.token_bucket(rule, room, now)
   local count, period, capacity = rule.count, rule.period, rule.capacity
 
   local function time_to_earn(units, credit)
     local owed = units * period - credit
-    if owed < 3e15 then return (owed + -owed % count) / count end
+    if owed < LONGEST_WAIT then return (owed + -owed % count) / count end
     local whole, rest = muldiv(units, period, count)
-    return min(whole + ceil((rest - credit) / count), 3e15)
+    return min(whole + ceil((rest - credit) / count), LONGEST_WAIT)
   end
 
   return function(state, units, charged_at)
-    local now = now
+    local now = now -- a local is read faster than an upvalue
     local expires, stamp, since, used, credit, changed = 0, now, now, 0, 0, false
     if state ~= FRESH then
       local old_count, old_period

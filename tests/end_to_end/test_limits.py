@@ -191,6 +191,15 @@ async def test_header_and_compound_subjects(start_gateway):
     assert await gateway.statuses(1, headers=[("X-Tenant", "new"), ("X-Tenant", "a")]) == [400]
 
 
+async def test_a_header_named_like_a_compound_is_its_own_subject(start_gateway, store):
+    gateway = await start_gateway(f"""{store}
+        limits.compound = {{ per = ["header:x", "ip"], rate = "9/hour" }}
+        limits.alike = {{ per = "header:x+ip", rate = "1/hour" }}
+    """)
+    statuses = [(await gateway.request(headers={"x": x, "x+ip": "same"})).status for x in "ab"]
+    assert statuses == [200, 429]
+
+
 async def test_a_key_appears_nowhere(start_gateway, origin, redis):
     async def answer(request, wire):
         return b"nonsense\r\n\r\n" if request.target.startswith("/broken") else response_bytes()

@@ -15,6 +15,7 @@ from policies.stores.redis.link import parse_location
 from tests.support.stores import (
     ALGORITHMS,
     EPOCH,
+    Clock,
     admit,
     fleet_store,
     passes,
@@ -72,8 +73,8 @@ async def test_format_1_opens(join, redis, clock):
     for shape, state in {
         "token_bucket": struct.pack("<7d", 0, EPOCH, EPOCH, 4, 0, 5, hour),
         "sliding_window-3600000-1": struct.pack("<4d", 0, EPOCH, 1, 3),
-        "fixed_window-3600000-1": struct.pack("<3d", EPOCH, EPOCH + hour, 4),
-        "quota-day": struct.pack("<3d", EPOCH, EPOCH + 24 * hour, 4),
+        "fixed_window-3600000-1": struct.pack("<3d", EPOCH + hour, EPOCH, 4),
+        "quota-day": struct.pack("<3d", EPOCH + 24 * hour, EPOCH, 4),
     }.items():
         redis.call("HSET", "test:{test}:v1:a", f"limit:client:{shape}", state)
     log = "test:{test}:v1:limit:client:sliding_log-3600000-1:a"
@@ -90,6 +91,25 @@ async def test_a_subjects_key_lasts_as_long_as_its_longest_bucket(join, redis, c
     for rule in (quota("5/day"), rate("5/s"))[::order]:
         await admit(store, rule)
     assert redis.call("PEXPIRETIME", "test:{test}:v1:a") * 1000 == EPOCH + 86_400 * SECOND
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+async def test_a_call_that_outlasts_a_window_keeps_to_the_limit(join, algorithm):
+    began = Clock(0)
+    store, rule = await join(redis_clock=began), rate("5/10ms", algorithm)
+    began.now = wall_clock() - SECOND // 20  # by Redis's own clock, the window is over
+    verdicts = await asyncio.gather(*(admit(store, rule) for _ in range(20)))
+    assert sum(verdict.allowed for verdict in verdicts) == 5
+
+
+async def test_a_busy_subject_does_not_collect_the_buckets_of_old_limits(join, redis, clock):
+    store = await join(clock, redis_clock=clock)
+    await admit(store, quota("5/month"))
+    for hour, algorithm in enumerate(["token_bucket", "sliding_window", "fixed_window"] * 2):
+        clock.set(2 * 3600 * hour)
+        await admit(store, rate("5/s", algorithm, name=f"edit{hour}"))
+    kept = {field.partition(b":")[0] for field in redis.call("HKEYS", "test:{test}:v1:a")}
+    assert kept == {b"quota", b"edit5"}
 
 
 async def test_a_request_that_uses_nothing_leaves_no_key(join, redis):

@@ -7,7 +7,7 @@ from policies.model import Charge, Claim, Pace, Plan, Rule, Verdict
 from policies.stores import Clock
 from policies.stores.memory import MemoryStore
 
-# The last state of between half and all of this many buckets is kept.
+# The last state of between half and all of about this many buckets is kept.
 MAX_SEEN = 200_000
 _MAX_PLANS = 4096
 

@@ -3,27 +3,41 @@
 -- Each of its keys has a link in a chain. A link works out its charges and asks the next; the
 -- verdict comes back along the chain, and each saves its charges or does without them.
 
-local function single_link(rule, number, next_link)
+local function own_key_link(rule, number, next_link)
+  local step = step_of(rule)
+
+  return function(allowed, ticket)
+    local key, at = KEYS[taken + number], replied + 3 * rule.place
+    local wait, remaining, reset, save = step(key, rule.cost, ticket)
+    if wait > 0 and not rule.shadow then allowed = false end
+    if next_link then allowed = next_link(allowed, ticket) end
+
+    if not allowed and wait == 0 then wait, remaining, reset, save = step(key) end
+    reply[at + 1], reply[at + 2], reply[at + 3] = wait, remaining, reset
+    if save then save() end
+    return allowed
+  end
+end
+
+local function field_link(rule, number, next_link)
   local step, field, cost, offset = step_of(rule), rule.field, rule.cost, 3 * rule.place
 
   return function(allowed, ticket)
     local key, at, reply = KEYS[taken + number], replied + offset, reply
-    local stored = read(key, field)
-    local wait, remaining, reset, state, expiry = step(stored, cost, ticket)
+    local stored = call('HGET', key, field) or FRESH
+    local wait, remaining, reset, state, expiry = step(stored, cost)
     reply[at + 1], reply[at + 2], reply[at + 3] = wait, remaining, reset
     if wait > 0 and not rule.shadow then allowed = false end
     if next_link then allowed = next_link(allowed, ticket) end
 
-    if not allowed and wait == 0 then
-      wait, reply[at + 2], reply[at + 3], state, expiry = step(stored)
-    end
-    if state ~= stored then save(key, field, state, expiry) end
+    if not allowed then wait, reply[at + 2], reply[at + 3], state, expiry = step(stored) end
+    if state ~= stored then save_state(key, field, state, expiry) end
     return allowed
   end
 end
 
 -- Rules that share a subject share one read and one write.
-local function shared_link(rules, number, next_link)
+local function fields_link(rules, number, next_link)
   local fields, steps, writes = {}, {}, {}
   for index, rule in ipairs(rules) do
     fields[index], steps[index] = rule.field, step_of(rule)
@@ -31,7 +45,7 @@ local function shared_link(rules, number, next_link)
   end
 
   return function(allowed, ticket)
-    local key, reply, latest, in_use = KEYS[taken + number], reply, 0, false
+    local key, reply, latest, any_fresh = KEYS[taken + number], reply, 0, false
     local stored = call('HMGET', key, unpack(fields))
     for index = 1, #rules do
       local rule = rules[index]
@@ -40,20 +54,21 @@ local function shared_link(rules, number, next_link)
       reply[at + 1], reply[at + 2], reply[at + 3], writes[2 * index] = wait, remaining, reset, state
       if wait > 0 and not rule.shadow then allowed = false end
       if expiry > latest then latest = expiry end
-      if reset > 0 then in_use = true end
+      if reset == 0 then any_fresh = true end
     end
     if next_link then allowed = next_link(allowed, ticket) end
 
-    if allowed and in_use then
-      call('HSET', key, unpack(writes))
-      if latest > 0 then keep_until(key, latest) end
+    if allowed and not any_fresh then
+      local added = call('HSET', key, unpack(writes))
+      if latest > 0 then keep_until(key, latest, added) end
       return true
     end
+    -- One by one, as some have nothing to save: after a refusal, all but those of an edited rule.
     for index, rule in ipairs(rules) do
       local at, before = replied + 3 * rule.place, stored[index] or FRESH
       local _, remaining, reset, state, expiry = steps[index](before, allowed and rule.cost)
       reply[at + 2], reply[at + 3] = remaining, reset
-      if state ~= before then save(key, rule.field, state, expiry) end
+      if state ~= before then save_state(key, rule.field, state, expiry) end
     end
     return allowed
   end
@@ -65,7 +80,11 @@ function operations.admit(operation)
   local groups, width, chain = operation.groups, 1, nil
   for number = #groups, 1, -1 do
     local rules = groups[number]
-    chain = rules[2] and shared_link(rules, number, chain) or single_link(rules[1], number, chain)
+    if rules[2] then
+      chain = fields_link(rules, number, chain)
+    else
+      chain = (rules[1].field and field_link or own_key_link)(rules[1], number, chain)
+    end
     width = width + 3 * #rules
   end
 

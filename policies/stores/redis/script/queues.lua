@@ -20,7 +20,7 @@ end
 
 local function set_departure(key, last, interval)
   local expiry = max(last + interval, now) + 1000000
-  call('SET', key, pack('<dd', last, now), 'PXAT', milliseconds(expiry))
+  call('SET', key, pack('<dd', last, now), 'PXAT', deadline(expiry, now))
 end
 
 -- Answers how many departures are granted, the delay and time of the first, and the one before.
@@ -45,7 +45,7 @@ local function grant(claim)
     table.remove(line, ahead + 1)
   end
   if #line > 0 or stored_line then
-    call('SET', line_key, cmsgpack.pack(line), 'PXAT', milliseconds(now + PLACE_LAPSES))
+    call('SET', line_key, cmsgpack.pack(line), 'PXAT', deadline(now + PLACE_LAPSES, now))
   end
 
   if granted > 0 then
