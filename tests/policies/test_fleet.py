@@ -122,15 +122,28 @@ async def test_a_request_that_uses_nothing_leaves_no_key(join, redis):
     assert redis.call("KEYS", "*:a") == []
 
 
+async def busy_turn():
+    time.sleep(0.0001)
+    await asyncio.sleep(0)
+
+
+async def test_a_lone_request_leaves_at_once_however_busy_the_loop(join, redis):
+    store = await join()
+    asking = asyncio.create_task(admit(store, rate("9/day")))
+    await busy_turn()  # it is handed to the channel
+    await busy_turn()  # and sent
+    assert any(redis.call("EXISTS", "test:{test}:v1:a") for _ in range(1000))
+    assert (await asking).allowed
+
+
 async def test_a_loop_that_is_never_idle_still_sends_its_calls(join):
     store = await join()
-    asking = asyncio.create_task(admit(store, rate("9/s")))
-    for _ in range(5000):
-        time.sleep(0.0002)
-        await asyncio.sleep(0)
+    asking = asyncio.gather(*(admit(store, rate("9/s")) for _ in range(2)))
+    for _ in range(50_000):
+        await busy_turn()
         if asking.done():
             break
-    assert asking.result().shared
+    assert all(verdict.shared for verdict in asking.result())
 
 
 async def test_a_cancelled_check_leaves_the_next_its_own_verdict(join):

@@ -34,7 +34,7 @@ MAX_BACKLOG = 64 * MAX_BATCH
 
 # A call by itself costs each side as much as several operations in it. Past this many there is
 # little more to save, and the loop would be left with nothing to do while Redis works.
-_WORTH_A_CALL = 36
+_WORTH_A_CALL = 32
 _LONGEST_GATHERING = 0.001
 _IDLE_TURN = 0.000_05  # a turn of the loop shorter than this has done next to nothing
 
@@ -128,9 +128,9 @@ class Channel:
                 start += width
 
     async def _gather(self, batch: _Batch) -> None:
-        """While the loop has other work to do, let more operations join."""
+        """While the loop has other work to do, let more join any batch but a lone operation."""
         began = turn_began = time.monotonic()
-        while len(batch.replies) < _WORTH_A_CALL:
+        while 1 < len(batch.replies) < _WORTH_A_CALL:
             await asyncio.sleep(0)
             now = time.monotonic()
             if now - turn_began < _IDLE_TURN or now - began > _LONGEST_GATHERING:
