@@ -17,7 +17,7 @@ end
 local function keep_until(key, expiry, added)
   expiry = deadline(expiry, now)
   -- GT alone would take a new key, which has no expiry yet, for one that lasts for ever.
-  if call('PEXPIREAT', key, expiry, 'NX') == 1 then return end
+  if added > 0 and call('PEXPIREAT', key, expiry, 'NX') == 1 then return end
   call('PEXPIREAT', key, expiry, 'GT')
   if added > 0 then prune(key) end
 end
