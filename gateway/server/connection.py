@@ -11,7 +11,7 @@ import struct
 from collections.abc import Awaitable, Callable
 from math import inf
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 import structlog
 from aiohttp import StreamReader, web
@@ -127,8 +127,10 @@ class ClientConnection(Outlet, web.RequestHandler):
         self.forwarding_fields = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        assert self._task_handler
+        # Not aiohttp's, which sets TCP_NODELAY at some cost although uvloop has done so.
+        self.transport = cast(asyncio.Transport, transport)
+        self._server.connection_made(self, self.transport)
+        self._task_handler = self._loop.create_task(self.start())
         self.cancel = self._task_handler.cancel
         self._server.watchdog.watched.add(self)
 
