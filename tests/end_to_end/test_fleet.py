@@ -207,6 +207,8 @@ async def test_sentinel_fails_over_under_traffic(start_gateway, start_redis):
     primary = start_redis(config="repl-diskless-sync-delay 0")
     replica = start_redis(config=f"replicaof 127.0.0.1 {primary.port}")
     await until(lambda: replica.call("INFO")["master_link_status"] == "up")
+    primary.call("SET", "replicated", 1)  # writes can begin to flow a second after the link is up
+    await until(lambda: replica.call("EXISTS", "replicated"))
     sentinel = start_redis(
         "--sentinel",
         config=f"sentinel monitor main 127.0.0.1 {primary.port} 1\n"
