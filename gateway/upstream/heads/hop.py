@@ -3,10 +3,7 @@
 from collections.abc import Iterable
 
 from aiohttp.hdrs import CONNECTION
-
-from gateway.engine.visit import Headers
-
-RawHeaders = Iterable[tuple[bytes, bytes]]
+from aiohttp.http import RawRequestMessage, RawResponseMessage
 
 # RFC 9110 section 7.6.1; and Trailer, since trailers are dropped.
 HOP_BY_HOP = {
@@ -18,7 +15,7 @@ HOP_BY_HOP = {
     b"transfer-encoding",
     b"upgrade",
 }
-USUAL_CONNECTION = (["keep-alive"], ["close"], ["Keep-Alive"], ())
+_USUAL_CONNECTION = (["keep-alive"], ["close"], ["Keep-Alive"], ())
 UPGRADE = b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
 
 
@@ -26,10 +23,11 @@ def encode(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-def without_named(raw: RawHeaders, headers: Headers) -> RawHeaders:
+def without_named(message: RawRequestMessage | RawResponseMessage) -> Iterable[tuple[bytes, bytes]]:
     """Drop the fields that Connection names. Never the length: the body would be a new request."""
-    named = {
-        token.strip() for token in encode(",".join(headers.getall(CONNECTION))).lower().split(b",")
-    }
+    values = message.headers.getall(CONNECTION, ())
+    if values in _USUAL_CONNECTION:
+        return message.raw_headers
+    named = {token.strip() for token in encode(",".join(values)).lower().split(b",")}
     named.discard(b"content-length")
-    return [field for field in raw if field[0].lower() not in named]
+    return [field for field in message.raw_headers if field[0].lower() not in named]

@@ -2,20 +2,11 @@
 
 from functools import partial
 
-from aiohttp.hdrs import CONNECTION
-
 from gateway.config.schema import Upstream
 from gateway.config.values import Endpoint
 from gateway.memo import Memo
 from gateway.server.request import Request
-from gateway.upstream.heads.hop import (
-    HOP_BY_HOP,
-    UPGRADE,
-    USUAL_CONNECTION,
-    RawHeaders,
-    encode,
-    without_named,
-)
+from gateway.upstream.heads.hop import HOP_BY_HOP, UPGRADE, encode, without_named
 
 _OURS = {b"host", b"expect", b"x-gateway-client", b"x-gateway-tier", b"x-forwarded-for"}
 # What origins and frameworks take as a proxy's word for the client, besides X-Forwarded-*.
@@ -79,10 +70,8 @@ class RequestHeads:
         return True
 
     def build(self, request: Request, endpoint: Endpoint, strip: str, uncompressed: bool) -> bytes:
-        message, headers, connection = request.message, request.headers, request.connection
-        raw: RawHeaders = message.raw_headers
-        if headers.getall(CONNECTION, ()) not in USUAL_CONNECTION:
-            raw = without_named(raw, headers)
+        message, connection = request.message, request.connection
+        raw = without_named(message)
         ours = self._added
         if uncompressed:
             raw = [field for field in raw if field[0].lower() != b"accept-encoding"]
@@ -98,9 +87,7 @@ class RequestHeads:
         if not (self._preserve_host and host):
             host = self._fixed_host or _host_of(endpoint)
 
-        lines = [
-            f"{request.method} {target} HTTP/1.1\r\nHost: {host}".encode(errors="surrogateescape")
-        ]
+        lines = [encode(f"{request.method} {target} HTTP/1.1\r\nHost: {host}")]
         passes = self._passes[connection.trusted]
         for field in raw:
             if passes[field[0]]:

@@ -3,20 +3,12 @@
 import re
 from collections.abc import Iterable
 
-from aiohttp.hdrs import CONNECTION
 from aiohttp.http import RawResponseMessage
 
 from gateway.memo import Memo
 from gateway.server.answers import date_field
 from gateway.server.request import Request
-from gateway.upstream.heads.hop import (
-    HOP_BY_HOP,
-    UPGRADE,
-    USUAL_CONNECTION,
-    RawHeaders,
-    encode,
-    without_named,
-)
+from gateway.upstream.heads.hop import HOP_BY_HOP, UPGRADE, encode, without_named
 
 _PLAIN, _DROPPED, _DATE, _LENGTH, _LIMIT, _MISSHAPEN = range(6)
 _OLD_FIELDS = (b"ratelimit-limit", b"ratelimit-remaining", b"ratelimit-reset")
@@ -44,14 +36,11 @@ def response_head(
     request: Request, message: RawResponseMessage, our_fields: bytes
 ) -> tuple[bytes, bool]:
     """The head, and whether the body that follows it must be sent in chunks."""
-    raw: RawHeaders = message.raw_headers
-    if message.headers.getall(CONNECTION, ()) not in USUAL_CONNECTION:
-        raw = without_named(raw, message.headers)
     status = message.code
     lines = [_STATUS_LINES[status, message.reason]]
     dated = sized = False
     theirs = []
-    for field in raw:
+    for field in without_named(message):
         kind = _KINDS[field[0]]
         if kind:
             if kind == _MISSHAPEN:  # RFC 9112 section 5.1: a proxy removes the space
