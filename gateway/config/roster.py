@@ -1,6 +1,7 @@
 """The listed clients, packed so that a reload of 100,000 reaches a worker without a pause."""
 
 import pickle
+from typing import cast
 from zlib import crc32
 
 Listing = tuple[str, str, int]  # name, tier and billing day
@@ -24,6 +25,5 @@ class Roster:
     def get(self, key: bytes) -> Listing | None:
         index = crc32(key) % _PARTS
         if isinstance(part := self._parts[index], bytes):
-            self._parts[index] = unpacked = dict(pickle.loads(part))
-            return unpacked.get(key)
+            part = self._parts[index] = cast(dict[bytes, Listing], pickle.loads(part))
         return part.get(key)

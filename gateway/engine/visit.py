@@ -22,6 +22,7 @@ class Client:
         self.tier = tier
         self.billing_day = billing_day
         self.subject = client_subject(name)
+        # Quoting is slow, and a name that its subject did not have to escape needs none.
         if self.subject[1:] != name or not (tier.isascii() and tier.isalnum()):
             name, tier = (quote(text, _VISIBLE, errors="replace") for text in (name, tier))
         self.fields = f"X-Gateway-Client: {name}\r\nX-Gateway-Tier: {tier}\r\n".encode()

@@ -19,6 +19,7 @@ local function own_key_link(rule, number, next_link)
   end
 end
 
+-- The usual case of fields_link, apart because it needs no tables and so spares Redis CPU.
 local function field_link(rule, number, next_link)
   local step, field, cost, offset = step_of(rule), rule.field, rule.cost, 3 * rule.place
 

@@ -19,8 +19,7 @@ local function read_line(stored, process)
 end
 
 local function set_departure(key, last, interval)
-  local expiry = max(last + interval, now) + 1000000
-  call('SET', key, pack('<dd', last, now), 'PXAT', deadline(expiry, now))
+  call('SET', key, pack('<dd', last, now), 'PXAT', deadline(last + interval + 1000000, now))
 end
 
 -- Answers how many departures are granted, the delay and time of the first, and the one before.
