@@ -17,7 +17,7 @@ from gateway.upstream.metering import Meter
 from gateway.upstream.relay import Relay
 from policies import receipts
 from policies.model import SECOND, Overloaded, StoreUnavailable, Verdict
-from policies.stores import Store
+from policies.stores import Store, admit
 
 
 class Pipeline:
@@ -43,10 +43,8 @@ class Pipeline:
 
             if deposit:
                 verdict = await deposit.admit(terms, request)
-            elif terms.limits:
-                verdict = await store.admit(terms.plan, terms.subjects(request))
             else:
-                verdict = Verdict(terms.plan, (), True, [], 0)
+                verdict = await admit(store, terms.plan, terms.subjects(request))
             if not verdict.allowed:
                 self._refuse(request, terms, verdict)
                 return
@@ -72,7 +70,7 @@ class Pipeline:
     ) -> None:
         """Queue, forward and settle. Slots come back on every exit, cancellation included."""
         relay, store = self._relays[policy.upstream], self._store
-        fields = terms.fields.render(verdict.figures)
+        fields = terms.fields.render(verdict)
         if self._answers.origins:
             fields += self._answers.exposure(request)
         meter = Meter(terms.cost_sources) if terms.cost_sources else None
@@ -88,7 +86,7 @@ class Pipeline:
                 request.on_leave = None
                 released = store.release(verdict) if verdict.plan.slots else None
                 if not request.sent:
-                    receipts.refund_unsent(store, verdict)
+                    verdict = receipts.refund_unsent(store, verdict)
 
             # Before the last byte, or the client's next request could find its own slot taken.
             if released:
@@ -97,7 +95,7 @@ class Pipeline:
             if isinstance(ending, bytes):
                 outbox.post(request.connection.transport, ending)
             else:
-                self._object(request, ending, terms.fields.render(verdict.figures))
+                self._object(request, ending, terms.fields.render(verdict))
         finally:
             relay.tally.outcomes[request.outcome or request.status] += 1
             if terms.settles and request.sent:
@@ -121,7 +119,7 @@ class Pipeline:
     async def _answer(self, request: Request, terms: Terms, verdict: Verdict) -> None:
         """A request that is not for any upstream."""
         self._store.release(verdict)
-        fields = terms.fields.render(verdict.figures)
+        fields = terms.fields.render(verdict)
         if request.objection:
             self._object(request, request.objection, fields)
         elif request.is_preflight:
@@ -131,7 +129,7 @@ class Pipeline:
             request.connection.write(self._answers.document(request, usage, fields))
 
     def _refuse(self, request: Request, terms: Terms, verdict: Verdict) -> None:
-        response, rule = self._answers.refusal(request, terms, verdict.figures)
+        response, rule = self._answers.refusal(request, terms, verdict)
         request.outcome = rule.limit
         self._tally.refused[terms, rule].append(verdict.subjects)
         outbox.post(request.connection.transport, response)

@@ -3,6 +3,7 @@
 Times and durations are whole microseconds. They count from the epoch on the store's clock.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -17,11 +18,15 @@ MAX_UNITS = 10**12
 Algorithm = Literal["token_bucket", "sliding_window", "sliding_log", "fixed_window", "slots"]
 
 
-class StoreUnavailable(Exception):
-    """The store cannot decide. The message is the cause, and holds no password."""
+class StoreError(Exception):
+    """The store gives no verdict."""
 
 
-class Overloaded(Exception):
+class StoreUnavailable(StoreError):
+    """The store cannot be reached. The message is the cause, and holds no password."""
+
+
+class Overloaded(StoreError):
     """A bound of this process is reached. The message names it."""
 
 
@@ -38,7 +43,7 @@ class Rule:
     slices: int = 1
     calendar: Calendar | None = None
     shadow: bool = False
-    settles: bool = False  # charges may come back at any moment, so a refusal proves nothing
+    settles: bool = False  # a refund can make room at any time, so refusals are not cached
     family: str = field(init=False)  # with a subject, names a bucket
 
     def __post_init__(self) -> None:
@@ -66,14 +71,15 @@ class Charge(NamedTuple):
 class Plan:
     """The charges that a kind of request meets. Built once, and compared by identity."""
 
-    __slots__ = ("charges", "slots")
+    __slots__ = ("charges", "families", "slots")
 
     def __init__(self, charges: list[Charge]) -> None:
         self.charges = tuple(charges)
+        self.families = tuple(rule.family for rule, _ in charges)
         self.slots = [i for i, (rule, _) in enumerate(charges) if rule.algorithm == "slots"]
 
 
-class Standing(NamedTuple):
+class LimitStatus(NamedTuple):
     """How one bucket stands after a decision."""
 
     wait: int  # until this cost fits; 0 if it did
@@ -88,16 +94,22 @@ class Verdict:
     plan: Plan
     subjects: tuple[str, ...]  # one for each charge, and the same for all with the same `per`
     allowed: bool
-    # Each charge's Standing, end to end: flat, because this is made for every request.
-    # Empty if the request passed unchecked.
-    figures: list[int]
-    at: int
+    # Each charge's LimitStatus, by field, which spares every request an object for each limit.
+    # All three are empty if the request passed unchecked.
+    waits: Sequence[int] = ()
+    remaining: Sequence[int] = ()
+    resets: Sequence[int] = ()
+    at: int = 0
     ticket: str = ""  # names the slots that it holds
     shared: bool = False  # whether Redis was charged, rather than this process
 
     def charged(self, index: int) -> bool:
         """A shadow limit that would have refused is not charged, though the request passed."""
-        return self.allowed and not (self.figures and self.figures[3 * index])
+        return self.allowed and not (self.waits and self.waits[index])
+
+    @property
+    def statuses(self) -> list[LimitStatus]:
+        return list(map(LimitStatus, self.waits, self.remaining, self.resets))
 
 
 class Pace(NamedTuple):

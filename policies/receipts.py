@@ -1,12 +1,13 @@
 """What becomes of a verdict's charges once the request's fate is known."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from policies.model import Verdict
-from policies.stores import Store
+from policies.stores import LimitStore
 
 
-def settle(store: Store, verdict: Verdict, true_costs: Mapping[int, int]) -> None:
+def settle(store: LimitStore, verdict: Verdict, true_costs: Mapping[int, int]) -> None:
     """Correct the charges at these indexes to what they really cost."""
     corrections = [0] * len(verdict.subjects)
     for index, true_cost in true_costs.items():
@@ -17,17 +18,19 @@ def settle(store: Store, verdict: Verdict, true_costs: Mapping[int, int]) -> Non
         store.settle(verdict, corrections)
 
 
-def refund_unsent(store: Store, verdict: Verdict) -> None:
+def refund_unsent(store: LimitStore, verdict: Verdict) -> Verdict:
     """The upstream never saw the request. Limits per address count attempts, so they keep theirs.
 
-    The verdict's figures are corrected too, for the response that reports them.
+    Returns the verdict as it stands afterwards, for the response to report.
     """
     charges = verdict.plan.charges
     refunded = [index for index, (rule, _) in enumerate(charges) if rule.per != "ip"]
     settle(store, verdict, dict.fromkeys(refunded, 0))
-    for index in refunded if verdict.figures else ():
+    remaining, resets = list(verdict.remaining), list(verdict.resets)
+    for index in refunded if remaining else ():
         rule, cost = charges[index]
         if verdict.charged(index):
-            verdict.figures[3 * index + 1] += cost
-            if verdict.figures[3 * index + 1] >= rule.capacity:
-                verdict.figures[3 * index + 2] = 0
+            remaining[index] += cost
+            if remaining[index] >= rule.capacity:
+                resets[index] = 0
+    return replace(verdict, remaining=remaining, resets=resets)

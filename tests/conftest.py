@@ -20,6 +20,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "outage: the gateway is expected to lose Redis")
+
+
 @pytest.fixture
 async def start_origin():
     origins = []
@@ -55,6 +59,8 @@ def start_redis(tmp_path):
     yield start
     for server in servers:
         server.stop()
+        for network in server.networks:
+            network.stop()
 
 
 @pytest.fixture
@@ -73,12 +79,14 @@ def store(request, start_redis):
 
 
 @pytest.fixture
-async def start_gateway(tmp_path, origin, start_redis):
+async def start_gateway(request, tmp_path, origin, start_redis):
     """Starts `gateway run` on a free port, with this TOML.
 
     `$ORIGIN` in it is the `origin` fixture's URL. If it has no upstream, it gets that one, with
     the lines of `upstream`. `arguments` replace the whole command line. This fixture asks for
     `start_redis` so that gateways stop before their Redis does.
+
+    A logged traceback fails the test. So does any trouble with Redis, unless it is marked `outage`.
     """
     gateways = []
 
@@ -101,6 +109,8 @@ async def start_gateway(tmp_path, origin, start_redis):
             await gateway.stop(signal.SIGKILL if gateway.events("draining") else signal.SIGTERM)
     for gateway in gateways:
         assert "Traceback" not in gateway.log and '"exception"' not in gateway.log, gateway.log
+        assert not gateway.events("store_operation_failed")
+        assert request.node.get_closest_marker("outage") or not gateway.events("store_unavailable")
 
 
 @pytest.fixture

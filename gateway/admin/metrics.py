@@ -22,6 +22,7 @@ COUNTERS = {
     "errors": ("error", "The gateway's own errors, other than 429s."),
     "upstream_responses": ("upstream status", "An upstream's statuses, or why it gave none."),
     "costs_missing": ("limit", "Responses in which cost_from found no figure."),
+    "store_faults": ("fault", "Faults of the store other than outages, by their log event."),
     "reloads": ("outcome", "Reloads of the configuration."),
     "connections_turned_away": ("", "Connections refused at the cap."),
     "log_lines_dropped": ("", "Lines lost because the log was not being read."),
@@ -29,9 +30,10 @@ COUNTERS = {
 }
 GAUGES = {
     "workers": ("", "Workers that are serving."),
-    "store_up": ("", "The share of workers that reach the store."),
+    "store_up": ("", "The share of workers that reach Redis, or can write the quota file."),
     "client_connections": ("", "Open connections from clients."),
     "buckets": ("", "Buckets in the memory store."),
+    "pending_adjustments": ("", "Buckets with usage that Redis has yet to be told of."),
     "queue_depth": ("upstream", "Requests waiting in a queue."),
     "upstream_open_requests": ("upstream", "Requests in flight to an upstream."),
     "upstream_up": ("upstream url", "The share of workers that find a server healthy."),

@@ -10,7 +10,7 @@ from gateway.engine.terms import Terms
 from gateway.engine.visit import Client, Visit
 from policies import receipts
 from policies.model import Verdict
-from policies.stores import Store
+from policies.stores import Store, admit
 
 
 class Deposit:
@@ -24,7 +24,7 @@ class Deposit:
         paid = enumerate(self._paid.plan.charges)
         twice = {index: cost for index, (rule, cost) in paid if rule.limit in met}
         receipts.settle(self._store, self._paid, dict.fromkeys(twice, 0))
-        verdict = await self._store.admit(terms.plan, terms.subjects(visit))
+        verdict = await admit(self._store, terms.plan, terms.subjects(visit))
         if not verdict.allowed:
             receipts.settle(self._store, self._paid, {i: 2 * cost for i, cost in twice.items()})
         return verdict
@@ -37,7 +37,7 @@ async def confirm_keys(engine: Engine, store: Store, visit: Visit) -> Deposit | 
         directory = engine.keyring.directory_for(key)
         if directory.asking_costs_a_call(key):
             if not paid and (terms := engine.address_terms(visit)).limits:
-                paid = await store.admit(terms.plan, terms.subjects(visit))
+                paid = await admit(store, terms.plan, terms.subjects(visit))
                 store.release(paid)
             if paid and not paid.allowed:
                 engine.keyring.accept(visit, key, Doubt.UNANSWERED)

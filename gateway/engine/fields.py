@@ -1,9 +1,7 @@
 """The RateLimit fields that report a verdict, in both the older form and the IETF lists."""
 
-from operator import floordiv
-
 from gateway.memo import Memo
-from policies.model import SECOND, Plan, Rule
+from policies.model import SECOND, Plan, Rule, Verdict
 
 _ROUND_UP = SECOND - 1
 
@@ -19,44 +17,33 @@ class Fields:
     def __init__(self, plan: Plan) -> None:
         self._rules = [rule for rule, _ in plan.charges]
         self._shown = [
-            (3 * index, cost or 1)
-            for index, (rule, cost) in enumerate(plan.charges)
-            if not rule.shadow
+            (index, cost or 1) for index, (rule, cost) in enumerate(plan.charges) if not rule.shadow
         ]
-        self._units = (-SECOND, 1, -SECOND) * len(plan.charges)  # negative, to round up
         self._templates = Memo(self._template, 256)
 
-    def render(self, figures: list[int]) -> bytes:
-        """Five lines, tightest limit first: the longest wait, then the fewest requests left."""
-        if not figures or not self._shown:
+    def _ranked(self, verdict: Verdict) -> list[tuple[int, int, int]]:
+        """Tightest first: the longest wait, then the fewest requests left."""
+        waits, remaining = verdict.waits, verdict.remaining
+        return sorted([(-waits[i], remaining[i] // cost, i) for i, cost in self._shown])
+
+    def render(self, verdict: Verdict) -> bytes:
+        if not verdict.waits or not self._shown:
             return b""
-        ranked = []
-        for at, cost in self._shown:
-            ranked.append((-figures[at], figures[at + 1] // cost, at))
-        ranked.sort()
         order: tuple[int, ...] = ()
         numbers: tuple[int, ...] = ()
-        for wait, _, at in ranked:
-            remaining = figures[at + 1]
-            order += (at,)
-            numbers += (remaining, ((-wait or figures[at + 2]) + _ROUND_UP) // SECOND, remaining)
+        for wait, _, index in self._ranked(verdict):
+            remaining, reset = verdict.remaining[index], -wait or verdict.resets[index]
+            order += (index,)
+            numbers += (remaining, (reset + _ROUND_UP) // SECOND, remaining)
         return self._templates[order] % (numbers[:2] + numbers)
 
-    def refuser(self, figures: list[int]) -> tuple[Rule, int]:
+    def refuser(self, verdict: Verdict) -> tuple[Rule, int]:
         """The limit with the longest wait, and that wait."""
-        wait, _, at = min([(-figures[at], figures[at + 1] // cost, at) for at, cost in self._shown])
-        return self._rules[at // 3], -wait
-
-    def gist(self, figures: list[int]) -> tuple[int, object]:
-        """The longest wait, and a value that is equal for all figures that render the same."""
-        wait = refuser = 0
-        for at, _ in self._shown:
-            if figures[at] > wait:
-                wait, refuser = figures[at], at
-        return wait, (self, refuser, *map(floordiv, figures, self._units))
+        wait, _, index = self._ranked(verdict)[0]
+        return self._rules[index], -wait
 
     def _template(self, order: tuple[int, ...]) -> bytes:
-        rules = [self._rules[at // 3] for at in order]
+        rules = [self._rules[index] for index in order]
         # Draft 12 renamed `r` to `a`. Each generation of client takes the other's for a comment.
         members = ", ".join(f'"{rule.limit}";r=%d;t=%d;a=%d' for rule in rules)
         return (

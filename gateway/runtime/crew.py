@@ -13,7 +13,7 @@ from gateway.config.loading import Config
 from gateway.reporting import logs
 from gateway.reporting.tally import Series
 from gateway.runtime.calls import Caller
-from gateway.runtime.worker import Report, Worker
+from gateway.runtime.worker import USAGE_LOST, Report, Worker
 from policies.background import repeat
 
 Sockets = list[tuple[socket.socket, bool]]
@@ -34,7 +34,8 @@ class Crew(Protocol):
 
     async def apply(self, config: Config) -> None: ...
 
-    async def drain(self) -> None: ...
+    async def drain(self) -> bool:
+        """Returns whether all quota usage was saved."""
 
     async def ask(self, method: str, *arguments: object) -> list[Any]:
         """Call a method of every Worker that is there to answer."""
@@ -160,7 +161,7 @@ class Children:
         total.counters["log_lines_dropped",] += logs.dropped_lines()
         return total
 
-    async def drain(self) -> None:
+    async def drain(self) -> bool:
         self._draining = True
         self._pinger.cancel()
         for share in self._shares:
@@ -172,6 +173,7 @@ class Children:
         await asyncio.wait(self._keepers, timeout=timeout)
         for process in self._processes.values():
             _signal(process, signal.SIGKILL)
+        return all(process.returncode != USAGE_LOST for process in self._processes.values())
 
 
 def _signal(process: asyncio.subprocess.Process, number: signal.Signals) -> None:

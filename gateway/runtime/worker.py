@@ -33,6 +33,8 @@ from policies.stores.quota_file import QuotaFile, QuotaFileError
 from policies.stores.redis.channel import Channel
 from policies.stores.redis.link import Link
 
+USAGE_LOST = 1  # the exit status of a stop that could not save all quota usage
+
 # In a drain, those in a queue get this long for their turn; then a 503 sends them elsewhere.
 _QUEUE_GRACE = 2.0
 _DRAIN_POLL = 0.02
@@ -66,10 +68,12 @@ class Worker:
         store = settings.store
         if not store.url:
             return MemoryStore()
-        channel = Channel(Link(store.url), store.timeout)
+        channel = Channel(Link(store.url), store.prefix, store.timeout)
         channel.on_latency = self._tally.store_latencies.append
         workers = settings.server.workers
-        return FleetStore(channel, store.prefix, store.on_failure, processes=workers, place=place)
+        return FleetStore(
+            channel, store.on_failure, processes=workers, index=place, spool_beside=store.file
+        )
 
     async def start(self, config: Config) -> None:
         await self._adopt(config, None)
@@ -108,7 +112,8 @@ class Worker:
         if has_quotas and isinstance(self._store, MemoryStore) and not self._quota_file:
             self._quota_file = QuotaFile(self._store_settings.file, self._store)
 
-    async def drain(self) -> None:
+    async def drain(self) -> bool:
+        """Returns whether all quota usage was saved."""
         server, started = self._server, monotonic()
         timeout = server.settings.drain_timeout
         await self._listeners.stop()
@@ -124,6 +129,7 @@ class Worker:
                 connection.abort()
             await asyncio.sleep(_DRAIN_POLL)  # for them to settle
         await self._close()
+        return not self._store.faults.lost_at_stop
 
     async def _close(self) -> None:
         for task in self._tasks:
@@ -146,6 +152,7 @@ class Worker:
         counters = self._tally.series()
         counters["log_lines_dropped",] += logs.dropped_lines()
         counters["connections_turned_away",] += self._listeners.turned_away
+        counters.update({("store_faults", f): n for f, n in self._store.faults.counts.items()})
         used = resource.getrusage(resource.RUSAGE_SELF)
         counters["cpu_microseconds",] += round((used.ru_utime + used.ru_stime) * 1e6)
         gauges = Series()
@@ -154,6 +161,8 @@ class Worker:
         gauges["client_connections",] = len(self._server.clients)
         if isinstance(self._store, MemoryStore):
             gauges["buckets",] = self._store.buckets.size + self._store.quotas.size
+        elif isinstance(self._store, FleetStore):
+            gauges["pending_adjustments",] = self._store.adjustments.size
         for name, relay in self._upstreams.relays.items():
             if relay.queue is not None:
                 gauges["queue_depth", name] = len(relay.queue)

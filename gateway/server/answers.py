@@ -4,13 +4,12 @@ import json
 import time
 from email.utils import formatdate
 from http import HTTPStatus
-from typing import NamedTuple
 
 from gateway.engine.terms import Terms
 from gateway.engine.visit import Objection
 from gateway.memo import Memo
 from gateway.server.request import Request
-from policies.model import MILLISECOND, SECOND, Rule
+from policies.model import MILLISECOND, SECOND, Rule, Verdict
 
 _EXPOSE = (
     b"Access-Control-Expose-Headers: Retry-After, Retry-After-Ms, RateLimit, RateLimit-Policy,"
@@ -19,7 +18,6 @@ _EXPOSE = (
 STORE_AWAY = Objection(503, "store_unavailable", "the limits cannot be checked just now", SECOND)
 NO_DESCRIPTORS = Objection(503, "overloaded", "too many connections", SECOND)
 
-_MAX_REFUSALS = 8192
 _DATES = Memo[int, bytes](
     lambda second: b"Date: %b\r\n" % formatdate(second, usegmt=True).encode(), 2
 )
@@ -36,22 +34,16 @@ def date_field() -> bytes:
     return _DATES[int(time.time())]
 
 
-class _Refusal(NamedTuple):
-    rule: Rule
-    fields: bytes  # with a place for Retry-After-Ms
-    body: bytes
-
-
-def _word_refusal(terms: Terms, figures: list[int]) -> _Refusal:
-    rule, wait = terms.fields.refuser(figures)
+def _refusal_parts(rule: Rule, wait: int) -> tuple[bytes, bytes]:
     seconds = -(-wait // SECOND)
-    error, fields = "rate_limited", b"Retry-After: %d\r\nRetry-After-Ms: %%d\r\n" % seconds
+    waits = seconds, -(-wait // MILLISECOND)
+    error, fields = "rate_limited", b"Retry-After: %d\r\nRetry-After-Ms: %d\r\n" % waits
     if rule.calendar:
         error, fields = "quota_exceeded", fields + b"X-Should-Retry: false\r\n"
     elif rule.algorithm == "slots":
         error = "too_many_in_flight"
     body = f'{{"error": "{error}", "limit": "{rule.limit}", "retry_after_seconds": {seconds}}}\n'
-    return _Refusal(rule, fields + terms.fields.render(figures), body.encode())
+    return fields, body.encode()
 
 
 def _objection_parts(objection: Objection) -> tuple[bytes, bytes]:
@@ -73,7 +65,6 @@ def parting_words(objection: Objection) -> bytes:
 class Answers:
     def __init__(self, cors_origins: list[str]) -> None:
         self.origins = frozenset(cors_origins)
-        self._refusals: dict[object, _Refusal] = {}  # a flood hears the same for a second
 
     def exposure(self, request: Request) -> bytes:
         """Lets a listed page read our fields, on a response that the upstream lets it read."""
@@ -88,16 +79,11 @@ class Answers:
             ).encode()
         return b"Access-Control-Allow-Origin: *\r\n" if origin and "*" in self.origins else b""
 
-    def refusal(self, request: Request, terms: Terms, figures: list[int]) -> tuple[bytes, Rule]:
+    def refusal(self, request: Request, terms: Terms, verdict: Verdict) -> tuple[bytes, Rule]:
         """The 429, and the limit that it names."""
-        wait, gist = terms.fields.gist(figures)
-        refusal = self._refusals.get(gist)
-        if not refusal:
-            if len(self._refusals) >= _MAX_REFUSALS:
-                self._refusals.clear()
-            refusal = self._refusals[gist] = _word_refusal(terms, figures)
-        rule, fields, body = refusal
-        return self._respond(request, 429, fields % -(-wait // MILLISECOND), body), rule
+        rule, wait = terms.fields.refuser(verdict)
+        fields, body = _refusal_parts(rule, wait)
+        return self._respond(request, 429, fields + terms.fields.render(verdict), body), rule
 
     def objection(self, request: Request, objection: Objection, limit_fields: bytes) -> bytes:
         fields, body = _objection_parts(objection)

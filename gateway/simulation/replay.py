@@ -98,13 +98,11 @@ class Replay:
         subjects = terms.subjects(visit)
         verdict = self._store.decide(terms.plan, subjects)
         self._refused += not verdict.allowed
-        at = 0
-        for (rule, cost), subject in zip(terms.plan.charges, subjects):  # noqa: B905
+        for (rule, cost), subject, wait in zip(terms.plan.charges, subjects, verdict.waits):  # noqa: B905
             findings = self._findings[rule.limit]
             findings.count(rule, cost, subject, self._now)
-            if verdict.figures[at]:
+            if wait:
                 findings.refused[subject] += 1
-            at += 3
         if terms.plan.slots:
             self._store.release(verdict)
         if terms.settles:

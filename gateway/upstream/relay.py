@@ -26,7 +26,7 @@ from gateway.upstream.heads.response import response_head
 from gateway.upstream.metering import Meter
 from gateway.upstream.pool import Pool
 from gateway.upstream.tunnel import tunnel
-from policies.queue.dispatcher import Queue, Shed, Turn
+from policies.queue.dispatcher import Permit, Queue, Shed
 
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
 _LAST_CHUNK = b"0\r\n\r\n"
@@ -108,11 +108,11 @@ class Relay:
             if upstream:
                 pool.release(upstream, complete)
             if turn:
-                turn.leave()
+                turn.release()
             if request.upload and request.upload.cancel():
                 await asyncio.wait([request.upload])  # only one reader may wait on the body
 
-    async def _wait_for_turn(self, request: Request, queue: Queue) -> Turn:
+    async def _wait_for_turn(self, request: Request, queue: Queue) -> Permit:
         joined = monotonic()
         try:
             turn = await queue.enter((request.client or request.address).subject)
@@ -121,7 +121,7 @@ class Relay:
             raise Failure(Objection(503, shed.reason, message, shed.retry_after)) from None
         self.tally.waits.append(monotonic() - joined)
         if request.connection.has_left():
-            turn.leave()
+            turn.release()
             request.gone = True
             raise bad_request("the client left")
         return turn

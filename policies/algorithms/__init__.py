@@ -1,7 +1,8 @@
 """The arithmetic: no clock, no I/O. Each module has a Lua twin beside it that runs in Redis.
 
 A bucket is opened from its stored state at one instant, asked and charged, then dumped.
-A clock that steps back earns nothing: a bucket waits until the clock has caught up with it.
+The stores give rates a clock that never steps back. A bucket that is opened before its last use
+all the same, as a quota can be, earns nothing until the clock has caught up with it.
 """
 
 from collections.abc import Callable

@@ -2,22 +2,15 @@
 -- arithmetic, so what bucket.py spreads over methods is one function here, made for one rule:
 --
 --   step = algorithms[name](rule, room, now)
---   wait, remaining, reset, new_state, expiry = step(state, units, receipt)
+--   wait, remaining, reset, new_state, ttl = step(state, units, receipt)
 --
 -- A bucket with more than `room` in use has a `wait`. Otherwise `units`, if given, are added, or
 -- given back if negative. `receipt` is when those were charged, or else the ticket of a slot.
--- A step stores nothing, for another rule may yet refuse. `expiry` is the time until which the
--- new state must be kept, or 0 if that has been asked for already. A state begins with that time.
+-- A step stores nothing, for another rule may yet refuse. `ttl` is how long the new state must
+-- be kept, or 0 if that has been asked for already. A state begins with the time when that ends.
 --
 -- An algorithm whose state grows has a key to itself. Its step takes that key in place of a
 -- state, and in place of a new one returns a function that saves, if there is anything to save.
 local algorithms = {}
 
 local FRESH = '' -- the state of a bucket that has nothing in use
-
--- An expiry as Redis takes it. Its clock runs on during a call, and it deletes a key at once for
--- a time that has passed, under operations that have yet to run. So each is a second off at least.
-local function deadline(expiry, now)
-  expiry = max(expiry, now + 1000000)
-  return string.format('%d', (expiry + -expiry % 1000) / 1000)
-end

@@ -29,7 +29,7 @@ function algorithms.fixed_window(rule, room, now)
 
     local remaining = used < capacity and capacity - used or 0
     if not changed then return wait, remaining, ends - now, state, 0 end
-    local expiry = stored_end == ends and 0 or ends
-    return wait, remaining, ends - now, pack('<ddd', ends, stamp, used), expiry
+    local ttl = stored_end == ends and 0 or ends - now
+    return wait, remaining, ends - now, pack('<ddd', ends, stamp, used), ttl
   end
 end

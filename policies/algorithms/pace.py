@@ -2,8 +2,8 @@
 
 from policies.model import MILLISECOND, Pace
 
-# No departure is granted further ahead. By a distant one, the process's waiters may have gone,
-# and with a later one claimed it could not be given back.
+# No departure is granted further ahead, but for what a distant store's round trip needs. By a
+# later one the process's waiters may have gone, and it can be given back only while it is the last.
 GRANT_AHEAD = 50 * MILLISECOND
 
 

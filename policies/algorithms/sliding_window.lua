@@ -45,8 +45,8 @@ function algorithms.sliding_window(rule, room, now)
 
     local remaining, reset = used < capacity and capacity - used or 0, wait_for(0, stamp)
     if not units then return wait, remaining, reset, state, 0 end
-    local expiry = 0
-    if expires < now + reset then expires, expiry = now + reset, now + reset end
-    return wait, remaining, reset, pack(layout, expires, stamp, unpack(counts)), expiry
+    local ttl = 0
+    if expires < now + reset then expires, ttl = now + reset, reset end
+    return wait, remaining, reset, pack(layout, expires, stamp, unpack(counts)), ttl
   end
 end

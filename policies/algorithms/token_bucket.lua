@@ -41,14 +41,14 @@ function algorithms.token_bucket(rule, room, now)
     if used <= 0 then return 0, capacity, 0, changed and FRESH or state, 0 end
 
     local remaining = used < capacity and capacity - used or 0
-    local reset, expiry = stamp - now + time_to_earn(used, credit), 0
+    local reset, ttl = stamp - now + time_to_earn(used, credit), 0
     if not changed then return wait, remaining, reset, state, 0 end
     if expires < now + reset then
       -- Moving an expiry costs as much again as the write, so it is set ahead.
-      expires = now + reset + max(reset, 1000000)
-      expiry = expires
+      ttl = reset + max(reset, 1000000)
+      expires = now + ttl
     end
     state = pack('<ddddddd', expires, stamp, since, used, credit, count, period)
-    return wait, remaining, reset, state, expiry
+    return wait, remaining, reset, state, ttl
   end
 end

@@ -1,1 +1,1 @@
-"""A leaky bucket in front of one upstream: whose turn it is (turns), and when (dispatcher)."""
+"""A leaky bucket before one upstream: whose turn it is (fair_queue), and when (dispatcher)."""

@@ -2,27 +2,32 @@
 
 The dispatcher claims departure times from the store, and picks a waiter only when a time
 comes. A time reserved for each request would rule out both fairness and giving up a turn.
+It claims the next times a round trip before it runs out, so a distant store costs no throughput.
 """
 
 import asyncio
 import contextlib
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from policies.algorithms.pace import GRANT_AHEAD
 from policies.model import SECOND, Claim, Pace, StoreUnavailable
-from policies.queue.turns import Turns
-from policies.stores import Store
+from policies.queue.fair_queue import FairQueue
+from policies.stores import QueueStore
 
-# One claim covers this long, so a fast queue needs no round trip for each request.
-_CLAIM_SPAN = 4_000
+# A claim covers this long besides the round trip, so a fast queue needs none for each request.
+_CLAIM_SPAN = 0.004
 # A queue with a backlog makes up for this much lateness: timers and round trips are never
 # exact. With a claim's span, it is under 1% of any second.
-_CATCH_UP = 4_000
-_MAX_CLAIM = 256
-# Another process's slots come free without a word, so a full queue asks this often.
+_CATCH_UP = 0.004
+_MAX_CLAIM = 1024
+# The next round trip may be this much longer than the longest of the last few.
+_ROUND_TRIP_MARGIN = 1.25
+_ROUND_TRIPS_KEPT = 8
+# Another process's slots come free unannounced, so a full queue asks this often.
 _POLL = 0.01
 # A process keeps its place in the fleet's line only by asking.
 _LONGEST_SLEEP = 0.2
@@ -38,20 +43,28 @@ class Shed(Exception):
         self.retry_after = retry_after
 
 
-class Turn(NamedTuple):
+class Permit(NamedTuple):
+    """Lets one request go to the upstream. It must be released when the request ends."""
+
     queue: "Queue"
     pace: Pace
     ticket: str
 
-    def leave(self) -> None:
+    def release(self) -> None:
         if self.pace.in_flight:
             self.queue.vacate(self.pace, self.ticket)
+
+
+class _Departure(NamedTuple):
+    due: float
+    claim: Claim
+    number: int  # within the claim
 
 
 class Queue:
     def __init__(
         self,
-        store: Store,
+        store: QueueStore,
         pace: Pace,
         size: int,
         max_wait: float,
@@ -59,16 +72,19 @@ class Queue:
     ) -> None:
         self._store = store
         self._clock = clock
-        self._turns: Turns[asyncio.Future[Turn | Shed]] = Turns()
-        self._dispatcher: asyncio.Task[None] | None = None
+        self._waiters: FairQueue[asyncio.Future[Permit | Shed]] = FairQueue()
+        self._departures: deque[_Departure] = deque()
+        self._round_trips: deque[float] = deque(maxlen=_ROUND_TRIPS_KEPT)
+        self._claimer: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
         self._nudged = asyncio.Event()
-        self._held_up = False  # whether those in `_turns` really wait, or are about to leave
-        self._last_departure = -math.inf
+        self._denied = False  # whether the store granted nothing when it was last asked
+        self._last_due = self._last_departure = -math.inf
         self._usual_gap = 0.0
         self.configure(pace, size, max_wait)
 
     def __len__(self) -> int:
-        return len(self._turns)
+        return len(self._waiters)
 
     def configure(self, pace: Pace, size: int, max_wait: float) -> None:
         self._pace = pace
@@ -76,25 +92,25 @@ class Queue:
         self._max_wait = max_wait
         self._nudged.set()
 
-    async def enter(self, client: str) -> Turn:
-        """Wait for a turn, which must be left when the request ends. Raises Shed."""
+    async def enter(self, client: str) -> Permit:
+        """Wait for a turn. Raises Shed."""
         loop = asyncio.get_running_loop()
-        waiter: asyncio.Future[Turn | Shed] = loop.create_future()
-        self._turns.add(client, waiter)
-        if self._held_up:
+        waiter: asyncio.Future[Permit | Shed] = loop.create_future()
+        self._waiters.add(client, waiter)
+        if self._denied or self._departures:  # otherwise, all may be about to leave
             self._trim()
-        if not self._dispatcher:
-            self._dispatcher = asyncio.create_task(self._dispatch())
+        if not self._claimer:
+            self._claimer = asyncio.create_task(self._claim_while_needed())
         timer = loop.call_later(self._max_wait, self._shed, waiter, "queue_timeout")
         try:
             outcome = await waiter
         except asyncio.CancelledError:
-            if not waiter.cancelled() and isinstance(unused := waiter.result(), Turn):
-                unused.leave()
+            if not waiter.cancelled() and isinstance(unused := waiter.result(), Permit):
+                unused.release()
             raise
         finally:
             timer.cancel()
-            self._turns.discard(client, waiter)
+            self._waiters.discard(client, waiter)
         if isinstance(outcome, Shed):
             raise outcome
         return outcome
@@ -104,74 +120,123 @@ class Queue:
         self._nudged.set()
 
     def shed_all(self, reason: Reason) -> None:
-        while self._turns:
-            self._shed(self._turns.pop_excess(), reason)
+        while self._waiters:
+            self._shed(self._waiters.pop_excess(), reason)
 
     def _trim(self) -> None:
-        while len(self._turns) > self._size:
-            self._shed(self._turns.pop_excess(), "queue_full")
+        while len(self._waiters) > self._size:
+            self._shed(self._waiters.pop_excess(), "queue_full")
 
-    def _shed(self, waiter: asyncio.Future[Turn | Shed], reason: Reason) -> None:
+    def _shed(self, waiter: asyncio.Future[Permit | Shed], reason: Reason) -> None:
         if not waiter.done():
             gap = max(self._pace.interval, int(self._usual_gap * SECOND))
-            waiter.set_result(Shed(reason, max(SECOND, gap * max(1, len(self._turns)))))
+            waiter.set_result(Shed(reason, max(SECOND, gap * max(1, len(self._waiters)))))
 
-    async def _dispatch(self) -> None:
-        backlog = False
+    # Claiming departures
+
+    async def _claim_while_needed(self) -> None:
+        last: Claim | None = None
         try:
-            while self._turns:
-                pace = self._pace
+            while self._waiters:
                 self._nudged.clear()
-                wanted = _CLAIM_SPAN // pace.interval + 1 if pace.interval else _MAX_CLAIM
-                wanted = min(wanted, _MAX_CLAIM, len(self._turns))
-                claim = await self._store.claim(pace, wanted, self._earliest(backlog))
-                if claim.tickets:
-                    await self._hand_out(claim)
-                else:
-                    early = (claim.delay - GRANT_AHEAD // 2) / SECOND
-                    await self._hold(min(max(early, _POLL), _LONGEST_SLEEP))
-                    if not self._turns:
-                        self._store.give_back(claim, 0)
-                backlog = bool(claim.tickets)
+                lead = _ROUND_TRIP_MARGIN * max(self._round_trips, default=0)
+                if (spare := self._time_in_hand(lead)) > 0:
+                    await self._sleep(max(spare, _SHORTEST_SLEEP))
+                    continue
+                last = await self._claim(lead, last)
+                if not last.tickets:
+                    early = (last.delay - GRANT_AHEAD // 2) / SECOND - 2 * lead
+                    await self._sleep(min(max(early, _POLL), _LONGEST_SLEEP))
+            if last and not last.tickets:
+                self._store.give_back(last, 0)
         except StoreUnavailable:
             self.shed_all("store_unavailable")
         finally:
-            self._dispatcher = None
+            self._claimer, self._denied = None, False
 
-    def _earliest(self, backlog: bool) -> int:
-        """How soon the next may leave. One that left late pushes it back, so none bunch."""
-        since = min(self._clock() - self._last_departure, 1e9)
-        spaced = self._pace.interval - _CATCH_UP - int(since * SECOND)
-        return max(spaced, -_CATCH_UP if backlog else 0)
+    def _time_in_hand(self, lead: float) -> float:
+        """How long the next claim can wait."""
+        if not self._departures:
+            return 0
+        spare = self._schedule_end() - lead - self._clock()
+        return spare if len(self._waiters) > len(self._departures) else max(spare, _SHORTEST_SLEEP)
 
-    async def _hand_out(self, claim: Claim) -> None:
-        first = self._clock() + claim.delay / SECOND
-        for used, ticket in enumerate(claim.tickets):
-            due = first + used * claim.pace.interval / SECOND
-            while (left := due - self._clock()) > 0:
-                self._nudged.clear()
-                await self._hold(max(left, _SHORTEST_SLEEP))
-            if not self._send_next(Turn(self, claim.pace, ticket)):
-                self._store.give_back(claim, used)
+    async def _claim(self, lead: float, last: Claim | None) -> Claim:
+        pace, asked, one_way = self._pace, self._clock(), min(self._round_trips, default=0) / 2
+        interval = pace.interval / SECOND
+        wanted = int((_CLAIM_SPAN + lead) / interval) + 1 if interval else _MAX_CLAIM
+        # No sooner than the answer can be here, nor than an interval after the last one in hand.
+        backlog = bool(last and last.tickets)
+        next_due = self._schedule_end() + interval
+        earliest = max(next_due - _CATCH_UP - asked - one_way, one_way - _CATCH_UP * backlog)
+        claim = await self._store.claim(
+            pace,
+            min(wanted, _MAX_CLAIM, len(self._waiters)),
+            round(earliest * SECOND),
+            GRANT_AHEAD + round(2 * lead * SECOND),
+        )
+        answered = self._clock()
+        self._round_trips.append(answered - asked)
+        first = answered - min(self._round_trips) / 2 + claim.delay / SECOND
+        if last and backlog and claim.first == last.last_of(len(last.tickets)) + pace.interval:
+            first = next_due  # it continues the last claim, whatever the network's jitter
+        self._departures.extend(
+            _Departure(first + number * claim.pace.interval / SECOND, claim, number)
+            for number in range(len(claim.tickets))
+        )
+        self._denied = not claim.tickets
+        self._send_due()
+        if self._denied or self._departures:
+            self._trim()
+        return claim
+
+    def _schedule_end(self) -> float:
+        """When the last departure that has been granted leaves, or left."""
+        if not self._departures:
+            return self._last_due
+        in_hand = len(self._departures) * self._departures[0].claim.pace.interval / SECOND
+        return max(self._departures[-1].due, self._last_due + in_hand)
+
+    async def _sleep(self, seconds: float) -> None:
+        """Or less, if a slot comes free here or the settings change."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._nudged.wait()
+
+    # Sending requests
+
+    def _send_due(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        while self._departures:
+            now, (due, claim, number) = self._clock(), self._departures[0]
+            # One that left late pushes the rest back, so that none bunch.
+            due = max(due, self._last_due + claim.pace.interval / SECOND)
+            if due > now:
+                delay = max(due - now, _SHORTEST_SLEEP)
+                self._timer = asyncio.get_running_loop().call_later(delay, self._send_due)
                 return
+            if not self._send_next(Permit(self, claim.pace, claim.tickets[number])):
+                self._give_back()
+                return
+            self._departures.popleft()
+            self._last_due = max(due, now - _CATCH_UP)
 
-    def _send_next(self, turn: Turn) -> bool:
-        while self._turns:
-            waiter = self._turns.pop_next()
+    def _send_next(self, permit: Permit) -> bool:
+        while self._waiters:
+            waiter = self._waiters.pop_next()
             if not waiter.done():
-                waiter.set_result(turn)
+                waiter.set_result(permit)
                 now = self._clock()
-                if self._turns and now - self._last_departure < self._max_wait:
+                if self._waiters and now - self._last_departure < self._max_wait:
                     self._usual_gap += (now - self._last_departure - self._usual_gap) / 8
                 self._last_departure = now
                 return True
         return False
 
-    async def _hold(self, seconds: float) -> None:
-        """Sleep, unless a slot comes free here or the settings change."""
-        self._held_up = True
-        self._trim()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._nudged.wait()
-        self._held_up = False
+    def _give_back(self) -> None:
+        """The latest claim first, since the store takes back only the last that it granted."""
+        while self._departures:
+            _, claim, number = self._departures.pop()
+            if not number or not self._departures:
+                self._store.give_back(claim, number)

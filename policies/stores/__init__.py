@@ -1,14 +1,17 @@
-"""Where buckets live: in this process, or in Redis with this process standing in for it."""
+"""Where buckets live: in this process, or in Redis with this process as its fallback."""
 
+import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
-from typing import Protocol
+from typing import Any, Protocol
 
-from policies.model import Claim, Pace, Plan, Standing, Verdict
+from policies.model import Claim, LimitStatus, Pace, Plan, StoreError, Verdict
+from policies.stores.faults import Faults
 
 Clock = Callable[[], int]
+OnVerdict = Callable[[Verdict | StoreError], None]
 
 _PROCESS = secrets.token_hex(6)
 _tickets = count()
@@ -23,7 +26,43 @@ def wall_clock() -> int:
     return time.time_ns() // 1000
 
 
-class Store(Protocol):
+class LimitStore(Protocol):
+    def check(self, plan: Plan, subjects: tuple[str, ...], then: OnVerdict) -> None:
+        """Check every charge, and make all of them or none. Calls `then` once, perhaps at once."""
+
+    def settle(self, verdict: Verdict, corrections: Sequence[int]) -> None:
+        """Add to each charge (debt) or take from it (a refund). Nobody waits for this."""
+
+    def release(self, verdict: Verdict) -> asyncio.Future[Any] | None:
+        """Free the verdict's slots.
+
+        The result, if any, ends once other processes see that, or in StoreUnavailable.
+        """
+
+    async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[LimitStatus]: ...
+
+    async def reset(self, plan: Plan, subjects: tuple[str, ...]) -> None: ...
+
+    def forget_refusals(self) -> None: ...
+
+
+class QueueStore(Protocol):
+    async def claim(self, pace: Pace, wanted: int, earliest: int, horizon: int) -> Claim:
+        """Reserve up to `wanted` departures, with their slots; none if the first is too far off.
+
+        `earliest` and `horizon` bound the first departure, and count from when the store decides.
+        """
+
+    def give_back(self, claim: Claim, used: int) -> None:
+        """Return the departures after the first `used`, with their slots."""
+
+    def vacate(self, pace: Pace, ticket: str) -> None:
+        """Free the slot of one departure."""
+
+
+class Store(LimitStore, QueueStore, Protocol):
+    faults: Faults
+
     @property
     def available(self) -> bool: ...
 
@@ -31,29 +70,12 @@ class Store(Protocol):
 
     async def close(self) -> None: ...
 
-    async def admit(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict:
-        """Check every charge, then make all of them or none."""
 
-    def settle(self, verdict: Verdict, corrections: Sequence[int]) -> None:
-        """Add to each charge (debt) or take from it (a refund). Nobody waits for this."""
-
-    def release(self, verdict: Verdict) -> Awaitable[object] | None:
-        """Free the verdict's slots.
-
-        The result, if any, ends once other processes see that, or in StoreUnavailable.
-        """
-
-    async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[Standing]: ...
-
-    async def reset(self, plan: Plan, subjects: tuple[str, ...]) -> None: ...
-
-    def forget_refusals(self) -> None: ...
-
-    async def claim(self, pace: Pace, wanted: int, earliest: int) -> Claim:
-        """Reserve up to `wanted` departures, with their slots; none if it is too early."""
-
-    def give_back(self, claim: Claim, used: int) -> None:
-        """Return the departures after the first `used`, with their slots."""
-
-    def vacate(self, pace: Pace, ticket: str) -> None:
-        """Free the slot of one departure."""
+async def admit(store: LimitStore, plan: Plan, subjects: tuple[str, ...]) -> Verdict:
+    """`check`, for a coroutine. Raises StoreError."""
+    outcomes: asyncio.Queue[Verdict | StoreError] = asyncio.Queue()
+    store.check(plan, subjects, outcomes.put_nowait)
+    outcome = await outcomes.get()
+    if isinstance(outcome, StoreError):
+        raise outcome
+    return outcome

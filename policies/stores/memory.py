@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from policies.algorithms import ALGORITHMS
 from policies.algorithms.bucket import Bucket, State
-from policies.algorithms.pace import GRANT_AHEAD, first_departure
+from policies.algorithms.pace import first_departure
 from policies.background import repeat
-from policies.model import Claim, Pace, Plan, Rule, Standing, Verdict
-from policies.stores import Clock, new_ticket, wall_clock
+from policies.model import Claim, LimitStatus, Overloaded, Pace, Plan, Rule, Verdict
+from policies.stores import Clock, OnVerdict, new_ticket, wall_clock
+from policies.stores.faults import Faults
 from policies.stores.table import NEVER, PINNED, Table, label
 
 # Two buckets for each of a million addresses, with room to spare.
@@ -22,10 +23,13 @@ _SWEEP_SHARE = 1 / 300  # all of a table each 30 seconds
 
 
 class MemoryStore:
-    available = True
-
     def __init__(self, clock: Clock = wall_clock, capacity: int = MAX_BUCKETS) -> None:
+        self.available = True  # unless its quota file cannot be written; it decides either way
         self.clock = clock
+        self.faults = Faults()
+        # Rates follow the clock plus the sum of its backward steps, so a step changes nothing for
+        # them. Quotas follow the calendar, and so the clock itself.
+        self._skew = self._last_reading = 0
         self.buckets = Table("buckets", capacity)
         self.quotas = Table("quotas", MAX_QUOTAS)
         # Quota states changed since someone who saves them last looked; None if nobody does.
@@ -42,20 +46,36 @@ class MemoryStore:
             self._sweeper.cancel()
 
     def sweep(self, share: float) -> None:
-        for table in (self.buckets, self.quotas):
+        wall = self._read_clock()
+        for table, now in (self.buckets, wall + self._skew), (self.quotas, wall):
             if table.size:
-                table.sweep(self.clock(), share)
+                table.sweep(now, share)
 
-    async def admit(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict:
-        return self.decide(plan, subjects)
+    def _read_clock(self) -> int:
+        wall = self.clock()
+        if wall < self._last_reading:
+            self._skew += self._last_reading - wall
+        self._last_reading = wall
+        return wall
+
+    def _on_clock_of(self, rule: Rule, wall: int) -> int:
+        return wall if rule.calendar else wall + self._skew
+
+    def check(self, plan: Plan, subjects: tuple[str, ...], then: OnVerdict) -> None:
+        try:
+            verdict = self.decide(plan, subjects)
+        except Overloaded as full:
+            then(full)
+        else:
+            then(verdict)
 
     def decide(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict:
-        now = self.clock()
+        wall = self._read_clock()
         allowed = True
         crowded = None
         opened = []
         for (rule, cost), subject in zip(plan.charges, subjects):  # noqa: B905 - strict is slow
-            table = self.quotas if rule.calendar else self.buckets
+            table, now = (self.quotas, wall) if rule.calendar else (self.buckets, wall + self._skew)
             states = table.states(rule.family, subject)
             state = states.get(subject)
             bucket = ALGORITHMS[rule.algorithm](rule, state, now)
@@ -64,13 +84,13 @@ class MemoryStore:
                 wait = bucket.until(rule.capacity - cost)
                 allowed = allowed and rule.shadow
             elif state is None and table.size >= table.capacity:
-                crowded = table
-            opened.append((rule, cost, subject, states, bucket, wait))
+                crowded = table, now
+            opened.append((rule, cost, subject, states, bucket, now, wait))
         if crowded and allowed:
-            crowded.make_room(now)
+            self._make_room(*crowded)
 
-        figures: list[int] = []
-        for rule, cost, subject, states, bucket, wait in opened:
+        waits, remaining, resets = [], [], []
+        for rule, cost, subject, states, bucket, now, wait in opened:
             if allowed and not wait:
                 bucket.add(cost)
                 reset = self._save(rule, subject, states, bucket, now, cost)
@@ -78,9 +98,18 @@ class MemoryStore:
                 reset = self._save(rule, subject, states, bucket, now, cost)
             else:
                 reset = bucket.until(0)
-            remaining = rule.capacity - bucket.used
-            figures += (wait, remaining if remaining > 0 else 0, reset)
-        return Verdict(plan, subjects, allowed, figures, now)
+            left = rule.capacity - bucket.used
+            waits.append(wait)
+            remaining.append(left if left > 0 else 0)
+            resets.append(reset)
+        return Verdict(plan, subjects, allowed, waits, remaining, resets, wall)
+
+    def _make_room(self, table: Table, now: int) -> None:
+        try:
+            table.make_room(now)
+        except Overloaded as full:
+            self.faults.report("store_full", cause=f"{full}, so new subjects get 503")
+            raise
 
     def _save(
         self,
@@ -114,23 +143,24 @@ class MemoryStore:
         return (self.quotas if rule.calendar else self.buckets).states(rule.family, subject)
 
     def correct(self, rule: Rule, subject: str, units: int, charged_at: int) -> None:
-        now = self.clock()
+        now = self._on_clock_of(rule, self._read_clock())
         states = self._states(rule, subject)
         bucket = ALGORITHMS[rule.algorithm](rule, states.get(subject), now)
         if units > 0:
             bucket.add(units)
         else:
-            bucket.refund(-units, charged_at)
+            bucket.refund(-units, self._on_clock_of(rule, charged_at))
         self._save(rule, subject, states, bucket, now)
 
     def restore(self, rule: Rule, subject: str, used: int, at: int, reset: int = 0) -> None:
         """Make a bucket one with `used` units at `at`, charged early enough to meet its `reset`."""
-        bucket = ALGORITHMS[rule.algorithm](rule, None, at)
+        now = self._on_clock_of(rule, at)
+        bucket = ALGORITHMS[rule.algorithm](rule, None, now)
         bucket.add(used)
         if reset and (age := bucket.until(0) - reset) > 0:
             self.restore(rule, subject, used, at - age)
             return
-        self._save(rule, subject, self._states(rule, subject), bucket, at)
+        self._save(rule, subject, self._states(rule, subject), bucket, now)
 
     def settle(self, verdict: Verdict, corrections: Sequence[int]) -> None:
         for (rule, _), subject, units in zip(
@@ -145,14 +175,15 @@ class MemoryStore:
             if cost and verdict.charged(index):
                 self.correct(rule, verdict.subjects[index], -1, verdict.at)
 
-    async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[Standing]:
-        now = self.clock()
-        standings = []
+    async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[LimitStatus]:
+        wall = self._read_clock()
+        statuses = []
         for (rule, cost), subject in zip(plan.charges, subjects, strict=True):
+            now = self._on_clock_of(rule, wall)
             bucket = ALGORITHMS[rule.algorithm](rule, self._states(rule, subject).get(subject), now)
             wait, remaining = bucket.until(rule.capacity - cost), rule.capacity - bucket.used
-            standings.append(Standing(wait, max(0, remaining), bucket.until(0)))
-        return standings
+            statuses.append(LimitStatus(wait, max(0, remaining), bucket.until(0)))
+        return statuses
 
     async def reset(self, plan: Plan, subjects: tuple[str, ...]) -> None:
         for (rule, _), subject in zip(plan.charges, subjects, strict=True):
@@ -161,13 +192,13 @@ class MemoryStore:
     def forget_refusals(self) -> None:
         """Deciding is as cheap here as remembering would be."""
 
-    async def claim(self, pace: Pace, wanted: int, earliest: int) -> Claim:
+    async def claim(self, pace: Pace, wanted: int, earliest: int, horizon: int) -> Claim:
         now = self.clock()
         if pace.in_flight:
             wanted = min(wanted, pace.in_flight - len(self._in_flight[pace.name]))
         last, stamp = self._departures.get(pace.name, (0, 0))
         first = first_departure(pace, last, stamp, now, earliest)
-        tickets = [new_ticket() for _ in range(wanted if first - now <= GRANT_AHEAD else 0)]
+        tickets = [new_ticket() for _ in range(wanted if first - now <= horizon else 0)]
         claim = Claim(pace, tickets, first - now, first, last)
         self.note_claim(claim)
         return claim

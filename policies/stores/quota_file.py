@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 import sqlite3
 from pathlib import Path
-
-import structlog
+from time import monotonic
 
 from policies.algorithms.bucket import State
 from policies.algorithms.fixed_window import STATE
@@ -15,8 +14,8 @@ from policies.stores.table import PINNED, label
 FORMAT_VERSION = 1
 _APPLICATION_ID = 0x47545759  # "GTWY", so that another program's database is never written to
 _SAVE_EVERY = 0.25
-
-log = structlog.get_logger()
+# Saves go to SQLite's write-ahead log. People back up the main file alone, so it follows closely.
+_CHECKPOINT_EVERY = 2.0
 
 Changes = dict[tuple[str, str], State | None]
 
@@ -31,7 +30,7 @@ class QuotaFile:
         self._path = path
         self._store = store
         self._closing = asyncio.Event()
-        self._failing = False
+        self._checkpoint_due: float | None = None
         try:
             self._database = sqlite3.connect(path, timeout=0, check_same_thread=False)
         except sqlite3.Error as error:
@@ -67,6 +66,7 @@ class QuotaFile:
             ) WITHOUT ROWID;
             CREATE INDEX IF NOT EXISTS quotas_by_end ON quotas (ends_us);
             COMMIT;
+            PRAGMA wal_checkpoint;
         """)
 
     def _load(self) -> None:
@@ -96,6 +96,12 @@ class QuotaFile:
         self._closing.set()
         await self._saver
         self._database.close()
+        if unsaved := self._store.journal:
+            counts = [
+                (family.partition(":")[0], subject, STATE.unpack(state)[3] if state else 0)
+                for (family, subject), state in unsaved.items()
+            ]
+            self._store.faults.report_lost("used", counts, f"{self._path} could not be written")
 
     async def _save_until_closed(self) -> None:
         while not self._closing.is_set():
@@ -105,19 +111,22 @@ class QuotaFile:
         await self._save()  # what was charged during the last write
 
     async def _save(self) -> None:
-        changes = self._store.journal
-        if not changes:
-            return
-        self._store.journal = {}
+        store = self._store
+        changes, store.journal = store.journal or {}, {}
         try:
-            await asyncio.to_thread(self._write, changes)
+            if changes:
+                await asyncio.to_thread(self._write, changes)
+                changes = {}
+                self._checkpoint_due = self._checkpoint_due or monotonic() + _CHECKPOINT_EVERY
+            if self._checkpoint_due and monotonic() >= self._checkpoint_due:
+                await asyncio.to_thread(self._database.execute, "PRAGMA wal_checkpoint")
+                self._checkpoint_due = None
         except sqlite3.Error as error:
-            self._store.journal = changes | self._store.journal
-            if not self._failing:
-                log.error("quota_file_unwritable", file=str(self._path), cause=str(error))
-            self._failing = True
+            store.journal = changes | store.journal
+            store.available = False
+            store.faults.report("quota_file_unwritable", file=str(self._path), cause=str(error))
         else:
-            self._failing = False
+            store.available = True
 
     def _write(self, changes: Changes) -> None:
         # An emptied bucket is written as already ended, and so deleted with those that have.

@@ -162,7 +162,7 @@ FAULTS = {
     "demoted": (
         lambda r: r.call("REPLICAOF", "127.0.0.1", free_port()),
         lambda r: r.call("REPLICAOF", "NO", "ONE"),
-        "ReadOnly",
+        "READONLY",
     ),
     "full": (
         lambda r: r.call("CONFIG", "SET", "maxmemory", "1"),
@@ -172,6 +172,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.outage
 @pytest.mark.parametrize("fault", FAULTS)
 async def test_limits_hold_through_an_outage_and_recovery_is_unaided(start_gateway, redis, fault):
     cause, mend, complaint = FAULTS[fault]
@@ -187,6 +188,7 @@ async def test_limits_hold_through_an_outage_and_recovery_is_unaided(start_gatew
     assert complaint in logged["cause"] and await gateway.metric("gateway_store_up") == 1
 
 
+@pytest.mark.outage
 async def test_it_starts_with_the_wrong_password_and_says_so_once(start_gateway, start_redis):
     redis = start_redis(config="requirepass right")
     gateway = await start_gateway(
@@ -203,6 +205,7 @@ async def test_it_starts_with_the_wrong_password_and_says_so_once(start_gateway,
     assert "password" in logged["cause"] and "MARKER" not in gateway.log
 
 
+@pytest.mark.outage
 async def test_sentinel_fails_over_under_traffic(start_gateway, start_redis):
     primary = start_redis(config="repl-diskless-sync-delay 0")
     replica = start_redis(config=f"replicaof 127.0.0.1 {primary.port}")
@@ -221,8 +224,8 @@ async def test_sentinel_fails_over_under_traffic(start_gateway, start_redis):
         primary.stop()
         await until(lambda: gateway.events("store_recovered"), patience=40)
     assert replica.call("INFO")["role"] == "master"
-    # Replication may lose the last write, and a call that lost its reply may count twice.
-    assert await remaining(gateway) == pytest.approx(100_000 - traffic.sent - 1, abs=2)
+    # Replication may lose the last write.
+    assert await remaining(gateway) == pytest.approx(100_000 - traffic.sent - 1, abs=1)
 
 
 async def test_a_cluster_moves_our_slot_under_traffic(start_gateway, start_redis):
@@ -255,7 +258,7 @@ async def test_a_cluster_moves_our_slot_under_traffic(start_gateway, start_redis
         moved_at = traffic.sent
         await until(lambda: traffic.sent > moved_at + 10)
     assert await remaining(gateway) == 100_000 - traffic.sent - 1
-    assert target.call("DBSIZE") == 3 and not gateway.events("store_unavailable")
+    assert target.call("DBSIZE") == 5 and not source.call("DBSIZE")
 
 
 def workers_of(gateway):

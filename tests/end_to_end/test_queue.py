@@ -78,7 +78,7 @@ async def test_a_leaver_keeps_its_place_until_the_upstream_answers(start_gateway
     await first_pass(gateway)
 
 
-@pytest.mark.parametrize("redis_is", ["up", "away"])
+@pytest.mark.parametrize("redis_is", ["up", pytest.param("away", marks=pytest.mark.outage)])
 async def test_a_fleet_never_exceeds_in_flight(start_gateway, redis, origin, redis_is):
     open_now, most = set(), 0
 

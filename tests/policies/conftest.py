@@ -1,5 +1,6 @@
 import pytest
 
+from policies.stores import wall_clock
 from policies.stores.memory import MemoryStore
 from tests.support.redis import RedisServer
 from tests.support.stores import Clock, fleet_store
@@ -33,3 +34,17 @@ async def shared(shared_redis, clock):
 @pytest.fixture(params=["memory", "redis"])
 def store(request, memory, shared):
     return memory if request.param == "memory" else shared
+
+
+@pytest.fixture
+async def join(redis):
+    """Starts another store on the `redis` fixture."""
+    stores = []
+
+    async def join(clock=wall_clock, url=redis.url, **options):
+        stores.append(await fleet_store(url, clock, **options))
+        return stores[-1]
+
+    yield join
+    for store in stores:
+        await store.close()

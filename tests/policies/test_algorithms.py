@@ -6,7 +6,7 @@ import pytest
 
 from policies import receipts
 from policies.model import MILLISECOND, SECOND
-from tests.support.stores import ALGORITHMS, admit, passes, plan, quota, rate, slots, standings
+from tests.support.stores import ALGORITHMS, admit, passes, plan, quota, rate, slots
 
 each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
 
@@ -14,7 +14,7 @@ each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
 async def test_a_burst_counts_down_then_refuses(store):
     verdicts = [await admit(store, rate("1/hour", burst=5)) for _ in range(6)]
     assert [v.allowed for v in verdicts] == [True] * 5 + [False]
-    assert [standings(v)[0].remaining for v in verdicts] == [4, 3, 2, 1, 0, 0]
+    assert [v.statuses[0].remaining for v in verdicts] == [4, 3, 2, 1, 0, 0]
 
 
 async def test_idling_earns_nothing_extra(store, clock):
@@ -27,7 +27,7 @@ async def test_a_token_bucket_keeps_parts_of_a_token(store, clock):
     waits = []
     for milliseconds in (0, 1, 2, 1002, 1003, 1004):
         clock.set(milliseconds / 1000)
-        waits.append(standings(await admit(store, rate("2/s")))[0].wait // MILLISECOND)
+        waits.append((await admit(store, rate("2/s"))).statuses[0].wait // MILLISECOND)
     assert waits == [0, 0, 498, 0, 0, 498]
 
 
@@ -44,9 +44,9 @@ async def test_a_fast_rate_refills_between_milliseconds(store, clock):
 async def test_extreme_rates_are_exact(store, clock, text, wait):
     rule = rate(text)
     assert await passes(store, 1, (rule, rule.count))
-    assert standings(await admit(store, rule))[0] == (wait, 0, rule.period)
+    assert (await admit(store, rule)).statuses[0] == (wait, 0, rule.period)
     clock.now += rule.period - 1
-    assert standings(await admit(store, (rule, rule.count)))[0].wait == 1
+    assert (await admit(store, (rule, rule.count))).statuses[0].wait == 1
 
 
 async def test_a_sliding_window_weighs_the_previous_one(store, clock):
@@ -99,8 +99,29 @@ async def test_a_clock_that_steps_back_earns_nothing(store, clock, algorithm):
     assert await passes(store, 2, rule) == 2
     clock.set(300)
     assert await passes(store, 3, rule) == 1
-    clock.set(600)
+    clock.set(319)
     assert await passes(store, 3, rule) == 0
+
+
+@each_algorithm
+async def test_a_clock_that_steps_back_costs_nothing(store, clock, algorithm):
+    rule = rate("5/s", algorithm, burst=20 if algorithm == "token_bucket" else None)
+    for step in range(100):
+        clock.set(100 + step / 2 - 30 * (step >= 10))
+        assert await passes(store, 1, rule)
+    await passes(store, 20, rule)
+    wait = (await admit(store, rule)).waits[0]
+    clock.now -= 3600 * SECOND
+    assert (await admit(store, rule)).waits[0] == wait <= 2 * SECOND
+
+
+async def test_a_quota_keeps_to_the_calendar_after_a_step_back(store, clock):
+    clock.set(7200)
+    await admit(store, quota("1/day"))
+    clock.set(3600)
+    assert (await admit(store, quota("1/day"))).waits[0] == 23 * 3600 * SECOND
+    clock.set(86_400)
+    assert await passes(store, 2, quota("1/day")) == 1
 
 
 @each_algorithm
@@ -111,7 +132,7 @@ async def test_editing_the_numbers_keeps_the_units_used(store, algorithm):
 
 async def test_an_upgrade_does_not_lock_a_client_out(store):
     await admit(store, (rate("1/s", burst=15), 15))
-    assert standings(await admit(store, rate("50/s", burst=200)))[0].remaining == 184
+    assert (await admit(store, rate("50/s", burst=200))).statuses[0].remaining == 184
 
 
 async def test_changing_the_algorithm_or_the_window_starts_afresh(store):
@@ -156,7 +177,7 @@ async def test_a_refund_never_lifts_a_bucket_above_full(store, clock):
 async def test_slots_are_part_of_the_decision_and_come_back_on_release(store):
     two, hourly = slots(2), rate("3/hour")
     first, _, third = [await admit(store, two, hourly) for _ in range(3)]
-    assert (third.allowed, standings(third)[0].wait) == (False, SECOND)
+    assert (third.allowed, third.statuses[0].wait) == (False, SECOND)
     store.release(third)
     assert await passes(store, 1, two) == 0
     store.release(first)
@@ -190,7 +211,7 @@ async def test_a_quota_ends_at_the_true_boundary(store, clock, text, zone, day, 
     clock.now, end = (int(datetime.fromisoformat(t).timestamp()) * SECOND for t in (now, ends))
     rule = quota(text, zone, day)
     assert await passes(store, 2, rule) == 1
-    assert standings(await admit(store, rule))[0].wait == end - clock.now
+    assert (await admit(store, rule)).statuses[0].wait == end - clock.now
     clock.now = end - 1
     assert await passes(store, 1, rule) == 0
     clock.now = end

@@ -5,38 +5,26 @@ import struct
 import time
 
 import pytest
-from structlog.testing import capture_logs
 
 from policies import receipts
 from policies.model import SECOND, Overloaded, Pace, StoreUnavailable
 from policies.stores import wall_clock
-from policies.stores.redis.channel import MAX_BACKLOG
+from policies.stores.fleet.store import MAX_BACKLOG
 from policies.stores.redis.link import parse_location
 from tests.support.stores import (
     ALGORITHMS,
     EPOCH,
     Clock,
     admit,
-    fleet_store,
+    admit_plan,
+    claim,
     passes,
     plan,
     quota,
     rate,
     slots,
 )
-
-
-@pytest.fixture
-async def join(redis):
-    stores = []
-
-    async def join(clock=wall_clock, **options):
-        stores.append(await fleet_store(redis.url, clock, **options))
-        return stores[-1]
-
-    yield join
-    for store in stores:
-        await store.close()
+from tests.support.waiting import until
 
 
 def script_calls(redis):
@@ -46,18 +34,18 @@ def script_calls(redis):
 async def test_one_turns_requests_share_one_call(join, redis):
     store, charges = await join(), plan(rate("10/hour"), rate("99/hour", name="other"))
     before = script_calls(redis)
-    verdicts = await asyncio.gather(*(store.admit(charges, ("a", "a")) for _ in range(50)))
+    verdicts = await asyncio.gather(*(admit_plan(store, charges, ("a", "a")) for _ in range(50)))
     assert [verdict.allowed for verdict in verdicts] == [True] * 10 + [False] * 40
     assert script_calls(redis) - before <= 2  # the other may be a beat
 
 
 async def test_a_flood_of_refusals_barely_reaches_redis(join, redis):
     store, charges = await join(), plan(rate("1/hour", settles=False))
-    verdicts = [await store.admit(charges, ("a",)) for _ in range(2000)]
-    waits = [verdict.figures[0] for verdict in verdicts[1:]]
+    verdicts = [await admit_plan(store, charges, ("a",)) for _ in range(2000)]
+    waits = [verdict.waits[0] for verdict in verdicts[1:]]
     assert script_calls(redis) < 20 and min(waits) > 3590 * SECOND and waits[-1] < waits[0]
     await store.reset(charges, ("a",))
-    assert (await store.admit(charges, ("a",))).allowed
+    assert (await admit_plan(store, charges, ("a",))).allowed
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -118,7 +106,7 @@ async def test_a_request_that_uses_nothing_leaves_no_key(join, redis):
     assert (await admit(store, *free)).allowed
     await admit(store, spent, subject="all")
     refused = plan(*(rule for rule, _ in free), spent)
-    assert not (await store.admit(refused, ("a",) * len(free) + ("all",))).allowed
+    assert not (await admit_plan(store, refused, ("a",) * len(free) + ("all",))).allowed
     assert redis.call("KEYS", "*:a") == []
 
 
@@ -167,7 +155,7 @@ async def test_a_stalled_loop_is_not_taken_for_an_outage(join):
 
 async def test_the_backlog_is_bounded(join):
     store, charges = await join(), plan(rate("1/s"))
-    asking = (store.admit(charges, (str(n),)) for n in range(MAX_BACKLOG + 10))
+    asking = (admit_plan(store, charges, (str(n),)) for n in range(MAX_BACKLOG + 10))
     outcomes = await asyncio.gather(*asking, return_exceptions=True)
     assert isinstance(outcomes[-1], Overloaded) and outcomes[0].allowed and store.available
 
@@ -184,14 +172,14 @@ async def test_local_goes_on_from_the_last_state_seen(join, redis, algorithm):
 async def test_global_limits_and_queues_take_a_share(join, redis):
     stores = [await join() for _ in range(3)]
     for store in stores:
-        await store.beat()
+        await store.heartbeat()
     redis.stop()
     for algorithm in ALGORITHMS:
         rule = rate("30/day", algorithm, per="global")
         assert [await passes(store, 30, rule) for store in stores] == [10, 10, 10]
-    claims = [await store.claim(Pace("upstream", 100_000, 4), 99, 0) for store in stores]
-    assert sorted(len(claim.tickets) for claim in claims) == [1, 1, 2]
-    assert {claim.pace.interval for claim in claims} == {300_000}
+    claims = [await claim(store, Pace("upstream", 100_000, 4), 99, 0) for store in stores]
+    assert sorted(len(each.tickets) for each in claims) == [1, 1, 2]
+    assert {each.pace.interval for each in claims} == {300_000}
 
 
 async def test_allow_passes_all_and_deny_none(join, redis):
@@ -213,7 +201,7 @@ async def test_quota_used_during_an_outage_is_added_afterwards(join, redis, on_f
     receipts.settle(store, before, {0: 12})
     assert not store.available
     redis.call("CONFIG", "SET", "maxmemory", "0")
-    await store.beat()
+    await store.heartbeat()
     assert (await store.peek(plan(monthly), ("a",)))[0].remaining == 100 - 12 - 5 - 7
 
 
@@ -225,7 +213,7 @@ async def test_slots_are_followed_into_an_outage_and_out_of_it(join, redis):
     store.release(before)
     redis.call("CONFIG", "SET", "maxmemory", "0")
     for each in store, store, other:
-        await each.beat()
+        await each.heartbeat()
     assert await passes(other, 2, slots(2)) == 1
 
 
@@ -234,31 +222,34 @@ async def test_a_lease_lasts_while_it_is_renewed_and_no_longer(join, clock):
     await admit(holder, slots(1))
     for second in (3, 6, 9):
         clock.set(second)
-        await holder.beat()
+        await holder.renew_leases()
         await holder.peek(plan(slots(1)), ("a",))
         assert await passes(other, 1, slots(1)) == 0
     clock.set(15)
     assert await passes(other, 1, slots(1)) == 1
 
 
+async def test_leases_are_renewed_while_a_backlog_waits_for_its_replies(join, redis, clock):
+    network, pace = redis.at_a_distance(), Pace("upstream", 0, 1)
+    holder = await join(clock, url=network.url, redis_clock=clock)
+    assert (await claim(holder, pace, 1)).tickets
+    network.swallowed = "replies"
+    for number in range(3000):
+        holder.check(plan(rate("1/s")), (str(number),), lambda verdict: None)
+    clock.set(4)
+    await holder.renew_leases()
+    key, lapses = "test:{test}:v1:upstream:queue:slots", (EPOCH + 9 * SECOND) / 1000
+    await until(lambda: redis.call("ZCOUNT", key, lapses, lapses))
+    network.restore()
+
+
 async def test_a_busy_process_cannot_keep_a_queues_slots(join):
     busy, other, pace = await join(), await join(), Pace("upstream", 0, 1)
-    (ticket,) = (await busy.claim(pace, 1, 0)).tickets
-    assert not (await other.claim(pace, 1, 0)).tickets
+    (ticket,) = (await claim(busy, pace, 1, 0)).tickets
+    assert not (await claim(other, pace, 1, 0)).tickets
     busy.vacate(pace, ticket)
-    assert not (await busy.claim(pace, 1, 0)).tickets
-    assert (await other.claim(pace, 1, 0)).tickets
-
-
-async def test_a_call_whose_reply_is_lost_is_not_sent_again(join, redis):
-    store, rule = await join(timeout=0.1), rate("10/day")
-    await admit(store, rule)
-    redis.freeze()
-    with capture_logs():
-        assert not (await admit(store, rule)).shared
-        redis.thaw()
-        await store.beat()
-    assert (await store.peek(plan(rule), ("a",)))[0].remaining in (8, 9)
+    assert not (await claim(busy, pace, 1, 0)).tickets
+    assert (await claim(other, pace, 1, 0)).tickets
 
 
 @pytest.mark.parametrize(
@@ -294,9 +285,11 @@ def test_a_bad_store_url_is_not_repeated(url):
 async def test_a_full_call_of_requests_with_many_limits(join):
     store, charges = await join(), plan(*(rate("1/day", name=f"limit{n}") for n in range(40)))
     for allowed in True, False:
-        verdicts = await asyncio.gather(*(store.admit(charges, (str(n),) * 40) for n in range(256)))
+        verdicts = await asyncio.gather(
+            *(admit_plan(store, charges, (str(n),) * 40) for n in range(256))
+        )
         assert {(verdict.allowed, verdict.shared) for verdict in verdicts} == {(allowed, True)}
-        assert {verdict.figures[-3] > 0 for verdict in verdicts} == {not allowed}
+        assert {verdict.waits[-1] > 0 for verdict in verdicts} == {not allowed}
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -306,7 +299,7 @@ async def test_a_wait_promised_before_an_outage_holds_in_it(join, redis, clock, 
         clock.set(second)
         await admit(store, rule)
     clock.set(25)
-    wait = (await admit(store, rule)).figures[0]
+    wait = (await admit(store, rule)).waits[0]
     redis.stop()
     clock.now += wait
     assert await passes(store, 3, rule) == (2 if algorithm == "fixed_window" else 1)
@@ -323,35 +316,35 @@ async def test_an_outage_knows_of_edits_refunds_and_overruns(join, redis):
     receipts.settle(store, unsettled, {0: 8})
     assert await passes(store, 30, rate("10/day"), subject="overran") == 2
     redis.call("CONFIG", "SET", "maxmemory", "0")
-    await store.beat()
+    await store.heartbeat()
     assert (await store.peek(plan(rate("10/day")), ("overran",)))[0].remaining == 2
 
 
 async def test_a_refund_ends_a_remembered_refusal(join):
     store, rule = await join(), rate("1/hour", settles=False)
     charged, other_plan = await admit(store, rule), plan(rule)
-    assert not (await store.admit(other_plan, ("a",))).allowed
+    assert not (await admit_plan(store, other_plan, ("a",))).allowed
     receipts.refund_unsent(store, charged)
-    assert (await store.admit(other_plan, ("a",))).allowed
+    assert (await admit_plan(store, other_plan, ("a",))).allowed
 
 
 async def test_processes_take_a_slow_queues_turns_in_order_and_waste_none(join, clock):
     busy, leaver, other = [await join(clock, redis_clock=clock) for _ in range(3)]
     pace = Pace("upstream", SECOND // 2, 0)
-    claims = [await store.claim(pace, 1, 0) for store in (busy, leaver, other, busy)]
-    assert [len(claim.tickets) for claim in claims] == [1, 0, 0, 0]
+    claims = [await claim(store, pace, 1, 0) for store in (busy, leaver, other, busy)]
+    assert [len(each.tickets) for each in claims] == [1, 0, 0, 0]
     leaver.give_back(claims[1], 0)
-    await leaver.beat()
+    await leaver.heartbeat()
     for second, winner in (0.5, other), (1, busy):
         clock.set(second)
-        assert [s for s in (busy, other) if (await s.claim(pace, 1, 0)).tickets] == [winner]
+        assert [s for s in (busy, other) if (await claim(s, pace, 1, 0)).tickets] == [winner]
 
 
 async def test_the_first_back_after_an_outage_keeps_to_its_share(join, redis):
     first, second, pace = await join(), await join(), Pace("upstream", 0, 4)
-    await first.beat()
+    await first.heartbeat()
     redis.stop()
-    assert [len((await store.claim(pace, 9, 0)).tickets) for store in (first, second)] == [2, 2]
+    assert [len((await claim(store, pace, 9, 0)).tickets) for store in (first, second)] == [2, 2]
     redis.start()
-    await first.beat()
-    assert first.available and not (await first.claim(pace, 9, 0)).tickets
+    await first.heartbeat()
+    assert first.available and not (await claim(first, pace, 9, 0)).tickets

@@ -1,16 +1,17 @@
 """The memory store stays within its bounds, and forgets only what it may."""
 
 import pytest
+from structlog.testing import capture_logs
 
 from policies.model import Overloaded
 from policies.stores.memory import MemoryStore
 from policies.stores.table import Table
-from tests.support.stores import ALGORITHMS, admit, passes, quota, rate, slots, standings
+from tests.support.stores import ALGORITHMS, admit, passes, quota, rate, slots
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 async def test_state_is_freed_when_it_equals_a_fresh_bucket(memory, clock, algorithm):
-    reset = standings(await admit(memory, rate("1/min", algorithm)))[0].reset
+    reset = (await admit(memory, rate("1/min", algorithm))).statuses[0].reset
     clock.now += reset - 1
     memory.sweep(1)
     assert memory.buckets.size == 1
@@ -40,8 +41,12 @@ async def test_a_table_with_nothing_to_evict_refuses_only_newcomers(clock):
     store.quotas = Table("quotas", 3)
     for subject in "abc":
         await admit(store, quota("2/day"), subject=subject)
-    with pytest.raises(Overloaded, match="quotas"):
-        await admit(store, quota("2/day"), subject="d")
+    with capture_logs() as lines:
+        for subject in "de":
+            with pytest.raises(Overloaded, match="quotas"):
+                await admit(store, quota("2/day"), subject=subject)
+    assert [(line["event"], line["log_level"]) for line in lines] == [("store_full", "error")]
+    assert store.faults.counts["store_full"] == 2
     assert await passes(store, 2, quota("2/day"), subject="a") == 1
     clock.set(86_401)
     assert await passes(store, 1, quota("2/day"), subject="d")

@@ -10,7 +10,7 @@ from policies import receipts
 from policies.model import SECOND, Pace
 from policies.stores.memory import MemoryStore
 from policies.stores.table import Table
-from tests.support.stores import ALGORITHMS, plan, quota, rate, slots, standings
+from tests.support.stores import ALGORITHMS, admit_plan, claim, plan, quota, rate, slots
 
 
 def random_rule(rng, name):
@@ -43,7 +43,7 @@ def random_cost(rng, rule):
 
 
 def assert_wait_is_exact(memory, clock, verdict):
-    enforced = zip(verdict.plan.charges, standings(verdict), strict=True)
+    enforced = zip(verdict.plan.charges, verdict.statuses, strict=True)
     waits = {charge.rule: each.wait for charge, each in enforced if not charge.rule.shadow}
     if any(rule.algorithm == "slots" and wait for rule, wait in waits.items()):
         return
@@ -55,7 +55,7 @@ def assert_wait_is_exact(memory, clock, verdict):
 
 def assert_keys_outlast_buckets(redis, verdict):
     for (rule, _), subject, standing in zip(
-        verdict.plan.charges, verdict.subjects, standings(verdict), strict=True
+        verdict.plan.charges, verdict.subjects, verdict.statuses, strict=True
     ):
         if standing.reset and rule.algorithm != "slots":
             own = f"{rule.family}:" * (rule.algorithm == "sliding_log")
@@ -78,15 +78,15 @@ async def test_memory_and_redis_agree(shared, shared_redis, clock, seed):
         # Several at one instant share a call to Redis.
         requests = []
         for _ in range(rng.randint(1, 3)):
-            met = rng.sample(list(rules.values()), rng.randint(1, 3))
+            met = rng.sample(list(rules.values()), rng.choice([0, 1, 1, 2, 2, 3, 3]))
             charges = plan(*((rule, random_cost(rng, rule)) for rule in met))
             subjects = {"ip": rng.choice("ab"), "client": rng.choice("ab")}
             requests.append((charges, tuple(subjects[rule.per] for rule in met)))
         for request, theirs in zip(
-            requests, await asyncio.gather(*(shared.admit(*r) for r in requests)), strict=True
+            requests, await asyncio.gather(*(admit_plan(shared, *r) for r in requests)), strict=True
         ):
             ours = memory.decide(*request)
-            assert (ours.allowed, ours.figures) == (theirs.allowed, theirs.figures)
+            assert (ours.allowed, ours.statuses) == (theirs.allowed, theirs.statuses)
             if ours.allowed:
                 unsettled.append((ours, theirs))
             else:
@@ -103,6 +103,7 @@ async def test_memory_and_redis_agree(shared, shared_redis, clock, seed):
                     receipts.settle(store, verdict, costs)
                 unsettled = [other for other in unsettled if other is not pair]
         assert await shared.peek(*requests[0]) == await memory.peek(*requests[0])
+        assert shared.available and not shared.faults.counts.total()
         period = rng.choice([rule.period or SECOND for rule in rules.values()])
         clock.now += rng.choice(
             [0, 1, rng.randint(0, period // 8), rng.randint(0, period), -rng.randint(0, SECOND)]
@@ -115,14 +116,14 @@ async def test_queue_claims_agree(memory, shared, clock):
     for _ in range(400):
         pace = Pace("upstream", rng.choice([0, 500, 100_000]), 5)
         asked = pace, rng.randint(1, 4), rng.choice([0, -4000, 2000])
-        claims = await memory.claim(*asked), await shared.claim(*asked)
-        assert len({(len(claim.tickets), claim.delay) for claim in claims}) == 1
+        claims = await claim(memory, *asked), await claim(shared, *asked)
+        assert len({(len(each.tickets), each.delay) for each in claims}) == 1
         used = rng.randint(0, len(claims[0].tickets))
-        for store, claim in zip((memory, shared), claims, strict=True):
-            store.give_back(claim, used)
-        held += zip(*(claim.tickets[:used] for claim in claims), strict=True)
+        for store, each in zip((memory, shared), claims, strict=True):
+            store.give_back(each, used)
+        held += zip(*(each.tickets[:used] for each in claims), strict=True)
         while held and rng.random() < 0.6:
             for store, ticket in zip((memory, shared), held.pop(0), strict=True):
                 store.vacate(pace, ticket)
-        await shared.beat()
+        await shared.heartbeat()
         clock.now += rng.choice([0, 300, 150_000, -20_000])

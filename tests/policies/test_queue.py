@@ -3,14 +3,16 @@
 import asyncio
 import functools
 import inspect
+import random
 import selectors
+from bisect import bisect_left
 from itertools import pairwise
 
 import pytest
 
 from policies.model import SECOND, Pace
 from policies.queue.dispatcher import Queue, Shed
-from policies.queue.turns import Turns
+from policies.queue.fair_queue import FairQueue
 from policies.stores.memory import MemoryStore
 from tests.support.stores import EPOCH
 
@@ -31,10 +33,25 @@ class JumpingLoop(asyncio.SelectorEventLoop):
         return self.now
 
 
+class DistantStore(MemoryStore):
+    round_trip = jitter = 0
+    rng = random.Random(0)
+
+    async def claim(self, *asked):
+        await self._travel()
+        claim = await super().claim(*asked)
+        await self._travel()
+        return claim
+
+    async def _travel(self):
+        if self.round_trip:
+            await asyncio.sleep(self.round_trip / 2 * (1 + self.rng.random() * self.jitter))
+
+
 class Scene:
     def __init__(self, loop):
         self.loop = loop
-        self.store = MemoryStore(lambda: EPOCH + round(loop.now * SECOND))
+        self.store = DistantStore(lambda: EPOCH + round(loop.now * SECOND))
         self.departures = []
         self.open = self.most_open = 0
 
@@ -55,7 +72,7 @@ class Scene:
         self.most_open = max(self.most_open, self.open)
         await asyncio.sleep(takes)
         self.open -= 1
-        turn.leave()
+        turn.release()
 
     @property
     def times(self):
@@ -85,6 +102,20 @@ async def test_an_idle_queue_adds_no_delay_and_saves_up_no_burst(scene):
 async def test_a_backlog_leaves_at_the_whole_rate(scene, rate):
     await asyncio.gather(*scene.send(scene.queue(rate, size=10_000), count=2 * rate))
     assert scene.times == pytest.approx([number / rate for number in range(2 * rate)], abs=0.002)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("rate", [20, 200, 2000])
+@pytest.mark.parametrize("round_trip", [0.005, 0.05, 0.3])
+@on_a_fake_clock
+async def test_a_distant_store_costs_no_throughput(scene, round_trip, rate, processes):
+    scene.store.round_trip, scene.store.jitter = round_trip, 0.1
+    queues = [scene.queue(rate, size=20_000) for _ in range(processes)]
+    await asyncio.gather(*(task for queue in queues for task in scene.send(queue, count=6 * rate)))
+    times = scene.times
+    assert 0.97 <= sum(2 <= time < 6 for time in times) / (4 * rate) <= 1.01
+    busiest = max(bisect_left(times, at + 1) - index for index, at in enumerate(times))
+    assert busiest <= 1.02 * rate + 1
 
 
 @on_a_fake_clock
@@ -163,7 +194,7 @@ async def test_a_new_rate_applies_to_those_already_waiting(scene):
 
 
 def test_turns_go_round_and_excess_comes_from_the_longest_line():
-    turns = Turns()
+    turns = FairQueue()
     for waiter in ("a1", "a2", "a3", "b1", "b2", "c1"):
         turns.add(waiter[0], waiter)
     assert [turns.pop_excess(), turns.pop_excess()] == ["a3", "a2"]

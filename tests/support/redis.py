@@ -8,6 +8,7 @@ import time
 
 import redis
 
+from tests.support.network import Network
 from tests.support.waiting import PATIENCE, free_port
 
 
@@ -15,6 +16,7 @@ class RedisServer:
     def __init__(self, folder, *arguments, port=None, config=""):
         self.port = port or free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
+        self.networks = []
         self._folder = folder
         self._arguments = arguments
         folder.mkdir(exist_ok=True)
@@ -37,6 +39,10 @@ class RedisServer:
     def call(self, *command, **options):
         with redis.Redis("127.0.0.1", self.port, protocol=2, retry=None, **options) as client:
             return client.execute_command(*command)
+
+    def at_a_distance(self, round_trip=0.0):
+        self.networks.append(Network(self.port, round_trip))
+        return self.networks[-1]
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)

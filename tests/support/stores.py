@@ -1,8 +1,10 @@
 """Rules in few words, and stores on a clock that the test moves."""
 
-from policies.model import SECOND, Charge, Plan, Rule, Standing
+from policies.algorithms.pace import GRANT_AHEAD
+from policies.model import SECOND, Charge, Plan, Rule
 from policies.periods import Calendar
 from policies.rates import LENGTHS, parse_quota, parse_rate
+from policies.stores import admit as admit_plan
 from policies.stores.fleet.store import FleetStore
 from policies.stores.redis.channel import Channel
 from policies.stores.redis.link import Link, parse_location
@@ -30,11 +32,20 @@ def rate(text, algorithm="token_bucket", burst=None, name="limit", per="client",
     return Rule(name, per, algorithm, count, period, burst or count, **more)
 
 
-def quota(text, timezone="UTC", billing_day=1, name="quota"):
+def quota(text, timezone="UTC", billing_day=1, name="quota", shadow=False):
     count, unit = parse_quota(text)
     calendar = Calendar(unit, timezone, billing_day)
     return Rule(
-        name, "client", "fixed_window", count, LENGTHS[unit], count, 1, calendar, settles=True
+        name,
+        "client",
+        "fixed_window",
+        count,
+        LENGTHS[unit],
+        count,
+        1,
+        calendar,
+        shadow,
+        settles=True,
     )
 
 
@@ -46,13 +57,8 @@ def plan(*charges):
     return Plan([Charge(c, 1) if isinstance(c, Rule) else Charge(*c) for c in charges])
 
 
-def standings(verdict):
-    figures = verdict.figures
-    return [Standing(*figures[at : at + 3]) for at in range(0, len(figures), 3)]
-
-
 async def admit(store, *charges, subject="a"):
-    return await store.admit(plan(*charges), (subject,) * len(charges))
+    return await admit_plan(store, plan(*charges), (subject,) * len(charges))
 
 
 async def passes(store, times, *charges, subject="a"):
@@ -60,8 +66,12 @@ async def passes(store, times, *charges, subject="a"):
     return sum([(await admit(store, *charges, subject=subject)).allowed for _ in range(times)])
 
 
+def claim(store, pace, wanted, earliest=0):
+    return store.claim(pace, wanted, earliest, GRANT_AHEAD)
+
+
 async def fleet_store(url, clock, redis_clock=None, timeout=10, **options):
-    channel = Channel(Link(parse_location(url)), timeout, redis_clock)
-    store = FleetStore(channel, "test", clock=clock, **options)
+    channel = Channel(Link(parse_location(url)), "test", timeout, redis_clock)
+    store = FleetStore(channel, clock=clock, **options)
     await store.start()
     return store

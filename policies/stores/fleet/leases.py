@@ -4,11 +4,13 @@ import asyncio
 from collections import deque
 from collections.abc import Iterable
 
-from policies.stores.redis.channel import MAX_BATCH, Reply
-from policies.stores.redis.store import Lease, RedisStore
+from policies.stores.redis.channel import MAX_BATCH
+from policies.stores.redis.store import Answer, Lease, RedisStore
 
 # Slots freed while Redis was away. Any beyond these lapse by themselves.
 _MAX_UNRELEASED = 10_000
+# Between full calls of renewals, so that requests get their turn in Redis.
+_PAUSE = 0.005
 
 
 class Leases:
@@ -20,10 +22,10 @@ class Leases:
     def hold(self, leases: Iterable[Lease]) -> None:
         self._held.update(leases)
 
-    def end(self, lease: Lease, now: bool) -> Reply | None:
+    def end(self, lease: Lease, now: bool) -> Answer | None:
         """Tell Redis now, or else at the next renewal."""
 
-        def retry_if_lost(reply: Reply) -> None:
+        def retry_if_lost(reply: Answer) -> None:
             if reply.cancelled() or reply.exception():
                 self._unreleased.append(lease)
 
@@ -36,11 +38,12 @@ class Leases:
         return reply
 
     async def renew(self) -> None:
-        """A batch at a time, or many of them would fill the backlog."""
+        """Waits for no reply, so that neither a backlog nor a distant Redis can make it late."""
         while self._unreleased:
             self._redis.release(self._unreleased.pop())
         leases = list(self._held)
         for start in range(0, len(leases), MAX_BATCH):
-            still_held = self._held.intersection(leases[start : start + MAX_BATCH])
-            if replies := [self._redis.renew(lease) for lease in still_held]:
-                await asyncio.shield(replies[-1])
+            if start:
+                await asyncio.sleep(_PAUSE)
+            for lease in self._held.intersection(leases[start : start + MAX_BATCH]):
+                self._redis.renew(lease)

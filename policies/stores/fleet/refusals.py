@@ -23,7 +23,7 @@ class Refusals:
             self.clear()
         longest = 0
         for index, (rule, _) in enumerate(verdict.plan.charges):
-            if (wait := verdict.figures[3 * index]) and not rule.shadow:
+            if (wait := verdict.waits[index]) and not rule.shadow:
                 if rule.settles:
                     return
                 longest = max(longest, wait)
@@ -38,12 +38,13 @@ class Refusals:
         if not entry or now >= entry[2]:
             return None
         verdict, passed = entry[0], now - entry[1]
-        figures = verdict.figures.copy()
-        for at in range(0, len(figures), 3):
-            wait, reset = figures[at], figures[at + 2]
-            figures[at] = wait - passed if wait > passed else 0
-            figures[at + 2] = reset - passed if reset > passed else 0
-        return Verdict(plan, subjects, False, figures, verdict.at, "", True)
+        waits, resets = [], []
+        for wait, reset in zip(verdict.waits, verdict.resets):  # noqa: B905 - strict is slow
+            waits.append(wait - passed if wait > passed else 0)
+            resets.append(reset - passed if reset > passed else 0)
+        return Verdict(
+            plan, subjects, False, waits, verdict.remaining, resets, verdict.at, "", True
+        )
 
     def note_refund(self, rule: Rule, subject: str) -> None:
         if (rule.family, subject) in self._refusers:

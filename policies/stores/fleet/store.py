@@ -3,119 +3,176 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal
 
 import structlog
 
 from policies.background import repeat
-from policies.model import Claim, Overloaded, Pace, Plan, Standing, StoreUnavailable, Verdict
-from policies.stores import Clock, new_ticket, wall_clock
-from policies.stores.fleet.debts import Debts
+from policies.model import (
+    Claim,
+    LimitStatus,
+    Overloaded,
+    Pace,
+    Plan,
+    StoreError,
+    StoreUnavailable,
+    Verdict,
+)
+from policies.stores import Clock, OnVerdict, new_ticket, wall_clock
+from policies.stores.fleet.adjustments import Adjustment, PendingAdjustments
+from policies.stores.fleet.fallback import LocalFallback
 from policies.stores.fleet.leases import Leases
 from policies.stores.fleet.refusals import Refusals
-from policies.stores.fleet.stand_in import StandIn
-from policies.stores.redis.channel import Channel
-from policies.stores.redis.store import Lease, RedisStore
+from policies.stores.fleet.spool import Spool
+from policies.stores.redis.channel import Channel, NoReply, Reply
+from policies.stores.redis.store import Answer, Lease, RedisStore
 
 OnFailure = Literal["local", "allow", "deny"]
 
-# Each beat finds Redis again, counts the fleet and renews leases, which last five seconds.
-_BEAT_EVERY = 1.0
-# After an outage others may still be going it alone, so a queue keeps to its share this long.
-_REGROUP_BEATS = 4
+# Requests waiting for Redis. It works through this many in well under the default timeout.
+MAX_BACKLOG = 16_384
+# Heartbeats find Redis again and count the fleet. Leases, which last 5 s, are renewed as often.
+_HEARTBEAT_EVERY = 1.0
+# After an outage others may still be deciding alone, so a queue keeps to its share this long.
+_REGROUP_HEARTBEATS = 4
+# At a stop, what Redis has not taken by then goes to disk.
+_LAST_FLUSH = 2.0
 
 log = structlog.get_logger()
 
-
-def _steady_clock() -> int:
-    return time.monotonic_ns() // 1000
+_Waiting = tuple[Plan, tuple[str, ...], str, int, OnVerdict]  # with its ticket, and when it asked
 
 
 class FleetStore:
     def __init__(
         self,
         channel: Channel,
-        prefix: str,
         on_failure: OnFailure = "local",
         clock: Clock = wall_clock,
         processes: int = 1,
-        place: int = 0,
+        index: int = 0,
+        spool_beside: Path | None = None,
     ) -> None:
-        """`processes` and `place` are what to assume of the fleet until Redis has told us."""
+        """`processes` and `index` are what to assume of the fleet until Redis has told us."""
         self.available = False
         self._channel = channel
         self._on_failure = on_failure
         self._clock = clock
-        self._redis = RedisStore(channel, prefix, clock)
-        self._stand_in = StandIn(clock, processes, place)
-        self._local = self._stand_in.memory
+        self._redis = RedisStore(channel, clock)
+        self._fallback = LocalFallback(clock, processes, index)
+        self._local = self._fallback.memory
+        self.faults = self._local.faults
         self._refusals = Refusals()
         self._leases = Leases(self._redis)
-        self._debts = Debts(self._redis, clock)
-        self._regrouping = 0  # beats to go
+        self.adjustments = self._new_adjustments()
+        self._spool = spool_beside and Spool(spool_beside, self._redis, channel, clock)
+        if self._spool and index:
+            self._spool.waiting.clear()  # the first worker sees to them
+        self._backlog = 0
+        self._regrouping = 0  # heartbeats to go
+        self._data_born: int | None = None
         self._causes_logged: set[str] = set()
         self._tasks: list[asyncio.Task[None]] = []
-        channel.on_failure = self._lost
+        channel.on_outage = self._lost
+        channel.on_script_error = lambda cause: self.faults.report(
+            "store_operation_failed", cause=cause
+        )
+
+    def _new_adjustments(self) -> PendingAdjustments:
+        return PendingAdjustments(self._redis, self._channel, self._clock, self.faults)
 
     async def start(self) -> None:
         await self._local.start()
-        await self.beat()
-        steps = self.beat, self._channel.follow_primary
-        self._tasks = [repeat(step, _BEAT_EVERY) for step in steps]
+        await self.heartbeat()
+        await self.catch_up()
+        steps = self.heartbeat, self.renew_leases, self.catch_up, self._channel.follow_primary
+        self._tasks = [repeat(step, _HEARTBEAT_EVERY) for step in steps]
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         if self.available:
-            with contextlib.suppress(StoreUnavailable):
-                await self._debts.pay()
-                await self._redis.leave()  # behind all that is still being settled
-        if units := self._debts.total:
-            log.warning("quota_use_unrecorded", units=units, cause="stopped while Redis was away")
+            with contextlib.suppress(StoreUnavailable, TimeoutError):
+                async with asyncio.timeout(_LAST_FLUSH):
+                    await self.adjustments.flush()
+                    await self._redis.leave()  # behind all that is still being settled
+        self.available = False
         await self._channel.close()
         await self._local.close()
+        if self.adjustments.size or self.adjustments.unconfirmed:
+            self._save_pending()
+
+    def _save_pending(self) -> None:
+        cause = "the gateway stopped while Redis was away"
+        try:
+            if self._spool:
+                path = self._spool.save(self.adjustments)
+                log.warning("pending_usage_saved", file=str(path), buckets=self.adjustments.size)
+                return
+        except OSError as error:
+            cause += f", and the folder of [store] file cannot be written: {error.strerror}"
+        if counts := [(rule.limit, subject, units) for rule, subject, units, _ in self.adjustments]:
+            self.faults.report_lost("units", counts, cause)
 
     # Limits
 
-    async def admit(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict:
-        asked = _steady_clock()
+    def check(self, plan: Plan, subjects: tuple[str, ...], then: OnVerdict) -> None:
+        asked = time.monotonic_ns() // 1000
         if self._refusals.verdicts and (refusal := self._refusals.recall(plan, subjects, asked)):
-            return refusal
-        ticket = new_ticket() if plan.slots else ""
-        if not self.available:
-            return self._admit_alone(plan, subjects, ticket)
-        if self._channel.backlogged:
-            raise Overloaded("too many requests are waiting for the store")
-        try:
-            figures = await self._redis.admit(plan, subjects, ticket)
-        except StoreUnavailable:
+            then(refusal)
+        elif not subjects:
+            then(Verdict(plan, subjects, True, at=self._clock()))
+        elif not self.available:
+            then(self._decide_alone(plan, subjects))
+        elif self._backlog >= MAX_BACKLOG:
+            then(Overloaded("too many requests are waiting for the store"))
+        else:
+            if self.adjustments.size:
+                self.adjustments.send_for(subjects)
+            self._backlog += 1
+            ticket = new_ticket() if plan.slots else ""
+            waiting = plan, subjects, ticket, asked, then
+            self._redis.admit(plan, subjects, ticket, self._decided, waiting)
+
+    def _decided(self, reply: Reply, waiting: _Waiting) -> None:
+        plan, subjects, ticket, asked, then = waiting
+        self._backlog -= 1
+        if isinstance(reply, NoReply):
             # The call may have run, and taken slots under this ticket.
             for index in plan.slots:
                 key = self._redis.key(plan.charges[index].rule, subjects[index])
                 self._leases.end((key, ticket), now=False)
-            return self._admit_alone(plan, subjects, ticket and new_ticket())
-        at = figures.pop()
-        verdict = Verdict(plan, subjects, at > 0, figures, abs(at), ticket, True)
-        self._stand_in.observe(verdict)
-        if not verdict.allowed:
-            self._refusals.remember(verdict, asked, _steady_clock())
+            self.adjustments.note_unanswered(plan, subjects, reply)
+            then(self._decide_alone(plan, subjects))
+            return
+        at = reply[-1]
+        verdict = Verdict(
+            plan, subjects, at > 0, reply[0:-1:3], reply[1::3], reply[2::3], abs(at), ticket, True
+        )
+        self._fallback.observe(verdict)
+        if at < 0:
+            self._refusals.remember(verdict, asked, time.monotonic_ns() // 1000)
         elif ticket:
             self._leases.hold(self._leases_of(verdict))
-        return verdict
+        then(verdict)
 
-    def _admit_alone(self, plan: Plan, subjects: tuple[str, ...], ticket: str) -> Verdict:
+    def _decide_alone(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict | StoreError:
         if self._on_failure == "local":
-            verdict = self._stand_in.decide(plan, subjects)
-            verdict.ticket = ticket
+            try:
+                verdict = self._fallback.decide(plan, subjects)
+            except Overloaded as full:
+                return full
+            verdict.ticket = new_ticket() if plan.slots else ""
             self._leases.hold(self._leases_of(verdict))
         elif self._on_failure == "allow" or all(rule.shadow for rule, _ in plan.charges):
-            verdict = Verdict(plan, subjects, True, [], self._clock())
+            verdict = Verdict(plan, subjects, True, at=self._clock())
         else:
-            raise StoreUnavailable("Redis is away")
+            return StoreUnavailable("Redis is away")
         for index, (rule, cost) in enumerate(plan.charges):
             if rule.calendar and verdict.charged(index):
-                self._debts.keep(rule, subjects[index], cost, verdict.at)
+                self.adjustments.keep(Adjustment(rule, subjects[index], cost, verdict.at))
         return verdict
 
     def _leases_of(self, verdict: Verdict) -> list[Lease]:
@@ -134,57 +191,60 @@ class FleetStore:
                 continue
             if units < 0:
                 self._refusals.note_refund(rule, subject)
-            self._stand_in.correct(rule, subject, units, verdict.at)
-            at = verdict.at if units < 0 else self._clock()
+            self._fallback.correct(rule, subject, units, verdict.at)
+            adjustment = Adjustment(
+                rule, subject, units, verdict.at if units < 0 else self._clock()
+            )
             if verdict.shared and self.available:
-                self._debts.send(rule, subject, units, at)
+                self.adjustments.send(adjustment)
             elif verdict.shared or rule.calendar:
-                self._debts.keep(rule, subject, units, at)
+                self.adjustments.keep(adjustment)
 
-    def release(self, verdict: Verdict) -> Awaitable[object] | None:
+    def release(self, verdict: Verdict) -> Answer | None:
         if not verdict.ticket:
             return None
         self._local.release(verdict)
         replies = [self._leases.end(lease, self.available) for lease in self._leases_of(verdict)]
         return replies[-1] if replies else None
 
-    async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[Standing]:
-        self._need_redis()
+    async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[LimitStatus]:
+        self._bring_up_to_date(subjects)
         return await self._redis.peek(plan, subjects)
 
     async def reset(self, plan: Plan, subjects: tuple[str, ...]) -> None:
-        self._need_redis()
+        self._bring_up_to_date(subjects)
         for (rule, _), subject in zip(plan.charges, subjects, strict=True):
-            self._stand_in.forget(rule, subject)
+            self._fallback.take_snapshot(rule, subject)
             await self._redis.reset(rule, subject)
         await self._local.reset(plan, subjects)
         self._refusals.clear()
 
-    def _need_redis(self) -> None:
+    def _bring_up_to_date(self, subjects: tuple[str, ...]) -> None:
         if not self.available:
             raise StoreUnavailable("Redis is away")
+        self.adjustments.send_for(subjects)
 
     def forget_refusals(self) -> None:
         self._refusals.clear()
 
     # Queues
 
-    async def claim(self, pace: Pace, wanted: int, earliest: int) -> Claim:
+    async def claim(self, pace: Pace, wanted: int, earliest: int, horizon: int) -> Claim:
         claim = None
         if self.available and self._regrouping:
-            share = await self._stand_in.claim(pace, 1, earliest)
+            share = await self._fallback.claim(pace, 1, earliest, horizon)
             if not share.tickets:
                 return share
             self._local.give_back(share, 0)
             wanted, earliest = 1, share.delay
         if self.available:
             with contextlib.suppress(StoreUnavailable):
-                claim = await self._redis.claim(pace, wanted, earliest)
+                claim = await self._redis.claim(pace, wanted, earliest, horizon)
                 self._local.note_claim(claim)
         if not claim:
             if self._on_failure == "deny":
                 raise StoreUnavailable("Redis is away")
-            claim = await self._stand_in.claim(pace, wanted, earliest)
+            claim = await self._fallback.claim(pace, wanted, earliest, horizon)
         if pace.in_flight:
             self._leases.hold(self._queue_lease(pace, ticket) for ticket in claim.tickets)
         return claim
@@ -209,25 +269,52 @@ class FleetStore:
 
     def _lost(self, cause: str, answered: bool) -> None:
         self.available = False
-        self._regrouping = _REGROUP_BEATS
+        self._regrouping = _REGROUP_HEARTBEATS
         # Being unreachable has many wordings, and one is enough. What Redis itself says is news.
         if not self._causes_logged or (answered and cause not in self._causes_logged):
             self._causes_logged.add(cause)
             log.error("store_unavailable", cause=cause, on_failure=self._on_failure)
 
-    async def beat(self) -> None:
-        self._redis.age_wording()
-        self._stand_in.age_sightings()
-        self._refusals.sweep(_steady_clock())
+    async def heartbeat(self) -> None:
+        self._redis.expire_encodings()
+        self._fallback.expire_snapshots()
+        self._refusals.sweep(time.monotonic_ns() // 1000)
+        self.adjustments.drop_lapsed()
         with contextlib.suppress(StoreUnavailable):
-            processes, place = await self._redis.beat()
+            processes, index, born, now = await self._redis.heartbeat()
+            self._fallback.clock_offset = self._clock() - now
+            self._note_data_born(born)
+            await self.adjustments.confirm()
+            if not self._channel.responsive:
+                self._lost(f"its answers take over {self._channel.timeout:g}s", answered=False)
+                return
             self._regrouping = max(0, self._regrouping - 1)
-            if not self._regrouping or processes >= self._stand_in.processes:
-                self._stand_in.processes, self._stand_in.place = processes, place
-            await self._debts.pay()
-            self.available = True
+            if not self._regrouping or processes >= self._fallback.processes:
+                self._fallback.processes, self._fallback.index = processes, index
+            recovered, self.available = not self.available, True
             if self._causes_logged:
                 self._causes_logged.clear()
                 log.info("store_recovered")
+            if recovered:
+                await self.renew_leases()
+
+    def _note_data_born(self, born: int) -> None:
+        if self._data_born not in (None, born):
+            self.faults.report(
+                "store_data_lost",
+                cause="Redis came back empty, so every limit and quota has started afresh",
+                fix="turn on Redis's persistence, or restore its data",
+            )
+        self._data_born = born
+
+    async def renew_leases(self) -> None:
+        if self.available:
             await self._leases.renew()
-            await self._debts.pay()
+
+    async def catch_up(self) -> None:
+        """Send what is pending. A Redis that is too slow to decide requests can still take it."""
+        if self._channel.connected:
+            with contextlib.suppress(StoreUnavailable):
+                if self._spool:
+                    await self._spool.replay(self._new_adjustments)
+                await self.adjustments.flush()

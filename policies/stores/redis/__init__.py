@@ -1,1 +1,1 @@
-"""Redis: how to reach it (link), how calls are batched (channel), and what they say (store)."""
+"""Redis: where it is (link), its protocol (connection), calls (channel), and operations (store)."""

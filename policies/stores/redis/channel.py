@@ -1,36 +1,34 @@
-"""Carries operations to Redis in order, as one script call for all that are waiting.
+"""Carries operations to Redis in order, many to a script call and several calls at a time.
 
-One call is out at a time. A lone operation leaves at once; under load, those that arrive
-during a call, or while the loop is busy, share the next. Nothing that may have run is sent again.
+A lone operation leaves at once. Under load, those that arrive within a millisecond share a call.
+
+Each call has an id, under which Redis keeps its reply. A call that is sent again gets that reply,
+and does not run again. So a lost connection costs nothing, and after an outage Redis can say which
+of the unanswered calls it ran.
 """
 
 import asyncio
 import contextlib
-import time
-from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from math import inf
+from struct import unpack
+from time import monotonic
+from typing import Any, NamedTuple
 
-import hiredis
-from redis.asyncio.connection import AbstractConnection
-from redis.exceptions import (
-    AskError,
-    AuthenticationError,
-    MovedError,
-    NoScriptError,
-    RedisError,
-    ResponseError,
-    TryAgainError,
-)
+import structlog
+from redis.exceptions import RedisError
 
 from policies.model import StoreUnavailable
-from policies.stores import Clock
+from policies.stores import Clock, new_ticket
+from policies.stores.redis.connection import Connection, Refused
 from policies.stores.redis.link import Link
 from policies.stores.redis.script import SCRIPT, SHA
 
 # A full call holds Redis for a few milliseconds. One byte numbers its operations.
 MAX_BATCH = 256
-MAX_BACKLOG = 64 * MAX_BATCH
+# In every key. It changes whenever an older gateway could not read what is stored.
+FORMAT_VERSION = 1
 
 # A call by itself costs each side as much as several operations in it. Past this many there is
 # little more to save, and the loop would be left with nothing to do while Redis works.
@@ -41,159 +39,319 @@ _IDLE_TURN = 0.000_05  # a turn of the loop shorter than this has done next to n
 # The timeout is counted in ticks, each a turn of our own loop. A loop that stalls delays its
 # ticks with it, so a busy gateway never takes its own lateness for Redis's.
 _TICKS = 10
-# A handshake, with a lookup and TLS, is several round trips, and no request waits for it.
-_PROBE_TIMEOUT = 1.5
+# In an outage no request waits for Redis, so a slow one may still take what it is owed.
+_OUTAGE_TIMEOUT = 1.5
 _MIGRATION_PAUSE = 0.005
 
-Reply = asyncio.Future[list[int]]
+log = structlog.get_logger()
 
 
-class _Batch:
-    __slots__ = ("keys", "kinds", "order", "replies", "tickets")
+class Operation(NamedTuple):
+    text: bytes  # JSON, for the script
+    width: int  # of its reply, whose last number is the time at which it ran
+
+
+class CallId(NamedTuple):
+    sender: str
+    slot: int | str  # no two unanswered calls of one sender share a slot
+    number: int
+
+
+class NoReply(StoreUnavailable):
+    """If `call` is set, the operation may have run, and its numbers would begin at `offset`."""
+
+    def __init__(self, cause: str, call: CallId | None = None, offset: int = 0) -> None:
+        super().__init__(cause)
+        self.call = call
+        self.offset = offset
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return StoreUnavailable, (str(self),)
+
+
+class OperationFailed(NoReply):
+    """The script raised an error in this operation. Redis itself is well."""
+
+
+Numbers = Sequence[int]
+Reply = Numbers | NoReply
+Request = tuple[Operation, Iterable[str], str]  # with its keys and its ticket
+
+
+class _Call:
+    __slots__ = ("due", "handlers", "id", "keys", "kinds", "order", "sent", "tickets", "whole")
+
+    id: CallId
+    due: tuple[int, int]  # the tick at which it times out, and the latest that this can become
+    sent: tuple[int, float]  # the tick and the time
 
     def __init__(self) -> None:
         self.keys: list[str] = []
         self.kinds: dict[bytes, int] = {}  # each operation's text goes once, however often it runs
         self.order = bytearray()
         self.tickets: list[str] = []
-        self.replies: list[tuple[Reply, int]] = []
+        self.handlers: list[tuple[Callable[[Reply, Any], None], Any, int]] = []
+        self.whole: asyncio.Future[Numbers] | None = None  # for one who wants all of the reply
+
+
+def _resolve(reply: Reply, future: asyncio.Future[Numbers]) -> None:
+    if future.cancelled():
+        return
+    if isinstance(reply, NoReply):
+        future.set_exception(reply)
+        future.exception()  # many have nobody waiting, which asyncio would log
+    else:
+        future.set_result(reply)
 
 
 class Channel:
-    def __init__(self, link: Link, timeout: float, clock: Clock | None = None) -> None:
+    def __init__(self, link: Link, prefix: str, timeout: float, clock: Clock | None = None) -> None:
         """`clock` stands in for Redis's own, in tests."""
-        self.on_failure: Callable[[str, bool], None] = lambda cause, answered: None
+        # The braces are a cluster's hash tag: one slot for all keys keeps a decision atomic.
+        self.prefix = f"{prefix}:{{{prefix}}}:v{FORMAT_VERSION}:"
+        self.timeout = timeout
+        self.responsive = False  # whether a call has been answered in time since the last failure
+        self.on_outage: Callable[[str, bool], None] = lambda cause, answered: None
+        self.on_script_error: Callable[[str], None] = lambda cause: None
         self.on_latency: Callable[[float], None] = lambda seconds: None
         self._link = link
-        self._timeout = timeout
         self._clock = clock
         self._loop = asyncio.get_running_loop()
-        self._batches: deque[_Batch] = deque()
-        self._connection: AbstractConnection | None = None
-        self._moved = False
-        self._probing = True
-        self._work = asyncio.Event()
-        self._deadline = asyncio.timeout(None)
+        self._gathering: _Call | None = None
+        self._gathered_since = self._turn_began = 0.0
+        self._flush_timer: asyncio.TimerHandle | None = None
+        self._unanswered: dict[_Call, None] = {}  # oldest first
+        self._sender = new_ticket()
+        self._calls_made = 0
+        self._free_slots: list[int | str] = []
+        self._connection: Connection | None = None
+        self._connecting: asyncio.Task[None] | None = None
+        self._has_answered = False  # on this connection
+        self._tick = 0
         self._ticker: asyncio.TimerHandle | None = None
-        self._sender = asyncio.create_task(self._send_forever())
 
     @property
-    def backlogged(self) -> bool:
-        return len(self._batches) * MAX_BATCH >= MAX_BACKLOG
+    def connected(self) -> bool:
+        return self._connection is not None and self._has_answered
 
-    def submit(self, operation: bytes, ticket: str, keys: Iterable[str], width: int = 0) -> Reply:
-        """The reply is the operation's `width` numbers, or StoreUnavailable."""
-        batches = self._batches
-        if not batches or len(batches[-1].replies) == MAX_BATCH:
-            batches.append(_Batch())
-            self._work.set()
-        batch = batches[-1]
-        batch.keys += keys
-        batch.order.append(batch.kinds.setdefault(operation, len(batch.kinds)))
+    def submit(
+        self,
+        operation: Operation,
+        keys: Iterable[str],
+        ticket: str,
+        on_reply: Callable[[Reply, Any], None],
+        context: object,
+    ) -> None:
+        """Later calls `on_reply(reply, context)`, exactly once."""
+        call = self._gathering
+        if call is None:
+            call = self._gathering = _Call()
+            self._gathered_since = self._turn_began = monotonic()
+            self._loop.call_soon(self._consider, call)
+        call.keys += keys
+        call.order.append(call.kinds.setdefault(operation.text, len(call.kinds)))
         if ticket:
-            batch.tickets.append(ticket)
-        reply: Reply = self._loop.create_future()
-        batch.replies.append((reply, width))
-        return reply
+            call.tickets.append(ticket)
+        call.handlers.append((on_reply, context, operation.width))
+        if len(call.handlers) == MAX_BATCH:
+            self._flush()
+
+    def ask(
+        self, operation: Operation, keys: Iterable[str], ticket: str
+    ) -> asyncio.Future[Numbers]:
+        """As `submit`, for a coroutine. The future raises NoReply."""
+        future: asyncio.Future[Numbers] = self._loop.create_future()
+        self.submit(operation, keys, ticket, _resolve, future)
+        return future
+
+    def call_once(self, id: CallId, requests: Iterable[Request] = ()) -> asyncio.Future[Numbers]:
+        """The numbers of the call with this id. If Redis has run none, it runs these as that call.
+
+        So with no requests, this asks whether a call ran, and makes sure that it never will.
+        """
+        self._flush()
+        call = _Call()
+        call.whole = self._loop.create_future()
+        for operation, keys, ticket in requests:
+            call.keys += keys
+            call.order.append(call.kinds.setdefault(operation.text, len(call.kinds)))
+            call.tickets.append(ticket)
+        self._begin(call, id)
+        return call.whole
 
     async def follow_primary(self) -> None:
         with contextlib.suppress(RedisError, OSError):  # Redis itself may be well
             if self._connection and await self._link.superseded():
-                self._moved = True
+                self._reconnect()
 
     async def close(self) -> None:
-        self._sender.cancel()
-        await asyncio.wait([self._sender])
-        await self._disconnect()
+        self.on_outage = lambda cause, answered: None
+        self._fail("the gateway is stopping")
         await self._link.close()
 
-    async def _send_forever(self) -> None:
-        while True:
-            while not self._batches:
-                self._work.clear()
-                await self._work.wait()
-            await self._gather(self._batches[0])
-            batch = self._batches.popleft()
+    # Sending
+
+    def _consider(self, call: _Call) -> None:
+        """Send the call, unless more operations are likely to join it soon."""
+        if call is not self._gathering:
+            return
+        now, size = monotonic(), len(call.handlers)
+        left = self._gathered_since + _LONGEST_GATHERING - now
+        busy = size > 1 and now - self._turn_began > _IDLE_TURN
+        if size >= _WORTH_A_CALL or left <= 0 or not (busy or self._unanswered):
+            self._flush()
+        elif busy:
+            self._turn_began = now
+            self._loop.call_soon(self._consider, call)
+        elif not self._flush_timer:  # a near Redis answers first, and its reply ends this wait
+            self._flush_timer = self._loop.call_later(_LONGEST_GATHERING, self._flush)
+
+    def _flush(self) -> None:
+        if self._flush_timer:
+            self._flush_timer.cancel()
+        call, self._gathering, self._flush_timer = self._gathering, None, None
+        if call:
+            self._calls_made = number = self._calls_made + 1
+            slot = self._free_slots.pop() if self._free_slots else number
+            self._begin(call, CallId(self._sender, slot, number))
+
+    def _begin(self, call: _Call, id: CallId) -> None:
+        timeout = self.timeout if self.responsive else max(self.timeout, _OUTAGE_TIMEOUT)
+        ticks = round(_TICKS * timeout / self.timeout)
+        call.id, call.due = id, (self._tick + ticks, self._tick + 2 * ticks)
+        self._unanswered[call] = None
+        if not self._ticker:
+            self._ticker = self._loop.call_later(self.timeout / _TICKS, self._count_tick)
+        if self._connection:
+            self._send(call, self._connection)
+        elif not self._connecting:
+            self._reconnect()
+
+    def _send(self, call: _Call, connection: Connection, with_script: bool = False) -> None:
+        sender, slot, number = call.id
+        command = (
+            *(("EVAL", SCRIPT) if with_script else ("EVALSHA", SHA)),
+            *(len(call.keys) + 2, f"{self.prefix}fleet:clock", f"{self.prefix}replies:{sender}"),
+            *call.keys,
+            *(slot, number, self._clock() if self._clock else "", bytes(call.order)),
+            *call.kinds,
+            "\n".join(call.tickets),
+        )
+        call.sent = self._tick, monotonic()
+        connection.send(command, partial(self._answered, call, connection))
+
+    def _resend(self, call: _Call, connection: Connection, with_script: bool = False) -> None:
+        """The call gets a second timeout, since it needs another round trip."""
+        if connection is self._connection:
+            latest = call.due[1]
+            call.due = max(call.due[0], min(self._tick + _TICKS, latest)), latest
+            self._send(call, connection, with_script)
+
+    # Receiving
+
+    def _answered(self, call: _Call, connection: Connection, reply: object) -> None:
+        if not isinstance(reply, bytes):
+            self._refused(call, connection, str(reply))
+            return
+        del self._unanswered[call]
+        self._has_answered = True
+        self.responsive = self.responsive or self._tick - call.sent[0] <= _TICKS
+        self.on_latency(monotonic() - call.sent[1])
+        error, _, packed = reply[8:].partition(b"\n")
+        numbers = unpack(f"<{len(packed) // 8}q", packed)
+        if error:
+            self.on_script_error(error.decode(errors="replace"))
+        if call.whole:
+            _resolve(numbers, call.whole)
+            return
+        self._free_slots.append(call.id.slot)
+        if self._flush_timer:
+            self._flush()
+        end = 0
+        for on_reply, context, width in call.handlers:
+            start, end = end, end + width
             try:
-                numbers = await self._call_in_time(batch)
-            except Exception as error:  # whatever it was, nobody may be left waiting
-                self._fail(batch, error)
-                await self._disconnect()
-                continue
-            self._probing = False
-            start = 0
-            for reply, width in batch.replies:
-                if not reply.cancelled():
-                    reply.set_result(numbers[start : start + width])
-                start += width
+                if numbers[end - 1]:
+                    on_reply(numbers[start:end], context)
+                else:
+                    on_reply(OperationFailed(error.decode(errors="replace")), context)
+            except Exception:  # the other operations' callers are waiting too
+                log.exception("request_failed")
 
-    async def _gather(self, batch: _Batch) -> None:
-        """While the loop has other work to do, let more join any batch but a lone operation."""
-        began = turn_began = time.monotonic()
-        while 1 < len(batch.replies) < _WORTH_A_CALL:
-            await asyncio.sleep(0)
-            now = time.monotonic()
-            if now - turn_began < _IDLE_TURN or now - began > _LONGEST_GATHERING:
-                return
-            turn_began = now
-
-    async def _call_in_time(self, batch: _Batch) -> list[int]:
-        timeout = max(self._timeout, _PROBE_TIMEOUT) if self._probing else self._timeout
-        started = time.monotonic()
-        try:
-            async with asyncio.timeout(None) as self._deadline:
-                self._tick(_TICKS, timeout / _TICKS)
-                numbers = await self._call(batch)
-        except TimeoutError:
-            raise OSError(f"no answer within {timeout:g}s") from None
-        finally:
-            if self._ticker:
-                self._ticker.cancel()
-        self.on_latency(time.monotonic() - started)
-        return numbers
-
-    def _tick(self, left: int, length: float) -> None:
-        if left:
-            self._ticker = self._loop.call_later(length, self._tick, left - 1, length)
+    def _refused(self, call: _Call, connection: Connection, error: str) -> None:
+        code, _, details = error.partition(" ")
+        if code == "NOSCRIPT":
+            self._resend(call, connection, with_script=True)
+        elif code == "MOVED":
+            self._link.redirect(details.rpartition(" ")[2])
+            self._reconnect()
+        elif code in ("ASK", "TRYAGAIN"):  # our keys are split between two nodes for now
+            self._loop.call_later(_MIGRATION_PAUSE, self._resend, call, connection)
         else:
-            self._deadline.reschedule(0)
+            self._fail(error, answered=True)
 
-    async def _call(self, batch: _Batch) -> list[int]:
-        now = self._clock() if self._clock else ""
-        arguments = now, bytes(batch.order), *batch.kinds, "\n".join(batch.tickets)
-        script = ("EVALSHA", SHA)
-        while True:  # each error that is caught here proves that the script did not run
-            if self._moved:
-                await self._disconnect()
-            if not self._connection:
-                self._connection = await self._link.connect()
-            command: Any = (*script, len(batch.keys), *batch.keys, *arguments)
-            try:
-                await self._connection.send_packed_command(hiredis.pack_command(command), False)
-                numbers: Any = await self._connection.read_response()
-                return cast(list[int], numbers)
-            except NoScriptError:
-                script = ("EVAL", SCRIPT)
-            except MovedError as moved:
-                self._link.redirect(moved.host, moved.port)
-                self._moved = True
-            except (AskError, TryAgainError):  # our keys are split between two nodes for now
-                await asyncio.sleep(_MIGRATION_PAUSE)
+    # Losing the connection
 
-    async def _disconnect(self) -> None:
-        connection, self._connection, self._moved = self._connection, None, False
-        if connection:
-            await connection.disconnect(nowait=True)
+    def _reconnect(self) -> None:
+        self._disconnect()
+        self._connecting = self._loop.create_task(self._connect())
 
-    def _fail(self, batch: _Batch, error: Exception) -> None:
-        """Fail those that wait behind the batch too, so that only the first waits out a timeout."""
-        self._probing = True
+    def _disconnect(self) -> None:
+        if self._connecting:
+            self._connecting.cancel()
+        if self._connection:
+            self._connection.close()
+        self._connection = self._connecting = None
+
+    async def _connect(self) -> None:
+        try:
+            connection = await self._link.connect()
+        except Exception as error:  # whatever it was, nobody may be left waiting
+            self._connecting = None
+            answered = isinstance(error, Refused)
+            self._fail(str(error) if answered else f"{type(error).__name__}: {error}", answered)
+            return
+        self._connection, self._connecting, self._has_answered = connection, None, False
+        connection.on_lost = self._connection_lost
+        for call in self._unanswered:
+            self._resend(call, connection)
+
+    def _connection_lost(self, cause: str) -> None:
+        """Redis and its proxies close connections for many harmless reasons."""
+        if self._has_answered or not self._unanswered:
+            self._disconnect()
+            if self._has_answered:
+                self._reconnect()
+        else:
+            self._fail(cause)
+
+    def _count_tick(self) -> None:
+        self._tick += 1
+        self._ticker = None
+        if min((call.due[0] for call in self._unanswered), default=inf) < self._tick:
+            timeout = self.timeout if self.responsive else max(self.timeout, _OUTAGE_TIMEOUT)
+            self._fail(f"no answer within {timeout:g}s")
+        elif self._unanswered:
+            self._ticker = self._loop.call_later(self.timeout / _TICKS, self._count_tick)
+
+    def _fail(self, cause: str, answered: bool = False) -> None:
+        """Fail every operation that waits, so that only the first waits out a timeout."""
+        self._disconnect()
         self._link.try_next()
-        cause = f"{type(error).__name__}: {error}" if not isinstance(error, OSError) else str(error)
-        self.on_failure(cause, isinstance(error, ResponseError | AuthenticationError))
-        failed, self._batches = [batch, *self._batches], deque()
-        for each in failed:
-            for reply, _ in each.replies:
-                if not reply.cancelled():
-                    reply.set_exception(StoreUnavailable(cause))
-                    reply.exception()  # many have nobody waiting, which asyncio would log
+        self.responsive = False
+        failed: list[tuple[_Call, CallId | None]] = [(call, call.id) for call in self._unanswered]
+        failed += [(self._gathering, None)] if self._gathering else []
+        self._unanswered, self._gathering = {}, None
+        # Under a new name no slot is reused, so the failed calls' replies stay to be asked for.
+        self._sender, self._free_slots = new_ticket(), []
+        self.on_outage(cause, answered)
+        for call, id in failed:
+            if call.whole:
+                _resolve(NoReply(cause), call.whole)
+            offset = 0
+            for on_reply, context, width in call.handlers:
+                try:
+                    on_reply(NoReply(cause, id, offset), context)
+                except Exception:
+                    log.exception("request_failed")
+                offset += width

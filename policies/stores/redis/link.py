@@ -1,12 +1,15 @@
 """Finds the one Redis that holds our keys, and connects to it."""
 
+import asyncio
 import re
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-from redis.asyncio.connection import AbstractConnection, Connection, parse_url
+from redis.asyncio.connection import SSLConnection, parse_url
 from redis.asyncio.sentinel import Sentinel
+
+from policies.stores.redis.connection import Command, Connection
 
 Node = tuple[str, int]
 
@@ -74,41 +77,55 @@ def parse_location(url: str) -> Location:
 
 class Link:
     def __init__(self, location: Location) -> None:
-        options = dict(location.options)
-        self._connection_class = options.pop("connection_class", Connection)
-        sentinel_options = {
-            "username": options.pop("sentinel_username", None),
-            "password": options.pop("sentinel_password", None),
-            "ssl": self._connection_class is not Connection,
-            "socket_timeout": _SENTINEL_TIMEOUT,
-            "socket_connect_timeout": _SENTINEL_TIMEOUT,
-            "retry": None,
-            **{name: value for name, value in options.items() if name.startswith("ssl_")},
-        }
-        self._options = options
+        self._options = options = location.options
+        self._tls = options.get("connection_class") is SSLConnection
+        self._tls_options = {name: options[name] for name in options if name.startswith("ssl_")}
         self._service = location.service
         self._nodes = list(location.nodes)
         self._sentinel: Any = None
         if location.service:
+            sentinel_options = {
+                "username": options.get("sentinel_username"),
+                "password": options.get("sentinel_password"),
+                "ssl": self._tls,
+                "socket_timeout": _SENTINEL_TIMEOUT,
+                "socket_connect_timeout": _SENTINEL_TIMEOUT,
+                "retry": None,
+                **self._tls_options,
+            }
             self._sentinel = Sentinel(self._nodes, sentinel_kwargs=sentinel_options)
         self._node: Node | None = None
 
-    async def connect(self) -> AbstractConnection:
-        """One attempt. It never resends, and the channel keeps the time."""
+    async def connect(self) -> Connection:
+        """One attempt, with no timeout of its own."""
+        loop = asyncio.get_running_loop()
         if self._sentinel:
             self._node = await self._sentinel.discover_master(self._service)
         elif self._nodes:
             self._node = self._nodes[0]
-        address = {"host": self._node[0], "port": self._node[1]} if self._node else {}
-        connection: AbstractConnection = self._connection_class(
-            **self._options, **address, protocol=2, socket_timeout=None, driver_info=None
-        )
-        await connection.connect()  # type: ignore[no-untyped-call]
+        if self._node:
+            tls = SSLConnection(**self._tls_options).ssl_context.get() if self._tls else None
+            _, connection = await loop.create_connection(Connection, *self._node, ssl=tls)
+        else:
+            _, connection = await loop.create_unix_connection(Connection, self._options["path"])
+        try:
+            await connection.greet(self._greeting())
+        except BaseException:
+            connection.close()
+            raise
         return connection
 
-    def redirect(self, host: str, port: int) -> None:
-        """A cluster says that our slot lives there. An empty host means the same one."""
-        node = (host or self._nodes[0][0], port)
+    def _greeting(self) -> list[Command]:
+        username, password, database = map(self._options.get, ("username", "password", "db"))
+        commands: list[Command] = []
+        if username or password:
+            commands.append(("AUTH", *([username] if username else []), password or ""))
+        return [*commands, ("SELECT", database)] if database else commands
+
+    def redirect(self, address: str) -> None:
+        """A cluster says that our slot lives at HOST:PORT. An empty host means the same one."""
+        host, _, port = address.rpartition(":")
+        node = (host or self._nodes[0][0], int(port))
         self._nodes = [node, *(other for other in self._nodes if other != node)]
 
     def try_next(self) -> None:

@@ -1,60 +1,67 @@
-"""Names the keys, and words each operation for the script."""
+"""Names the keys, and encodes each operation for the script."""
 
+import asyncio
 import json
+from collections.abc import Callable
 from typing import Any
 
-from policies.model import SECOND, Claim, Pace, Plan, Rule, Standing
+from policies.model import SECOND, Claim, LimitStatus, Pace, Plan, Rule
 from policies.stores import Clock, new_ticket
-from policies.stores.redis.channel import Channel, Reply
+from policies.stores.redis.channel import Channel, Numbers, Operation, Reply, Request
 
-# In every key. It changes whenever a stored value's layout does.
-FORMAT_VERSION = 1
-
-# Worded operations hold a calendar's next boundaries, so they are not kept for long.
-_REWORD_AFTER = 60 * SECOND
+# Encoded operations hold a calendar's next boundaries, so they are not kept for long.
+_REENCODE_AFTER = 60 * SECOND
 
 # Their states grow with the traffic, so they cannot be a field of the subject's hash.
 _OWN_KEY = ("sliding_log", "slots")
 
 Lease = tuple[str, str]  # a key and a ticket
-# The operation; each key's stem, with which subject ends it; and the width of the reply.
-_Admission = tuple[bytes, list[tuple[str, int]], int]
+Answer = asyncio.Future[Numbers]
+# The operation; and each key's prefix, with the index of the subject that completes it.
+_Admission = tuple[Operation, list[tuple[str, int]]]
 
 
-def _word(name: str, **details: Any) -> bytes:
-    return json.dumps({"name": name, **details}, separators=(",", ":")).encode()
+def _encode(
+    name: str, keys: int = 1, answers: int = 0, ticketed: bool = False, **details: Any
+) -> Operation:
+    width = answers + 1
+    described = {"name": name, "keys": keys, "width": width, "ticketed": ticketed, **details}
+    return Operation(json.dumps(described, separators=(",", ":")).encode(), width)
 
 
-_BEAT, _RENEW, _RELEASE = map(_word, ("beat", "renew", "release"))
+_HEARTBEAT = _encode("heartbeat", answers=3, ticketed=True)
+_RENEW = _encode("renew", ticketed=True)
+_RELEASE = _encode("release", ticketed=True)
 
 
 class RedisStore:
     """Each method joins the channel at once, so operations run in the order of the calls."""
 
-    def __init__(self, channel: Channel, prefix: str, clock: Clock) -> None:
+    def __init__(self, channel: Channel, clock: Clock) -> None:
         self._process = new_ticket()
         self._channel = channel
-        # The braces are a cluster's hash tag: one slot for all keys keeps a decision atomic.
-        self._prefix = f"{prefix}:{{{prefix}}}:v{FORMAT_VERSION}:"
+        self._prefix = channel.prefix
         self._clock = clock
         self._admissions: dict[Plan, _Admission] = {}
-        self._corrections: dict[Rule, bytes] = {}
-        self._worded_at = clock()
+        self._adjustments: dict[Rule, Operation] = {}
+        self._encoded_at = clock()
 
     def key(self, rule: Rule, subject: str) -> str:
         """The subject's hash, or else the bucket's own key."""
         family = f"{rule.family}:" if rule.algorithm in _OWN_KEY else ""
         return f"{self._prefix}{family}{subject}"
 
-    def _learn(self, plan: Plan) -> _Admission:
+    def _encode_admission(self, plan: Plan) -> _Admission:
         groups: dict[str, list[dict[str, Any]]] = {}
-        for place, (rule, cost) in enumerate(plan.charges):
+        for index, (rule, cost) in enumerate(plan.charges):
             group = groups.setdefault(rule.family if rule.algorithm in _OWN_KEY else rule.per, [])
-            group.append({**self._describe(rule, cost), "place": place})
-        operation = _word("admit", groups=[*groups.values()], holds_slots=bool(plan.slots))
-        places = [group[0]["place"] for group in groups.values()]
-        stems = [(self.key(plan.charges[place].rule, ""), place) for place in places]
-        self._admissions[plan] = admission = operation, stems, 3 * len(plan.charges) + 1
+            group.append({**self._describe(rule, cost), "index": index})
+        operation = _encode(
+            "admit", len(groups), 3 * len(plan.charges), bool(plan.slots), groups=[*groups.values()]
+        )
+        indexes = [group[0]["index"] for group in groups.values()]
+        prefixes = [(self.key(plan.charges[index].rule, ""), index) for index in indexes]
+        self._admissions[plan] = admission = operation, prefixes
         return admission
 
     def _describe(self, rule: Rule, cost: int | None = None) -> dict[str, Any]:
@@ -78,78 +85,92 @@ class RedisStore:
             described["boundaries"] = [start, end, rule.window_end(end)]
         return described
 
-    def age_wording(self) -> None:
-        if abs(self._clock() - self._worded_at) > _REWORD_AFTER:
+    def expire_encodings(self) -> None:
+        if abs(self._clock() - self._encoded_at) > _REENCODE_AFTER:
             self._admissions.clear()
-            self._corrections.clear()
-            self._worded_at = self._clock()
+            self._adjustments.clear()
+            self._encoded_at = self._clock()
 
-    def admit(self, plan: Plan, subjects: tuple[str, ...], ticket: str) -> Reply:
-        """Replies with the figures, then the time, negated if the request is refused."""
-        operation, stems, width = self._admissions.get(plan) or self._learn(plan)
-        keys = [stem + subjects[place] for stem, place in stems]
-        return self._channel.submit(operation, ticket, keys, width)
+    def admit(
+        self,
+        plan: Plan,
+        subjects: tuple[str, ...],
+        ticket: str,
+        on_reply: Callable[[Reply, Any], None],
+        context: object,
+    ) -> None:
+        """Replies with each wait, remaining and reset; then the time, negated if refused."""
+        operation, prefixes = self._admissions.get(plan) or self._encode_admission(plan)
+        keys = []
+        for prefix, index in prefixes:
+            keys.append(prefix + subjects[index])
+        self._channel.submit(operation, keys, ticket, on_reply, context)
 
-    def correct(self, rule: Rule, subject: str, units: int, charged_at: int) -> Reply:
-        if rule not in self._corrections:
-            self._corrections[rule] = _word("correct", rule=self._describe(rule))
-        return self._channel.submit(
-            self._corrections[rule], f"{units} {charged_at}", [self.key(rule, subject)]
-        )
+    def adjustment(self, rule: Rule, subject: str, units: int, charged_at: int) -> Request:
+        if rule not in self._adjustments:
+            self._adjustments[rule] = _encode("adjust", ticketed=True, rule=self._describe(rule))
+        return self._adjustments[rule], [self.key(rule, subject)], f"{units} {charged_at}"
 
-    async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[Standing]:
-        operation = _word("peek", rules=[self._describe(*charge) for charge in plan.charges])
+    async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[LimitStatus]:
+        rules = [self._describe(*charge) for charge in plan.charges]
         keys = [*map(self.key, (rule for rule, _ in plan.charges), subjects)]
-        numbers = await self._channel.submit(operation, "", keys, 3 * len(keys))
-        return [Standing(*numbers[i : i + 3]) for i in range(0, len(numbers), 3)]
+        operation = _encode("peek", len(keys), 3 * len(keys), rules=rules)
+        numbers = await self._channel.ask(operation, keys, "")
+        return list(map(LimitStatus, numbers[0:-1:3], numbers[1::3], numbers[2::3]))
 
-    def reset(self, rule: Rule, subject: str) -> Reply:
-        operation = _word("reset", rule=self._describe(rule))
-        return self._channel.submit(operation, "", [self.key(rule, subject)])
+    def reset(self, rule: Rule, subject: str) -> Answer:
+        operation = _encode("reset", rule=self._describe(rule))
+        return self._channel.ask(operation, [self.key(rule, subject)], "")
 
-    def renew(self, lease: Lease) -> Reply:
-        return self._channel.submit(_RENEW, lease[1], lease[:1])
+    def renew(self, lease: Lease) -> Answer:
+        return self._channel.ask(_RENEW, lease[:1], lease[1])
 
-    def release(self, lease: Lease) -> Reply:
-        return self._channel.submit(_RELEASE, lease[1], lease[:1])
+    def release(self, lease: Lease) -> Answer:
+        return self._channel.ask(_RELEASE, lease[:1], lease[1])
 
-    def beat(self) -> Reply:
-        """Replies with the number of processes alive, and this one's place among them."""
-        return self._channel.submit(_BEAT, self._process, [self._prefix + "processes"], 2)
+    def heartbeat(self) -> Answer:
+        """Replies with the processes alive, this one's index, when Redis's data began, and now."""
+        return self._channel.ask(_HEARTBEAT, [self._prefix + "processes"], self._process)
 
-    def leave(self) -> Reply:
+    def leave(self) -> Answer:
         return self.release((self._prefix + "processes", self._process))
 
     def queue_key(self, pace: Pace, part: str) -> str:
         return f"{self._prefix}{pace.name}:queue:{part}"
 
-    async def claim(self, pace: Pace, wanted: int, earliest: int) -> Claim:
-        granted, delay, first, previous = await self._ask_claim(
-            pace, wanted, earliest, ticket := new_ticket()
+    async def claim(self, pace: Pace, wanted: int, earliest: int, horizon: int) -> Claim:
+        granted, delay, first, previous, _ = await self._ask_claim(
+            pace, ticket := new_ticket(), wanted, earliest, horizon
         )
         tickets = [f"{ticket}.{number}" for number in range(granted)]
         return Claim(pace, tickets, delay, first, previous, shared=True)
 
-    def _ask_claim(self, pace: Pace, wanted: int, earliest: int, ticket: str) -> Reply:
-        operation = _word(
+    def _ask_claim(
+        self, pace: Pace, ticket: str, wanted: int = 0, earliest: int = 0, horizon: int = 0
+    ) -> Answer:
+        operation = _encode(
             "claim",
+            keys=3,
+            answers=4,
+            ticketed=True,
             interval=pace.interval,
             in_flight=pace.in_flight,
             wanted=wanted,
             earliest=earliest,
+            horizon=horizon,
             process=self._process,
         )
         keys = [self.queue_key(pace, part) for part in ("pace", "slots", "line")]
-        return self._channel.submit(operation, ticket, keys, 4)
+        return self._channel.ask(operation, keys, ticket)
 
-    def give_back(self, claim: Claim, used: int) -> Reply:
+    def give_back(self, claim: Claim, used: int) -> Answer:
         pace = claim.pace
         if not claim.tickets:  # all that it holds is a place in the line
-            return self._ask_claim(pace, 0, 0, new_ticket())
-        operation = _word(
+            return self._ask_claim(pace, new_ticket())
+        operation = _encode(
             "give_back",
             interval=pace.interval,
             last=claim.last_of(len(claim.tickets)),
             last_used=claim.last_of(used),
         )
-        return self._channel.submit(operation, "", [self.queue_key(pace, "pace")])
+        return self._channel.ask(operation, [self.queue_key(pace, "pace")], "")

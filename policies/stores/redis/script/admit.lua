@@ -6,34 +6,34 @@
 local function own_key_link(rule, number, next_link)
   local step = step_of(rule)
 
-  return function(allowed, ticket)
-    local key, at = KEYS[taken + number], replied + 3 * rule.place
+  return function(ticket, refused)
+    local key, at = KEYS[taken + number], replied + 3 * rule.index
     local wait, remaining, reset, save = step(key, rule.cost, ticket)
-    if wait > 0 and not rule.shadow then allowed = false end
-    if next_link then allowed = next_link(allowed, ticket) end
+    if wait > 0 and not rule.shadow then refused = true end
+    if next_link then refused = next_link(ticket, refused) end
 
-    if not allowed and wait == 0 then wait, remaining, reset, save = step(key) end
+    if refused and wait == 0 then wait, remaining, reset, save = step(key) end
     reply[at + 1], reply[at + 2], reply[at + 3] = wait, remaining, reset
     if save then save() end
-    return allowed
+    return refused
   end
 end
 
 -- The usual case of fields_link, apart because it needs no tables and so spares Redis CPU.
 local function field_link(rule, number, next_link)
-  local step, field, cost, offset = step_of(rule), rule.field, rule.cost, 3 * rule.place
+  local step, field, cost, offset = step_of(rule), rule.field, rule.cost, 3 * rule.index
 
-  return function(allowed, ticket)
+  return function(ticket, refused)
     local key, at, reply = KEYS[taken + number], replied + offset, reply
     local stored = call('HGET', key, field) or FRESH
-    local wait, remaining, reset, state, expiry = step(stored, cost)
+    local wait, remaining, reset, state, ttl = step(stored, cost)
     reply[at + 1], reply[at + 2], reply[at + 3] = wait, remaining, reset
-    if wait > 0 and not rule.shadow then allowed = false end
-    if next_link then allowed = next_link(allowed, ticket) end
+    if wait > 0 and not rule.shadow then refused = true end
+    if next_link then refused = next_link(ticket, refused) end
 
-    if not allowed then wait, reply[at + 2], reply[at + 3], state, expiry = step(stored) end
-    if state ~= stored then save_state(key, field, state, expiry) end
-    return allowed
+    if refused then wait, reply[at + 2], reply[at + 3], state, ttl = step(stored) end
+    if state ~= stored then save_state(key, field, state, ttl) end
+    return refused
   end
 end
 
@@ -45,40 +45,40 @@ local function fields_link(rules, number, next_link)
     writes[2 * index - 1], writes[2 * index] = rule.field, FRESH
   end
 
-  return function(allowed, ticket)
+  return function(ticket, refused)
     local key, reply, latest, any_fresh = KEYS[taken + number], reply, 0, false
     local stored = call('HMGET', key, unpack(fields))
     for index = 1, #rules do
       local rule = rules[index]
-      local at = replied + 3 * rule.place
-      local wait, remaining, reset, state, expiry = steps[index](stored[index] or FRESH, rule.cost)
+      local at = replied + 3 * rule.index
+      local wait, remaining, reset, state, ttl = steps[index](stored[index] or FRESH, rule.cost)
       reply[at + 1], reply[at + 2], reply[at + 3], writes[2 * index] = wait, remaining, reset, state
-      if wait > 0 and not rule.shadow then allowed = false end
-      if expiry > latest then latest = expiry end
+      if wait > 0 and not rule.shadow then refused = true end
+      if ttl > latest then latest = ttl end
       if reset == 0 then any_fresh = true end
     end
-    if next_link then allowed = next_link(allowed, ticket) end
+    if next_link then refused = next_link(ticket, refused) end
 
-    if allowed and not any_fresh then
+    if not (refused or any_fresh) then
       local added = call('HSET', key, unpack(writes))
-      if latest > 0 then keep_until(key, latest, added) end
-      return true
+      if latest > 0 then keep_for(key, latest, added) end
+      return false
     end
     -- One by one, as some have nothing to save: after a refusal, all but those of an edited rule.
     for index, rule in ipairs(rules) do
-      local at, before = replied + 3 * rule.place, stored[index] or FRESH
-      local _, remaining, reset, state, expiry = steps[index](before, allowed and rule.cost)
+      local at, before = replied + 3 * rule.index, stored[index] or FRESH
+      local _, remaining, reset, state, ttl = steps[index](before, not refused and rule.cost)
       reply[at + 2], reply[at + 3] = remaining, reset
-      if state ~= before then save_state(key, rule.field, state, expiry) end
+      if state ~= before then save_state(key, rule.field, state, ttl) end
     end
-    return allowed
+    return refused
   end
 end
 
 -- The rules come in groups, one for each key. Answers wait, remaining and reset for each rule, in
--- the order of their `place`; then the time, negated if the request is refused.
+-- the order of their `index`.
 function operations.admit(operation)
-  local groups, width, chain = operation.groups, 1, nil
+  local groups, chain = operation.groups, nil
   for number = #groups, 1, -1 do
     local rules = groups[number]
     if rules[2] then
@@ -86,12 +86,6 @@ function operations.admit(operation)
     else
       chain = (rules[1].field and field_link or own_key_link)(rules[1], number, chain)
     end
-    width = width + 3 * #rules
   end
-
-  return function()
-    local allowed = chain(true, operation.holds_slots and next_ticket())
-    taken, replied = taken + #groups, replied + width
-    reply[replied] = allowed and now or -now
-  end
+  return chain
 end

@@ -1,32 +1,30 @@
 -- One call carries many operations, each run alone and in order at one instant.
 --
--- ARGV[1] is the time, or empty for Redis's own. ARGV[2] has a byte for each operation, which
--- picks its JSON among the next arguments. The last argument is their tickets, one to a line.
--- Operations take their keys and tickets in turn, and add their numbers to one reply.
+-- KEYS[1] is the fleet's clock, and KEYS[2] the sender's hash of replies. The operations' follow.
+-- ARGV[1] and ARGV[2] are the call's slot in that hash, and its number.
+-- ARGV[3] is the time, or empty for Redis's own.
+-- ARGV[4] has a byte for each operation, which picks its JSON among the next arguments.
+-- The last argument is their tickets, one to a line.
 
 local call, KEYS = redis.call, KEYS
 
-local now = tonumber(ARGV[1])
-if not now then
-  local time = call('TIME')
-  now = time[1] * 1000000 + time[2]
-end
+-- A call runs once, however often it is sent. Its reply is kept until a later one takes its slot.
+local REPLIES_KEPT_MS = 24 * 3600 * 1000
+local kept = call('HGET', KEYS[2], ARGV[1])
+if kept and struct.unpack('<d', kept) >= tonumber(ARGV[2]) then return kept end
 
--- Each takes an operation's description, and returns the function that runs it.
+-- Each takes an operation's description, and returns the function that runs it. That function
+-- takes a ticket, and returns true if it refuses.
 local operations = {}
 
-local taken = 0 -- how many of KEYS earlier operations have used
-local next_ticket = string.gmatch(ARGV[#ARGV], '[^\n]+')
-local reply, replied = {}, 0
+-- How many of KEYS, and how many of the reply's numbers, belong to earlier operations.
+local taken, replied, reply = 2, 0, {}
 
-local function next_key()
-  taken = taken + 1
-  return KEYS[taken]
+local function own_key(number)
+  return KEYS[taken + number]
 end
 
-local function answer(...)
-  for _, number in ipairs({ ... }) do
-    replied = replied + 1
-    reply[replied] = number
-  end
+-- Sets the running operation's numbers, after the first `skipped`.
+local function answer(skipped, ...)
+  for index, number in ipairs({ ... }) do reply[replied + skipped + index] = number end
 end

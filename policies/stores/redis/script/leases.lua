@@ -1,22 +1,22 @@
--- The operations on leases: of slots, and of a process's place in the fleet.
+-- The operations on leases: of slots, and of a process's membership of the fleet.
 
 function operations.renew()
-  return function() lease(next_key(), next_ticket(), now) end
+  return function(ticket) lease(own_key(1), ticket, now) end
 end
 
 function operations.release()
-  return function() call('ZREM', next_key(), next_ticket()) end
+  return function(ticket) call('ZREM', own_key(1), ticket) end
 end
 
--- Answers how many processes are alive, and this one's place among them.
-function operations.beat()
-  return function()
-    local key, process = next_key(), next_ticket()
+-- Answers how many processes are alive, this one's index among them, and the age of Redis's data.
+function operations.heartbeat()
+  return function(process)
+    local key = own_key(1)
     lease(key, process, now)
-    local alive, place = count_leases(key, now), 0
+    local alive, index = count_leases(key, now), 0
     for _, other in ipairs(call('ZRANGE', key, 0, -1)) do
-      if other < process then place = place + 1 end
+      if other < process then index = index + 1 end
     end
-    answer(alive, place)
+    answer(0, alive, index, born)
   end
 end

@@ -1,9 +1,14 @@
 -- The operations on one bucket. memory.py does the same for one process.
 -- A rule names its `field` in the subject's hash, or else has a key to itself.
 
+-- How far the rule's clock is ahead of the wall clock.
+local function skew_of(rule)
+  return (rule.boundaries or rule.algorithm == 'slots') and 0 or skew
+end
+
 local function step_of(rule)
   local room = rule.cost and rule.capacity - rule.cost or math.huge
-  return algorithms[rule.algorithm](rule, room, now)
+  return algorithms[rule.algorithm](rule, room, now + skew_of(rule))
 end
 
 -- What the rule's step takes.
@@ -14,26 +19,27 @@ end
 
 function operations.peek(operation)
   return function()
-    for _, rule in ipairs(operation.rules) do
-      local wait, remaining, reset = step_of(rule)(state_of(rule, next_key()))
-      answer(wait, remaining, reset)
+    for index, rule in ipairs(operation.rules) do
+      local wait, remaining, reset = step_of(rule)(state_of(rule, own_key(index)))
+      answer(3 * index - 3, wait, remaining, reset)
     end
   end
 end
 
 -- The ticket holds the units to add or give back, and when they were charged.
-function operations.correct(operation)
+function operations.adjust(operation)
   local rule, step = operation.rule, step_of(operation.rule)
-  return function()
-    local key, units, charged_at = next_key(), string.match(next_ticket(), '(%S+) (%S+)')
-    local _, _, _, change, expiry = step(state_of(rule, key), tonumber(units), tonumber(charged_at))
-    if rule.field then save_state(key, rule.field, change, expiry) else change() end
+  return function(ticket)
+    local key, units, charged_at = own_key(1), string.match(ticket, '(%S+) (%S+)')
+    local state = state_of(rule, key)
+    local _, _, _, change, ttl = step(state, tonumber(units), charged_at + skew_of(rule))
+    if rule.field then save_state(key, rule.field, change, ttl) else change() end
   end
 end
 
 function operations.reset(operation)
   local field = operation.rule.field
   return function()
-    if field then call('HDEL', next_key(), field) else call('UNLINK', next_key()) end
+    if field then call('HDEL', own_key(1), field) else call('UNLINK', own_key(1)) end
   end
 end

@@ -19,13 +19,12 @@ local function read_line(stored, process)
 end
 
 local function set_departure(key, last, interval)
-  call('SET', key, pack('<dd', last, now), 'PXAT', deadline(last + interval + 1000000, now))
+  call('SET', key, pack('<dd', last, now), 'PXAT', deadline(last + interval + 1000000 - now))
 end
 
 -- Answers how many departures are granted, the delay and time of the first, and the one before.
-local function grant(claim)
-  local ticket = next_ticket()
-  local pace_key, slots_key, line_key = next_key(), next_key(), next_key()
+local function grant(claim, ticket)
+  local pace_key, slots_key, line_key = own_key(1), own_key(2), own_key(3)
   local departure, stored_line = call('GET', pace_key), call('GET', line_key)
   local last, stamp = 0, 0
   if departure then last, stamp = unpack_state('<dd', departure) end
@@ -33,7 +32,7 @@ local function grant(claim)
 
   -- Each process ahead in the line keeps a turn and a slot for itself.
   local line, ahead, standing = read_line(stored_line, claim.process)
-  local granted = first + ahead * claim.interval - now <= GRANT_AHEAD and claim.wanted or 0
+  local granted = first + ahead * claim.interval - now <= claim.horizon and claim.wanted or 0
   if claim.in_flight > 0 then
     granted = max(0, min(granted, claim.in_flight - count_leases(slots_key, now) - ahead))
     for number = 0, granted - 1 do lease(slots_key, ticket .. '.' .. number, now) end
@@ -44,23 +43,23 @@ local function grant(claim)
     table.remove(line, ahead + 1)
   end
   if #line > 0 or stored_line then
-    call('SET', line_key, cmsgpack.pack(line), 'PXAT', deadline(now + PLACE_LAPSES, now))
+    call('SET', line_key, cmsgpack.pack(line), 'PXAT', deadline(PLACE_LAPSES))
   end
 
   if granted > 0 then
     set_departure(pace_key, first + (granted - 1) * claim.interval, claim.interval)
   end
-  answer(granted, first - now, first, last)
+  answer(0, granted, first - now, first, last)
 end
 
 function operations.claim(claim)
-  return function() grant(claim) end
+  return function(ticket) grant(claim, ticket) end
 end
 
 -- Only while nobody has claimed a later time: that one would no longer be an interval away.
 function operations.give_back(claim)
   return function()
-    local key = next_key()
+    local key = own_key(1)
     local departure = call('GET', key)
     if departure and unpack_state('<d', departure) == claim.last then
       set_departure(key, claim.last_used, claim.interval)

@@ -1,11 +1,37 @@
--- Runs the call's operations.
+-- Runs the call's operations. One that raises an error fails alone.
+--
+-- The reply is the call's number, the last error if any, a newline, and then 64-bit integers. An
+-- operation's last is the time; negated if it refuses, and 0 if it failed.
 
-local runners = {}
-for index = 3, #ARGV - 1 do
+local described, failure = {}, ''
+for index = 5, #ARGV - 1 do
   local operation = cjson.decode(ARGV[index])
-  runners[index - 2] = operations[operation.name](operation)
+  local built, run = pcall(operations[operation.name], operation)
+  operation.run = built and run or function() error(run, 0) end
+  described[index - 5] = operation
 end
 
-local order = { string.byte(ARGV[2], 1, -1) }
-for index = 1, #order do runners[order[index] + 1]() end
-return reply
+local order, pcall = { string.byte(ARGV[4], 1, -1) }, pcall
+local next_ticket = string.gmatch(ARGV[#ARGV], '[^\n]+')
+for index = 1, #order do
+  local operation = described[order[index]]
+  local ran, refused = pcall(operation.run, operation.ticketed and next_ticket())
+  local last = replied + operation.width
+  if ran then
+    reply[last] = refused and -now or now
+  else
+    failure = string.gsub(type(refused) == 'table' and refused.err or tostring(refused), '\n', ' ')
+    for at = replied + 1, last do reply[at] = 0 end
+  end
+  taken, replied = taken + operation.keys, last
+end
+
+local parts = { pack('<d', ARGV[2]), failure, '\n' }
+for from = 1, replied, 4000 do -- unpack takes fewer than 8,000
+  local to = min(from + 3999, replied)
+  parts[#parts + 1] = pack('<' .. string.rep('i8', to - from + 1), unpack(reply, from, to))
+end
+local packed = table.concat(parts)
+call('HSET', KEYS[2], ARGV[1], packed)
+call('PEXPIRE', KEYS[2], REPLIES_KEPT_MS)
+return packed

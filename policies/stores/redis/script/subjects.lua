@@ -14,16 +14,16 @@ local function prune(key)
 end
 
 -- Follows a write. `added` is how many of its fields were new.
-local function keep_until(key, expiry, added)
-  expiry = deadline(expiry, now)
+local function keep_for(key, ttl, added)
+  local expiry = deadline(ttl)
   -- GT alone would take a new key, which has no expiry yet, for one that lasts for ever.
   if added > 0 and call('PEXPIREAT', key, expiry, 'NX') == 1 then return end
   call('PEXPIREAT', key, expiry, 'GT')
   if added > 0 then prune(key) end
 end
 
-local function save_state(key, field, state, expiry)
+local function save_state(key, field, state, ttl)
   if state == FRESH then return call('HDEL', key, field) end
   local added = call('HSET', key, field, state)
-  if expiry > 0 then keep_until(key, expiry, added) end
+  if ttl > 0 then keep_for(key, ttl, added) end
 end

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 Waiter = TypeVar("Waiter")
 
 
-class Turns(Generic[Waiter]):
+class FairQueue(Generic[Waiter]):
     def __init__(self) -> None:
         self._size = 0
         # Each client's waiters, oldest first; the client whose turn is next comes first.

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import NamedTuple
 
 from policies.model import Charge, Claim, Pace, Plan, Rule, Verdict
 from policies.stores import Clock
@@ -11,52 +12,68 @@ from policies.stores.memory import MemoryStore
 MAX_SEEN = 200_000
 _MAX_PLANS = 4096
 
-Sighting = tuple[int, int, int, int]  # units used, wait, reset, and when
+
+class Snapshot(NamedTuple):
+    """How a bucket stood in Redis."""
+
+    used: int
+    wait: int
+    reset: int
+    at: int  # on this process's clock
 
 
-class StandIn:
-    def __init__(self, clock: Clock, processes: int, place: int) -> None:
+# By family, then by subject. A verdict is read only if an outage comes.
+_Seen = defaultdict[str, dict[str, Verdict | Snapshot]]
+
+
+class LocalFallback:
+    def __init__(self, clock: Clock, processes: int, index: int) -> None:
         self.memory = MemoryStore(clock)
         self.processes = processes
-        self.place = place
-        # By family, then by subject.
-        self._seen: defaultdict[str, dict[str, Sighting]] = defaultdict(dict)
-        self._seen_earlier: defaultdict[str, dict[str, Sighting]] = defaultdict(dict)
+        self.index = index
+        self.clock_offset = 0  # how far our clock is ahead of Redis's
+        self._seen: _Seen = defaultdict(dict)
+        self._seen_earlier: _Seen = defaultdict(dict)
         self._shares: dict[tuple[Plan, int, int], Plan] = {}
 
     def observe(self, verdict: Verdict) -> None:
         """Note what Redis answered."""
-        seen, figures, now = self._seen, verdict.figures, self.memory.clock()
-        at = 0
-        for (rule, _), subject in zip(verdict.plan.charges, verdict.subjects):  # noqa: B905 - slow
-            used = rule.capacity - figures[at + 1]
-            seen[rule.family][subject] = used, figures[at], figures[at + 2], now
-            at += 3
+        seen = self._seen
+        for family, subject in zip(verdict.plan.families, verdict.subjects):  # noqa: B905 - slow
+            seen[family][subject] = verdict
         # Only this process's own slots can be followed without Redis.
         for index in verdict.plan.slots:
             rule, cost = verdict.plan.charges[index]
             if cost and verdict.charged(index):
-                self.memory.correct(rule, verdict.subjects[index], 1, now)
+                self.memory.correct(rule, verdict.subjects[index], 1, verdict.at)
 
-    def age_sightings(self) -> None:
+    def expire_snapshots(self) -> None:
         if sum(map(len, self._seen.values())) > MAX_SEEN // 2:
             self._seen, self._seen_earlier = defaultdict(dict), self._seen
 
-    def forget(self, rule: Rule, subject: str) -> Sighting | None:
+    def take_snapshot(self, rule: Rule, subject: str) -> Snapshot | None:
+        """The bucket's last state in Redis, which is then forgotten."""
         earlier = self._seen_earlier[rule.family].pop(subject, None)
-        return self._seen[rule.family].pop(subject, earlier)
+        last = self._seen[rule.family].pop(subject, earlier)
+        if not isinstance(last, Verdict):
+            return last
+        index = last.plan.families.index(rule.family)
+        used = last.plan.charges[index].rule.capacity - last.remaining[index]
+        at = min(last.at + self.clock_offset, self.memory.clock())
+        return Snapshot(used, last.waits[index], last.resets[index], at)
 
     def decide(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict:
         share = self._share_of(plan)
         for charge, subject in zip(share.charges, subjects, strict=True):
-            if (sighting := self.forget(charge.rule, subject)) and charge.rule.algorithm != "slots":
-                self._resume(charge, subject, sighting)
+            snapshot = self.take_snapshot(charge.rule, subject)
+            if snapshot and charge.rule.algorithm != "slots":
+                self._resume(charge, subject, snapshot)
         verdict = self.memory.decide(share, subjects)
         verdict.plan = plan
         return verdict
 
-    def _resume(self, charge: Charge, subject: str, sighting: Sighting) -> None:
-        (rule, cost), (used, wait, reset, at) = charge, sighting
+    def _resume(self, charge: Charge, subject: str, snapshot: Snapshot) -> None:
+        (rule, cost), (used, wait, reset, at) = charge, snapshot
         if rule.per == "global":
             used = -(-used // self.processes)
         if rule.algorithm == "fixed_window":
@@ -67,15 +84,15 @@ class StandIn:
         self.memory.restore(rule, subject, used, at, reset)
 
     def correct(self, rule: Rule, subject: str, units: int, charged_at: int) -> None:
-        if sighting := self.forget(rule, subject):
-            self._seen[rule.family][subject] = max(0, sighting[0] + units), 0, 0, sighting[3]
+        if last := self.take_snapshot(rule, subject):
+            self._seen[rule.family][subject] = Snapshot(max(0, last.used + units), 0, 0, last.at)
         else:
             self.memory.correct(
                 self._share_charge(Charge(rule, 1)).rule, subject, units, charged_at
             )
 
     def _share_of(self, plan: Plan) -> Plan:
-        key = plan, self.processes, self.place
+        key = plan, self.processes, self.index
         if key not in self._shares:
             if len(self._shares) >= _MAX_PLANS:
                 self._shares.clear()
@@ -95,11 +112,11 @@ class StandIn:
 
     def _portion(self, whole: int) -> int:
         """Portions add up to the whole: the first few processes take the odd ones."""
-        return whole // self.processes + (self.place < whole % self.processes)
+        return whole // self.processes + (self.index < whole % self.processes)
 
-    async def claim(self, pace: Pace, wanted: int, earliest: int) -> Claim:
+    async def claim(self, pace: Pace, wanted: int, earliest: int, horizon: int) -> Claim:
         in_flight = self._portion(pace.in_flight)
         share = Pace(pace.name, pace.interval * self.processes, in_flight)
         if pace.in_flight and not in_flight:
             wanted = 0
-        return await self.memory.claim(share, -(-wanted // self.processes), earliest)
+        return await self.memory.claim(share, -(-wanted // self.processes), earliest, horizon)
