@@ -3,7 +3,7 @@
 -- The header's last two numbers and each entry's third are optional, and a writer that knows
 -- nothing of them drops them. So spans are trusted only from the entry `summed` onwards.
 
--- More than the one entry that a step can add, and few enough that no step holds Redis.
+-- Expired entries deleted by one step: more than it can add, and too few to hold up Redis.
 local DELETED_AT_ONCE = 16
 
 local function span_of(number)
@@ -60,9 +60,13 @@ function algorithms.sliding_log(rule, room, now)
 
   local function wait_for(used, newest)
     if room == 0 then return newest + period - now end
-    local time, units = entry(head)
-    if used - units > room then time = entry((walk_back(tail, room, head))) end
-    return time + period - now
+    local number, excess = head, used - room
+    repeat -- past the head, only over entries with no sums, and if this is the nearer end
+      local time, units = entry(number)
+      number, excess = number + 1, excess - units
+      if excess <= 0 then return time + period - now end
+    until number >= summed or excess > room
+    return entry((walk_back(tail, room, head))) + period - now
   end
 
   -- Returns how many units it found to give back.

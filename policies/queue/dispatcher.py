@@ -23,6 +23,8 @@ _CLAIM_SPAN = 0.004
 # A queue with a backlog makes up for this much lateness: timers and round trips are never
 # exact. With a claim's span, it is under 1% of any second.
 _CATCH_UP = 0.004
+# A departure that is later than this would crowd those of other processes, so it is skipped.
+_TOO_LATE = 0.02
 _MAX_CLAIM = 1024
 # The next round trip may be this much longer than the longest of the last few.
 _ROUND_TRIP_MARGIN = 1.25
@@ -140,7 +142,7 @@ class Queue:
             while self._waiters:
                 self._nudged.clear()
                 lead = _ROUND_TRIP_MARGIN * max(self._round_trips, default=0)
-                if (spare := self._time_in_hand(lead)) > 0:
+                if (spare := self._time_until_next_claim(lead)) > 0:
                     await self._sleep(max(spare, _SHORTEST_SLEEP))
                     continue
                 last = await self._claim(lead, last)
@@ -154,8 +156,7 @@ class Queue:
         finally:
             self._claimer, self._denied = None, False
 
-    def _time_in_hand(self, lead: float) -> float:
-        """How long the next claim can wait."""
+    def _time_until_next_claim(self, lead: float) -> float:
         if not self._departures:
             return 0
         spare = self._schedule_end() - lead - self._clock()
@@ -165,7 +166,7 @@ class Queue:
         pace, asked, one_way = self._pace, self._clock(), min(self._round_trips, default=0) / 2
         interval = pace.interval / SECOND
         wanted = int((_CLAIM_SPAN + lead) / interval) + 1 if interval else _MAX_CLAIM
-        # No sooner than the answer can be here, nor than an interval after the last one in hand.
+        # No sooner than the answer can be here, nor than an interval after the last one granted.
         backlog = bool(last and last.tickets)
         next_due = self._schedule_end() + interval
         earliest = max(next_due - _CATCH_UP - asked - one_way, one_way - _CATCH_UP * backlog)
@@ -175,9 +176,8 @@ class Queue:
             round(earliest * SECOND),
             GRANT_AHEAD + round(2 * lead * SECOND),
         )
-        answered = self._clock()
-        self._round_trips.append(answered - asked)
-        first = answered - min(self._round_trips) / 2 + claim.delay / SECOND
+        self._round_trips.append(self._clock() - asked)
+        first = asked + min(self._round_trips) / 2 + claim.delay / SECOND
         if last and backlog and claim.first == last.last_of(len(last.tickets)) + pace.interval:
             first = next_due  # it continues the last claim, whatever the network's jitter
         self._departures.extend(
@@ -194,8 +194,8 @@ class Queue:
         """When the last departure that has been granted leaves, or left."""
         if not self._departures:
             return self._last_due
-        in_hand = len(self._departures) * self._departures[0].claim.pace.interval / SECOND
-        return max(self._departures[-1].due, self._last_due + in_hand)
+        granted = len(self._departures) * self._departures[0].claim.pace.interval / SECOND
+        return max(self._departures[-1].due, self._last_due + granted)
 
     async def _sleep(self, seconds: float) -> None:
         """Or less, if a slot comes free here or the settings change."""
@@ -210,6 +210,10 @@ class Queue:
             self._timer.cancel()
         while self._departures:
             now, (due, claim, number) = self._clock(), self._departures[0]
+            if now - due > _TOO_LATE and claim.pace.interval and len(self._departures) > 1:
+                self._departures.popleft()
+                Permit(self, claim.pace, claim.tickets[number]).release()
+                continue
             # One that left late pushes the rest back, so that none bunch.
             due = max(due, self._last_due + claim.pace.interval / SECOND)
             if due > now:

@@ -79,6 +79,24 @@ async def test_an_unanswered_correction_is_applied_once(join, network, used, los
     assert await used(rule=rule) == 25
 
 
+@pytest.mark.parametrize("rule", [MONTHLY, rate("1000/month")])
+async def test_a_refund_whose_reply_is_lost_stands(join, network, used, rule):
+    store = await join(url=network.url, timeout=0.2)
+    verdict = await admit(store, (rule, 900))
+    network.swallowed = "replies"
+    receipts.settle(store, verdict, {0: 10})
+    await until(lambda: not store.available)
+    network.restore()
+    await until(lambda: not network.swallowed)
+    await caught_up(store)
+    assert await used(rule=rule) == 10
+
+
+async def test_a_heartbeat_that_fails_is_no_outage(join, redis):
+    redis.call("SET", "test:{test}:v1:processes", "another program's")
+    assert (await admit(await join(), MONTHLY)).shared
+
+
 async def test_a_call_that_arrives_after_it_was_given_up_does_not_run(join, network, used):
     store = await join(url=network.url, timeout=0.1)
     network.round_trip = 1.0

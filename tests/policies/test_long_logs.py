@@ -90,3 +90,15 @@ async def test_a_log_that_an_older_gateway_also_writes_stays_exact(shared, share
         *(admit(shared, rate(f"{count}/hour", "sliding_log")) for count in (11, 101))
     )
     assert [each.waits[0] // SECOND - 3600 + 69 for each in refusals] == [64, 18]
+
+
+async def test_a_refusal_reads_little_of_a_log_with_no_sums(shared, shared_redis, clock):
+    entries = [x for n in range(1, 2001) for x in (n, struct.pack("<2d", EPOCH + n, 1))]
+    shared_redis.call(
+        "HSET", KEY, "header", struct.pack("<4d", 1, 2000, 2000, EPOCH + 2000), *entries
+    )
+    shared_redis.call("CONFIG", "RESETSTAT")
+    clock.set(1)
+    refusal = await admit(shared, (rate("2000/hour", "sliding_log"), 3))
+    assert refusal.waits[0] == 3599 * SECOND + 3
+    assert shared_redis.call("INFO", "commandstats")["cmdstat_hget"]["calls"] < 10

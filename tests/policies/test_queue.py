@@ -119,6 +119,20 @@ async def test_a_distant_store_costs_no_throughput(scene, round_trip, rate, proc
 
 
 @on_a_fake_clock
+async def test_departures_missed_in_a_stall_do_not_crowd_another_process(scene):
+    scene.store.round_trip = 0.3
+    queues = [scene.queue(200, size=9999) for _ in range(2)]
+    sent = [task for queue in queues for task in scene.send(queue, count=700)]
+    await asyncio.sleep(2)
+    for _ in range(2):  # in the turn of one, and then of the other
+        scene.loop.now += 0.375
+        await asyncio.sleep(1.5)
+    await asyncio.gather(*sent)
+    times = scene.times
+    assert max(bisect_left(times, at + 0.1) - index for index, at in enumerate(times)) <= 26
+
+
+@on_a_fake_clock
 async def test_a_stall_is_not_made_up_for_with_a_burst(scene):
     sent = scene.send(scene.queue(rate=10), count=8)
     await asyncio.sleep(0.25)

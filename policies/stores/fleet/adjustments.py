@@ -72,7 +72,7 @@ class PendingAdjustments:
         # Sending it again would not mend an operation that failed, and that has been reported.
         if isinstance(reply, NoReply) and not isinstance(reply, OperationFailed):
             self.keep(adjustment)
-            if reply.call:
+            if reply.call and (adjustment.rule.calendar or adjustment.units > 0):  # see `keep`
                 self.unconfirmed.append(Unconfirmed(adjustment, reply.call, reply.offset))
 
     def keep(self, adjustment: Adjustment) -> None:
@@ -121,7 +121,7 @@ class PendingAdjustments:
                     self.keep(adjustment._replace(units=-adjustment.units))
 
     def send_for(self, subjects: Iterable[str]) -> None:
-        """These subjects' go first, so that Redis knows of them when it next decides."""
+        """Send these subjects' pending units, so that Redis has them when it next decides."""
         for window in list(self.pending):
             for subject in subjects:
                 self._send_pending(window, subject)

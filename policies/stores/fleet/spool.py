@@ -5,6 +5,7 @@ even if a gateway is killed before it can delete the file, or two read it at the
 """
 
 import asyncio
+import contextlib
 import glob
 import json
 import os
@@ -73,8 +74,9 @@ class Spool:
                 adjustments = new_adjustments()
                 if name := await asyncio.to_thread(self._read, path, adjustments):
                     await self._send(name, adjustments)
-                    path.unlink(missing_ok=True)
                     log.info("pending_usage_added", file=str(path), buckets=adjustments.size)
+                    with contextlib.suppress(OSError):  # reading it again adds nothing
+                        path.unlink()
             except FileNotFoundError:  # another gateway was first
                 pass
             except (OSError, ValueError, LookupError, TypeError) as error:

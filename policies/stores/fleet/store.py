@@ -26,7 +26,7 @@ from policies.stores.fleet.fallback import LocalFallback
 from policies.stores.fleet.leases import Leases
 from policies.stores.fleet.refusals import Refusals
 from policies.stores.fleet.spool import Spool
-from policies.stores.redis.channel import Channel, NoReply, Reply
+from policies.stores.redis.channel import Channel, NoReply, OperationFailed, Reply
 from policies.stores.redis.store import Answer, Lease, RedisStore
 
 OnFailure = Literal["local", "allow", "deny"]
@@ -72,7 +72,7 @@ class FleetStore:
             self._spool.waiting.clear()  # the first worker sees to them
         self._backlog = 0
         self._regrouping = 0  # heartbeats to go
-        self._data_born: int | None = None
+        self._created_at: int | None = None
         self._causes_logged: set[str] = set()
         self._tasks: list[asyncio.Task[None]] = []
         channel.on_outage = self._lost
@@ -97,7 +97,7 @@ class FleetStore:
             with contextlib.suppress(StoreUnavailable, TimeoutError):
                 async with asyncio.timeout(_LAST_FLUSH):
                     await self.adjustments.flush()
-                    await self._redis.leave()  # behind all that is still being settled
+                    await self._redis.leave()  # runs after every adjustment sent so far
         self.available = False
         await self._channel.close()
         await self._local.close()
@@ -270,7 +270,7 @@ class FleetStore:
     def _lost(self, cause: str, answered: bool) -> None:
         self.available = False
         self._regrouping = _REGROUP_HEARTBEATS
-        # Being unreachable has many wordings, and one is enough. What Redis itself says is news.
+        # Being unreachable has many wordings, and one is enough. Each error reply is logged.
         if not self._causes_logged or (answered and cause not in self._causes_logged):
             self._causes_logged.add(cause)
             log.error("store_unavailable", cause=cause, on_failure=self._on_failure)
@@ -281,9 +281,11 @@ class FleetStore:
         self._refusals.sweep(time.monotonic_ns() // 1000)
         self.adjustments.drop_lapsed()
         with contextlib.suppress(StoreUnavailable):
-            processes, index, born, now = await self._redis.heartbeat()
-            self._fallback.clock_offset = self._clock() - now
-            self._note_data_born(born)
+            processes, index = self._fallback.processes, self._fallback.index
+            with contextlib.suppress(OperationFailed):  # Redis answered, so it is no outage
+                processes, index, created_at, now = await self._redis.heartbeat()
+                self._fallback.clock_offset = self._clock() - now
+                self._check_for_data_loss(created_at)
             await self.adjustments.confirm()
             if not self._channel.responsive:
                 self._lost(f"its answers take over {self._channel.timeout:g}s", answered=False)
@@ -298,14 +300,14 @@ class FleetStore:
             if recovered:
                 await self.renew_leases()
 
-    def _note_data_born(self, born: int) -> None:
-        if self._data_born not in (None, born):
+    def _check_for_data_loss(self, created_at: int) -> None:
+        if self._created_at not in (None, created_at):
             self.faults.report(
                 "store_data_lost",
                 cause="Redis came back empty, so every limit and quota has started afresh",
                 fix="turn on Redis's persistence, or restore its data",
             )
-        self._data_born = born
+        self._created_at = created_at
 
     async def renew_leases(self) -> None:
         if self.available:

@@ -32,16 +32,22 @@ FORMAT_VERSION = 1
 
 # A call by itself costs each side as much as several operations in it. Past this many there is
 # little more to save, and the loop would be left with nothing to do while Redis works.
-_WORTH_A_CALL = 32
+_FLUSH_SIZE = 32
 _LONGEST_GATHERING = 0.001
 _IDLE_TURN = 0.000_05  # a turn of the loop shorter than this has done next to nothing
 
 # The timeout is counted in ticks, each a turn of our own loop. A loop that stalls delays its
 # ticks with it, so a busy gateway never takes its own lateness for Redis's.
 _TICKS = 10
-# In an outage no request waits for Redis, so a slow one may still take what it is owed.
+# In an outage no request waits for Redis, so a slow one can still receive pending adjustments.
 _OUTAGE_TIMEOUT = 1.5
 _MIGRATION_PAUSE = 0.005
+# A call that is sent again gets a new timeout, and a handshake gets two; but this many at most.
+_MOST_TIMEOUTS = 4
+
+# How long Redis keeps replies. A file of saved usage may be read again until its quotas end.
+_KEPT_MS = 24 * 3600 * 1000
+_KEPT_FOR_SPOOL_MS = 32 * _KEPT_MS
 
 log = structlog.get_logger()
 
@@ -53,7 +59,7 @@ class Operation(NamedTuple):
 
 class CallId(NamedTuple):
     sender: str
-    slot: int | str  # no two unanswered calls of one sender share a slot
+    field: int  # of the sender's hash of replies; no two unanswered calls share one
     number: int
 
 
@@ -79,7 +85,7 @@ Request = tuple[Operation, Iterable[str], str]  # with its keys and its ticket
 
 
 class _Call:
-    __slots__ = ("due", "handlers", "id", "keys", "kinds", "order", "sent", "tickets", "whole")
+    __slots__ = ("due", "handlers", "id", "keys", "kinds", "order", "raw_reply", "sent", "tickets")
 
     id: CallId
     due: tuple[int, int]  # the tick at which it times out, and the latest that this can become
@@ -91,7 +97,7 @@ class _Call:
         self.order = bytearray()
         self.tickets: list[str] = []
         self.handlers: list[tuple[Callable[[Reply, Any], None], Any, int]] = []
-        self.whole: asyncio.Future[Numbers] | None = None  # for one who wants all of the reply
+        self.raw_reply: asyncio.Future[Numbers] | None = None  # instead of handlers
 
 
 def _resolve(reply: Reply, future: asyncio.Future[Numbers]) -> None:
@@ -123,7 +129,7 @@ class Channel:
         self._unanswered: dict[_Call, None] = {}  # oldest first
         self._sender = new_ticket()
         self._calls_made = 0
-        self._free_slots: list[int | str] = []
+        self._free_fields: list[int] = []
         self._connection: Connection | None = None
         self._connecting: asyncio.Task[None] | None = None
         self._has_answered = False  # on this connection
@@ -171,13 +177,13 @@ class Channel:
         """
         self._flush()
         call = _Call()
-        call.whole = self._loop.create_future()
+        call.raw_reply = self._loop.create_future()
         for operation, keys, ticket in requests:
             call.keys += keys
             call.order.append(call.kinds.setdefault(operation.text, len(call.kinds)))
             call.tickets.append(ticket)
         self._begin(call, id)
-        return call.whole
+        return call.raw_reply
 
     async def follow_primary(self) -> None:
         with contextlib.suppress(RedisError, OSError):  # Redis itself may be well
@@ -198,7 +204,7 @@ class Channel:
         now, size = monotonic(), len(call.handlers)
         left = self._gathered_since + _LONGEST_GATHERING - now
         busy = size > 1 and now - self._turn_began > _IDLE_TURN
-        if size >= _WORTH_A_CALL or left <= 0 or not (busy or self._unanswered):
+        if size >= _FLUSH_SIZE or left <= 0 or not (busy or self._unanswered):
             self._flush()
         elif busy:
             self._turn_began = now
@@ -212,28 +218,35 @@ class Channel:
         call, self._gathering, self._flush_timer = self._gathering, None, None
         if call:
             self._calls_made = number = self._calls_made + 1
-            slot = self._free_slots.pop() if self._free_slots else number
-            self._begin(call, CallId(self._sender, slot, number))
+            field = self._free_fields.pop() if self._free_fields else number
+            self._begin(call, CallId(self._sender, field, number))
 
     def _begin(self, call: _Call, id: CallId) -> None:
         timeout = self.timeout if self.responsive else max(self.timeout, _OUTAGE_TIMEOUT)
         ticks = round(_TICKS * timeout / self.timeout)
-        call.id, call.due = id, (self._tick + ticks, self._tick + 2 * ticks)
+        call.id, call.due = id, (self._tick + ticks, self._tick + _MOST_TIMEOUTS * ticks)
         self._unanswered[call] = None
         if not self._ticker:
             self._ticker = self._loop.call_later(self.timeout / _TICKS, self._count_tick)
         if self._connection:
             self._send(call, self._connection)
-        elif not self._connecting:
+        elif self._connecting:
+            self._extend(call, 2)
+        else:
             self._reconnect()
 
+    def _extend(self, call: _Call, timeouts: int) -> None:
+        due, latest = call.due
+        call.due = max(due, min(self._tick + timeouts * _TICKS, latest)), latest
+
     def _send(self, call: _Call, connection: Connection, with_script: bool = False) -> None:
-        sender, slot, number = call.id
+        sender, field, number = call.id
         command = (
             *(("EVAL", SCRIPT) if with_script else ("EVALSHA", SHA)),
             *(len(call.keys) + 2, f"{self.prefix}fleet:clock", f"{self.prefix}replies:{sender}"),
             *call.keys,
-            *(slot, number, self._clock() if self._clock else "", bytes(call.order)),
+            *(field, number, _KEPT_FOR_SPOOL_MS if call.raw_reply else _KEPT_MS),
+            *(self._clock() if self._clock else "", bytes(call.order)),
             *call.kinds,
             "\n".join(call.tickets),
         )
@@ -241,10 +254,8 @@ class Channel:
         connection.send(command, partial(self._answered, call, connection))
 
     def _resend(self, call: _Call, connection: Connection, with_script: bool = False) -> None:
-        """The call gets a second timeout, since it needs another round trip."""
         if connection is self._connection:
-            latest = call.due[1]
-            call.due = max(call.due[0], min(self._tick + _TICKS, latest)), latest
+            self._extend(call, 1)
             self._send(call, connection, with_script)
 
     # Receiving
@@ -261,10 +272,10 @@ class Channel:
         numbers = unpack(f"<{len(packed) // 8}q", packed)
         if error:
             self.on_script_error(error.decode(errors="replace"))
-        if call.whole:
-            _resolve(numbers, call.whole)
+        if call.raw_reply:
+            _resolve(numbers, call.raw_reply)
             return
-        self._free_slots.append(call.id.slot)
+        self._free_fields.append(call.id.field)
         if self._flush_timer:
             self._flush()
         end = 0
@@ -295,6 +306,8 @@ class Channel:
     def _reconnect(self) -> None:
         self._disconnect()
         self._connecting = self._loop.create_task(self._connect())
+        for call in self._unanswered:
+            self._extend(call, 2)
 
     def _disconnect(self) -> None:
         if self._connecting:
@@ -342,12 +355,12 @@ class Channel:
         failed: list[tuple[_Call, CallId | None]] = [(call, call.id) for call in self._unanswered]
         failed += [(self._gathering, None)] if self._gathering else []
         self._unanswered, self._gathering = {}, None
-        # Under a new name no slot is reused, so the failed calls' replies stay to be asked for.
-        self._sender, self._free_slots = new_ticket(), []
+        # Under a new name no field is reused, so the failed calls' replies stay to be asked for.
+        self._sender, self._free_fields = new_ticket(), []
         self.on_outage(cause, answered)
         for call, id in failed:
-            if call.whole:
-                _resolve(NoReply(cause), call.whole)
+            if call.raw_reply:
+                _resolve(NoReply(cause), call.raw_reply)
             offset = 0
             for on_reply, context, width in call.handlers:
                 try:

@@ -27,9 +27,10 @@ class Connection(asyncio.Protocol):
 
     def send(self, command: Command, on_reply: Callable[[Any], None]) -> None:
         """An error reply arrives as a Refused. If the connection is lost, none arrives."""
+        data = hiredis.pack_command(command)
         self._waiting.append(on_reply)
         if not self._transport.is_closing():
-            self._transport.write(hiredis.pack_command(command))
+            self._transport.write(data)
 
     async def greet(self, commands: list[Command]) -> None:
         """Send the commands that must succeed before any other. Raises Refused or OSError."""

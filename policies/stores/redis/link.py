@@ -3,6 +3,7 @@
 import asyncio
 import re
 from dataclasses import dataclass, field
+from ssl import SSLContext
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -95,6 +96,7 @@ class Link:
             }
             self._sentinel = Sentinel(self._nodes, sentinel_kwargs=sentinel_options)
         self._node: Node | None = None
+        self._context: SSLContext | None = None
 
     async def connect(self) -> Connection:
         """One attempt, with no timeout of its own."""
@@ -104,8 +106,10 @@ class Link:
         elif self._nodes:
             self._node = self._nodes[0]
         if self._node:
-            tls = SSLConnection(**self._tls_options).ssl_context.get() if self._tls else None
-            _, connection = await loop.create_connection(Connection, *self._node, ssl=tls)
+            if self._tls and not self._context:
+                load = SSLConnection(**self._tls_options).ssl_context.get
+                self._context = await asyncio.to_thread(load)
+            _, connection = await loop.create_connection(Connection, *self._node, ssl=self._context)
         else:
             _, connection = await loop.create_unix_connection(Connection, self._options["path"])
         try:
@@ -129,7 +133,8 @@ class Link:
         self._nodes = [node, *(other for other in self._nodes if other != node)]
 
     def try_next(self) -> None:
-        """Any node of a cluster can say where our slot went."""
+        """After a failure. Any node of a cluster can say where our slot went."""
+        self._context = None  # the certificates may have been renewed
         self._nodes = self._nodes[1:] + self._nodes[:1]
 
     async def superseded(self) -> bool:

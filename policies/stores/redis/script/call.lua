@@ -1,15 +1,14 @@
 -- One call carries many operations, each run alone and in order at one instant.
 --
 -- KEYS[1] is the fleet's clock, and KEYS[2] the sender's hash of replies. The operations' follow.
--- ARGV[1] and ARGV[2] are the call's slot in that hash, and its number.
--- ARGV[3] is the time, or empty for Redis's own.
--- ARGV[4] has a byte for each operation, which picks its JSON among the next arguments.
+-- ARGV[1] to ARGV[3] are the call's field in that hash, its number, and the hash's lifetime in ms.
+-- ARGV[4] is the time, or empty for Redis's own.
+-- ARGV[5] has a byte for each operation, which picks its JSON among the next arguments.
 -- The last argument is their tickets, one to a line.
 
 local call, KEYS = redis.call, KEYS
 
--- A call runs once, however often it is sent. Its reply is kept until a later one takes its slot.
-local REPLIES_KEPT_MS = 24 * 3600 * 1000
+-- A call runs once, however often it is sent. Its reply is kept until a later one takes its field.
 local kept = call('HGET', KEYS[2], ARGV[1])
 if kept and struct.unpack('<d', kept) >= tonumber(ARGV[2]) then return kept end
 

@@ -4,21 +4,21 @@
 
 local CLOCK_KEPT_MS = 35 * 24 * 3600 * 1000
 
-local now = tonumber(ARGV[3])
+local now = tonumber(ARGV[4])
 if not now then
   local time = call('TIME')
   now = time[1] * 1000000 + time[2]
 end
 
-local skew, born = 0, now -- `born` is when the clock was first stored: it changes if data is lost
+local skew, created_at = 0, now -- `created_at` changes only if Redis loses its data
 do
   local stored = call('GET', KEYS[1])
   if stored then
     local last
-    last, skew, born = struct.unpack('<ddd', stored)
+    last, skew, created_at = struct.unpack('<ddd', stored)
     if now < last then skew = skew + last - now end
   end
-  call('SET', KEYS[1], struct.pack('<ddd', now, skew, born), 'PX', CLOCK_KEPT_MS)
+  call('SET', KEYS[1], struct.pack('<ddd', now, skew, created_at), 'PX', CLOCK_KEPT_MS)
 end
 
 -- An expiry as Redis takes it. Its clock runs on during a call, and it deletes a key at once for

@@ -8,7 +8,7 @@ function operations.release()
   return function(ticket) call('ZREM', own_key(1), ticket) end
 end
 
--- Answers how many processes are alive, this one's index among them, and the age of Redis's data.
+-- Answers how many processes are alive, this one's index among them, and when Redis's data began.
 function operations.heartbeat()
   return function(process)
     local key = own_key(1)
@@ -17,6 +17,6 @@ function operations.heartbeat()
     for _, other in ipairs(call('ZRANGE', key, 0, -1)) do
       if other < process then index = index + 1 end
     end
-    answer(0, alive, index, born)
+    answer(0, alive, index, created_at)
   end
 end

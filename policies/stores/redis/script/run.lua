@@ -4,14 +4,14 @@
 -- operation's last is the time; negated if it refuses, and 0 if it failed.
 
 local described, failure = {}, ''
-for index = 5, #ARGV - 1 do
+for index = 6, #ARGV - 1 do
   local operation = cjson.decode(ARGV[index])
   local built, run = pcall(operations[operation.name], operation)
   operation.run = built and run or function() error(run, 0) end
-  described[index - 5] = operation
+  described[index - 6] = operation
 end
 
-local order, pcall = { string.byte(ARGV[4], 1, -1) }, pcall
+local order, pcall = { string.byte(ARGV[5], 1, -1) }, pcall
 local next_ticket = string.gmatch(ARGV[#ARGV], '[^\n]+')
 for index = 1, #order do
   local operation = described[order[index]]
@@ -33,5 +33,5 @@ for from = 1, replied, 4000 do -- unpack takes fewer than 8,000
 end
 local packed = table.concat(parts)
 call('HSET', KEYS[2], ARGV[1], packed)
-call('PEXPIRE', KEYS[2], REPLIES_KEPT_MS)
+call('PEXPIRE', KEYS[2], ARGV[3])
 return packed
