@@ -33,7 +33,7 @@ def explain(path: Path, method: str, url: str, lines: tuple[str, ...], ip: str) 
         "request": f"{visit.method} {visit.path} on host {visit.host}",
         "read as": normalise(visit.path) or "/",
         "address": visit.address.subject,
-        "client": _client(visit),
+        "client": _client(engine, visit),
         "tier": visit.client.tier if visit.client else terms.tier,
         "route": _route(engine, policy),
         "outcome": _outcome(visit, policy),
@@ -88,11 +88,13 @@ def _visit(method: str, url: str, lines: tuple[str, ...], ip: str) -> Visit:
     return Visit(method.upper(), target, headers.get("Host", host), headers, address)
 
 
-def _client(visit: Visit) -> str:
+def _client(engine: Engine, visit: Visit) -> str:
     if visit.client:
         return visit.client.name
     if visit.unconfirmed:
         return "unknown offline: keys.lookup or the JWKS would be asked. Shown as if it had no key"
+    if (tokens := engine.keyring.tokens) and (reasons := ", ".join(tokens.rejections.unlogged)):
+        return f"none: its token is rejected ({reasons}), so limits per client count its address"
     return "none: no valid key, so limits per client count its address"
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from gateway.config.limits import ANONYMOUS, DEFAULT_TIER, Limit
 from gateway.config.loading import Config
-from gateway.config.schema import Route
-from gateway.config.values import suggest
+from gateway.config.schema import Keys, Route
+from gateway.config.values import is_gateway_header, suggest
 
 _NOT_PATH = ("methods", "host", "ip", "headers")
 _LONG_LOG = 20_000
@@ -37,8 +37,19 @@ def warnings(config: Config) -> Iterator[str]:
         yield "client_ip_header is read only from trusted_proxies, and there are none"
     if "header:authorization" in settings.keys.places and config.by_key:
         yield 'header:Authorization takes "Bearer " as part of the key; did you mean "bearer"?'
+    for name in sorted(filter(is_gateway_header, settings.counted_headers)):
+        yield (
+            f"header:{name} is whatever the caller sends, since the gateway adds its own only"
+            ' when it forwards; did you mean per = "client"?'
+        )
+    if config.by_name and not (config.by_key or _names_unlisted_keys(settings.keys)):
+        yield "no listed client has keys, and neither keys.jwt nor keys.lookup could name one"
     for name in sorted(settings.upstreams.keys() - {route.upstream for route in settings.routes}):
         yield f"no route leads to upstream {name}"
+
+
+def _names_unlisted_keys(keys: Keys) -> bool:
+    return bool(keys.jwt or keys.lookup or keys.unlisted == "accept")
 
 
 def _unused_routes(routes: list[Route]) -> Iterator[str]:

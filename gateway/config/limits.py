@@ -28,7 +28,7 @@ class Condition(Section):
     host: Many[values.HostPattern] | None = None
     path: Many[values.PathPattern] | None = None
     ip: Many[values.Networks] | None = None
-    headers: dict[values.HeaderName, Many[str]] = Field(default_factory=dict)
+    headers: dict[values.ConditionHeader, Many[str]] = Field(default_factory=dict)
 
     @property
     def holds_always(self) -> bool:

@@ -14,7 +14,7 @@ from gateway.config.problems import ConfigError, Document
 from gateway.config.roster import Listing, Roster
 from gateway.config.schema import Admin, ClientsFile, Settings
 from gateway.config.section import Key, Section
-from gateway.config.values import Surroundings
+from gateway.config.values import MEMORY_URLS, Surroundings
 
 STARTER = files("gateway.config").joinpath("starter.toml").read_text("utf-8")
 
@@ -31,7 +31,8 @@ class Config:
     settings: Settings  # without its clients, which are in the rosters
     by_key: Roster  # by a key's digest
     by_name: Roster
-    tiers: frozenset[str]  # those that listed clients have
+    tiers: frozenset[str]  # those that listings state
+    empty_files: frozenset[str]  # of zero bytes
 
     def listed(self, name: str) -> Listing | None:
         return self.by_name.get(name.encode(errors="replace"))
@@ -60,7 +61,8 @@ def load_admin(path: Path, with_token: bool) -> Admin:
 
 def read(path: Path) -> Document:
     try:
-        return Document(str(path), tomli.loads(path.read_text("utf-8-sig")))
+        text = path.read_text("utf-8-sig")
+        return Document(str(path), tomli.loads(text), zero_bytes=not text)
     except FileNotFoundError:
         problem = "no such file; `gateway init` writes a starter, and -c names another"
     except OSError as error:
@@ -93,7 +95,9 @@ def build(document: Document, folder: Path, overrides: Overrides | None = None) 
     settings = _validate(document, content, Settings, surroundings)
     parts = [(document, _validate(document, own_clients, ClientsFile, surroundings))]
     name = _table(content, "keys").get("file")
-    if isinstance(name, str) and (path := folder / Path(name.strip()).expanduser()).is_file():
+    path = folder / Path(name.strip()).expanduser() if isinstance(name, str) else None
+    # If the settings are valid the file was there, and one that has gone since is an error.
+    if path and (settings or path.is_file()):
         try:
             extra = read(path)
         except ConfigError as error:
@@ -105,8 +109,9 @@ def build(document: Document, folder: Path, overrides: Overrides | None = None) 
     if problems := [problem for part, _ in parts for problem in part.problems]:
         raise ConfigError(problems)
     assert settings
-    tiers = frozenset(tier for _, tier, _ in by_name.values())
-    return Config(settings, Roster(by_key), Roster(by_name), tiers)
+    tiers = frozenset(tier for _, tier, _ in by_name.values() if tier)
+    empty_files = frozenset(part.name for part, _ in parts if part.zero_bytes)
+    return Config(settings, Roster(by_key), Roster(by_name), tiers, empty_files)
 
 
 def _expand(document: Document, value: Any, key: Key = ()) -> Any:
@@ -147,7 +152,7 @@ def _survey(content: dict[str, Any], folder: Path) -> Surroundings:
     return Surroundings(
         folder,
         upstreams=list(_table(content, "upstreams")),
-        has_redis=_table(content, "store").get("url", "") not in ("", "memory", "memory://"),
+        has_redis=str(_table(content, "store").get("url", "memory")).strip() not in MEMORY_URLS,
         knows_clients=bool(
             content.get("clients")
             or _table(content, "keys").keys() & {"unlisted", "file", "lookup", "jwt"}
@@ -170,7 +175,7 @@ def _index_clients(
 ) -> tuple[dict[bytes, Listing], dict[bytes, Listing]]:
     by_key: dict[bytes, Listing] = {}
     by_name: dict[bytes, Listing] = {}
-    tiers: dict[str, str] = {}
+    tiers: dict[str | None, str | None] = {}
     for document, part in parts:
         for name, client in part.clients.items() if part else ():
             if name.encode() in by_name:

@@ -46,6 +46,7 @@ class Document:
 
     name: str
     content: dict[str, Any]
+    zero_bytes: bool = False
     problems: list[str] = field(default_factory=list)
     overridden: set[Key] = field(default_factory=set)
     unreadable: set[Key] = field(default_factory=set)  # a second complaint would only mislead

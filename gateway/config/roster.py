@@ -4,7 +4,7 @@ import pickle
 from typing import cast
 from zlib import crc32
 
-Listing = tuple[str, str, int]  # name, tier and billing day
+Listing = tuple[str, str | None, int | None]  # name; tier and billing day, where stated
 
 _PARTS = 256
 

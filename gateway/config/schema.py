@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 from gateway.config import values
-from gateway.config.limits import DEFAULT_TIER, NO_CLIENTS, Condition, Limit
+from gateway.config.limits import NO_CLIENTS, Condition, Limit
 from gateway.config.section import Conflict, Section
 from gateway.config.values import Endpoint, Many, ManyOrNone
 from policies.model import Pace
+
+ANY_AUDIENCE = "*"
 
 # RFC 7518 section 3.2: an HMAC key is at least as long as the hash.
 _SHORTEST_SECRET = 32
@@ -178,29 +178,25 @@ def _with_upstream(route: Route, info: ValidationInfo) -> Route:
 class Jwt(Section):
     jwks_url: values.WebUrl | None = None
     secret: str | None = Field(default=None, repr=False)
-    public_key: str | None = None
+    public_key: values.PemKey | None = None
     issuer: str | None = None
     audience: Many[str] | None = None
     client_claim: str = "sub"
     tier_claim: str | None = None
 
-    @field_validator("public_key")
-    @classmethod
-    def _read_public_key(cls, text: str, info: ValidationInfo) -> str:
-        """The PEM text, whether that or its file's name was given."""
-        try:
-            if "-----BEGIN" not in text:
-                text = (values.surroundings(info).folder / text).read_text("utf-8-sig")
-            load_pem_public_key(text.encode())
-        except OSError as error:
-            raise ValueError(f"cannot read that file: {error.strerror}") from None
-        except (ValueError, UnsupportedAlgorithm):
-            raise ValueError("give a PEM public key, or the name of a file with one") from None
-        return text
-
     def conflicts(self) -> Iterator[Conflict]:
         if len(self.given("jwks_url", "secret", "public_key")) != 1:
             yield (), "give exactly one of jwks_url, secret and public_key"
+        if self.jwks_url and not self.audience:
+            yield (
+                ("audience",),
+                "this is required with jwks_url, or a token that the provider issued for another"
+                ' application would pass; give your tokens\' "aud", or "*" if they have none',
+            )
+        if self.audience and not all(map(str.strip, self.audience)):
+            yield ("audience",), 'it is empty; give your tokens\' "aud", or "*" if they have none'
+        elif self.audience and ANY_AUDIENCE in self.audience and len(self.audience) > 1:
+            yield ("audience",), '"*" accepts every audience, so it stands alone'
         if self.secret is not None and "-----BEGIN" in self.secret:
             yield ("secret",), "this is a PEM key; a public one goes in public_key"
         elif self.secret is not None and len(self.secret.encode()) < _SHORTEST_SECRET:
@@ -229,9 +225,10 @@ class Client(BaseModel):
     # Not a Section: there may be 100,000 of these, and they have no conflicts to look for.
     model_config = ConfigDict(extra="forbid")
 
-    keys: ManyOrNone[values.KeyDigest]
-    tier: values.Label = DEFAULT_TIER
-    billing_day: Annotated[values.Whole, Field(ge=1, le=31)] = 1
+    keys: ManyOrNone[values.KeyDigest] = Field(default_factory=list)
+    # What is left out comes from the client's token, or from the lookup service.
+    tier: values.Label | None = None
+    billing_day: Annotated[values.Whole, Field(ge=1, le=31)] | None = None
 
 
 class ClientsFile(Section):
@@ -283,6 +280,9 @@ class Settings(ClientsFile):
     @property
     def files(self) -> list[Path]:
         """The other files that these settings draw on."""
-        tls = self.server.tls
         named = [self.keys.file, *(upstream.ca for upstream in self.upstreams.values())]
-        return [path for path in (*named, *((tls.cert, tls.key) if tls else ())) if path]
+        if tls := self.server.tls:
+            named += tls.cert, tls.key
+        if self.keys.jwt and self.keys.jwt.public_key:
+            named.append(self.keys.jwt.public_key.file)
+        return [path for path in named if path]

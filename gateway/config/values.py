@@ -15,6 +15,8 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo, available_timezones
 
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo
 
 from policies import rates
@@ -26,6 +28,7 @@ Item = TypeVar("Item")
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _PRIVATE = "10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 127.0.0.0/8 fc00::/7 ::1/128"
 PRIVATE_NETWORKS = [ip_network(network) for network in _PRIVATE.split()]
+MEMORY_URLS = ("memory", "memory://")
 _METHODS = (
     *HTTPMethod.__members__,
     *("QUERY", "PURGE", "SEARCH", "REPORT", "LINK", "UNLINK"),
@@ -174,12 +177,46 @@ def parse_server_url(value: object, folder: Path) -> Endpoint:
 
 def _location(value: object, info: ValidationInfo) -> Location | None:
     text = _text(value, "redis://127.0.0.1:6379/0")
-    if text in ("", "memory", "memory://"):
+    if not text:  # most likely a variable that was meant to name a Redis
+        raise ValueError('it is empty; give the URL of a Redis, or write "memory"')
+    if text in MEMORY_URLS:
         return None
     location = parse_location(text)
     for option in location.options.keys() & {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile"}:
         location.options[option] = str(_readable(_file(location.options[option], info)))
     return location
+
+
+class PublicKey(NamedTuple):
+    pem: str
+    file: Path | None
+
+
+def _public_key(value: object, info: ValidationInfo) -> PublicKey:
+    """From PEM text, or from the name of a file of it."""
+    text = _text(value, "key.pem")
+    file = None if "-----BEGIN" in text else _file(text, info)
+    try:
+        pem = file.read_text("utf-8-sig") if file else text
+        load_pem_public_key(pem.encode())
+    except OSError as error:
+        raise ValueError(f"cannot read that file: {error.strerror}") from None
+    except (ValueError, UnsupportedAlgorithm):
+        raise ValueError("give a PEM public key, or the name of a file with one") from None
+    return PublicKey(pem, file)
+
+
+def is_gateway_header(name: str) -> bool:
+    return name.lower().replace("_", "-").startswith("x-gateway-")
+
+
+def _sent_by_clients(name: str) -> str:
+    if is_gateway_header(name):
+        raise ValueError(
+            "the gateway adds X-Gateway-* headers after matching, so only a forged one could"
+            " match; to treat a tier differently, use tiers.NAME in the limit"
+        )
+    return name
 
 
 def _networks(text: str) -> list[IPv4Network | IPv6Network]:
@@ -278,12 +315,14 @@ ServerUrl = Annotated[
 ]
 WebUrl = Annotated[str, _from_text(_web_url, "https://example.com/path")]
 StoreUrl = Annotated[Location | None, PlainValidator(_location)]
+PemKey = Annotated[PublicKey, PlainValidator(_public_key)]
 Networks = Annotated[list[IPv4Network | IPv6Network], _from_text(_networks, "10.0.0.0/8")]
 Origin = Annotated[str, _from_text(_origin, "https://app.example.com")]
 
 Name = Annotated[str, _matching(_NAME, "use up to 64 letters, digits, dots, dashes or underscores")]
 Label = Annotated[str, _matching(r".{1,200}", "use 1 to 200 characters on one line")]
 HeaderName = Annotated[str, _matching(_TOKEN, "write a header's name alone, such as X-Tenant")]
+ConditionHeader = Annotated[HeaderName, AfterValidator(_sent_by_clients)]
 HeaderValue = Annotated[
     str, _matching(r"[^\x00-\x08\x0a-\x1f\x7f]*", "a header's value must be one line of text")
 ]

@@ -36,6 +36,22 @@ def parse_address(text: str) -> Address | None:
         text = text[1:].partition("]")[0]
     elif text.count(":") == 1:
         text = text.partition(":")[0]
+    return _parse_bare(text) or _before_port(text)
+
+
+def _before_port(text: str) -> Address | None:
+    """For IPv6 with a port and no brackets."""
+    address, _, port = text.rpartition(":")
+    return _parse_bare(address) if port.isdecimal() else None
+
+
+def without_port(text: str) -> str:
+    """For a header that always has a port: "2001:db8::1:443" would also read as an address."""
+    address = _before_port(text.strip())
+    return address.text if address else text
+
+
+def _parse_bare(text: str) -> Address | None:
     try:
         if ":" not in text:
             return Address(text, text, _MAPPED | int.from_bytes(inet_pton(AF_INET, text)))
@@ -43,7 +59,7 @@ def parse_address(text: str) -> Address | None:
     except (OSError, ValueError):
         return None
     if packed[:12] in _IPV4_PREFIXES:
-        return parse_address(inet_ntop(AF_INET, packed[12:]))
+        return _parse_bare(inet_ntop(AF_INET, packed[12:]))
     subject = inet_ntop(AF_INET6, packed[:8] + bytes(8)) + "/64"
     return Address(inet_ntop(AF_INET6, packed), subject, int.from_bytes(packed))
 

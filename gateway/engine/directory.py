@@ -6,12 +6,14 @@ from collections.abc import Iterable
 import aiohttp
 import structlog
 
+from gateway.config.values import digest
 from gateway.engine.visit import Client
 
 # A request may be waiting for the answer.
 _CALL_TIMEOUT = 2.0
 _MAX_ANSWER = 1 << 20
 _LONGEST_NAME = 200
+_LONGEST_CACHE_KEY = 1024
 
 log = structlog.get_logger()
 
@@ -23,6 +25,15 @@ class Doubt(enum.Enum):
 
 class ServiceError(Exception):
     """Its text holds no key, and no part of the service's URL."""
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(cause)
+        self.fix = fix
+
+
+def cache_key(key: str) -> str | bytes:
+    """A long key is cached by its hash, so that a cache's size also bounds its bytes."""
+    return key if len(key) <= _LONGEST_CACHE_KEY else digest(key)
 
 
 def as_name(value: object) -> str | None:
@@ -39,6 +50,8 @@ class Directory:
 
     def __init__(self) -> None:
         self.down = False
+        self._outage_logged = False
+        self._fix_logged = False
         self._session: aiohttp.ClientSession | None = None
 
     def recall(self, key: str) -> Client | Doubt | None:
@@ -85,8 +98,16 @@ class Directory:
             raise ServiceError(type(error).__name__) from None
 
     def _note(self, error: ServiceError | None) -> None:
-        if error and not self.down:
-            log.error(f"{self.service}_unavailable", cause=str(error))
-        elif self.down and not error:
-            log.info(f"{self.service}_recovered")
         self.down = bool(error)
+        if not error:
+            if self._outage_logged:
+                log.info(f"{self.service}_recovered")
+            self._outage_logged = False
+        elif error.fix:
+            # Only once: such an error may be about one key, and recur between good answers.
+            if not self._fix_logged:
+                log.error(f"{self.service}_unavailable", cause=str(error), fix=error.fix)
+                self._outage_logged = self._fix_logged = True
+        elif not self._outage_logged:
+            log.error(f"{self.service}_unavailable", cause=str(error))
+            self._outage_logged = True

@@ -4,16 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import structlog
-
 from gateway.config.advice import named_tiers
 from gateway.config.limits import ANONYMOUS, DEFAULT_TIER, Condition, Limit
 from gateway.config.loading import Config
-from gateway.config.values import PRIVATE_NETWORKS
-from gateway.engine.addresses import Networks, behind_proxies
+from gateway.engine.addresses import Networks, behind_proxies, without_port
 from gateway.engine.keyring import Keyring
 from gateway.engine.matching import Matcher
 from gateway.engine.paths import has_dot_segment
+from gateway.engine.proxy_warning import ProxyWarning
 from gateway.engine.terms import Terms
 from gateway.engine.visit import Client, Objection, Visit
 from gateway.memo import Memo
@@ -26,10 +24,6 @@ KEY_UNCHECKED = Objection(503, "store_unavailable", "the key cannot be checked j
 TOO_LARGE = Objection(413, "body_too_large", "the body is larger than this path takes")
 BAD_PREFIX = Objection(400, "bad_request", "send the path plainly, without escapes or dot segments")
 REPEATED_HEADER = Objection(400, "bad_request", "a header that a limit counts by is repeated")
-
-_PRIVATE = Networks([PRIVATE_NETWORKS])
-
-log = structlog.get_logger()
 
 
 class _Matched(NamedTuple):
@@ -66,7 +60,8 @@ class Engine:
         self.trusted = Networks(settings.server.trusted_proxies)
         self._address_header = settings.server.client_ip_header
         self._rfc7239 = self._address_header.lower() == "forwarded"
-        self._warned: bool = previous._warned if previous else False
+        self._always_has_port = self._address_header.lower() == "cloudfront-viewer-address"
+        self._proxy_warning: ProxyWarning = previous._proxy_warning if previous else ProxyWarning()
 
         self.matcher = matcher = Matcher()
         self._routes = [matcher.add([route]) for route in settings.routes]
@@ -95,15 +90,14 @@ class Engine:
         if self._address_header in visit.headers:
             if trusted:
                 lines = visit.headers.getall(self._address_header)
+                if self._always_has_port:
+                    lines = [without_port(line) for line in lines]
                 visit.address = behind_proxies(visit.address, lines, self._rfc7239, self.trusted)
-            elif not self._warned and visit.address in _PRIVATE:
-                self._warned = True
-                log.warning(
-                    "forwarding_header_ignored",
-                    peer=visit.address.text,
-                    fix="if this is your proxy, add it to [server] trusted_proxies;"
-                    " until then all its clients share one address",
-                )
+                is_first = visit.address.text in lines[0].partition(",")[0]
+                if not is_first and visit.address not in self.trusted:  # it may be a further proxy
+                    self._proxy_warning.header_ignored(visit.address)
+            else:
+                self._proxy_warning.header_ignored(visit.address)
         self.keyring.identify(visit)
 
     def policy(self, visit: Visit, method: str) -> Policy:

@@ -1,10 +1,11 @@
 """Finds a request's keys, and the client that they name."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from urllib.parse import unquote_plus
 
 from multidict import istr
 
+from gateway.config.advice import named_tiers
 from gateway.config.limits import DEFAULT_TIER
 from gateway.config.loading import Config
 from gateway.config.values import digest
@@ -52,17 +53,22 @@ class Keyring:
     def __init__(self, config: Config, previous: "Keyring | None" = None) -> None:
         """What `previous` has learnt is kept, where the settings that it came from are."""
         keys = self._keys = config.settings.keys
+        self._config = config
         self._listed = config.by_key or None
         self._finders = [_finder(place) for place in dict.fromkeys(keys.places)]
         self._settled = Memo(self._without_asking, 16_384)
-        self.tokens: Directory | None = None
-        self.lookup: Directory | None = None
+        self._clients = Memo(self._with_listing, 16_384)
+        self.tokens: TokenVerifier | None = None
+        self.lookup: KeyLookup | None = None
         if keys.jwt:
             same = previous and previous._keys.jwt == keys.jwt
             self.tokens = previous.tokens if previous and same else TokenVerifier(keys.jwt)
         if keys.lookup:
             same = previous and previous._keys.lookup == keys.lookup
             self.lookup = previous.lookup if previous and same else KeyLookup(keys.lookup)
+        if self.tokens:
+            self.tokens.set_tiers(config.tiers | named_tiers(config))
+        self._billing_days: Mapping[str, int] = self.lookup.billing_days if self.lookup else {}
 
     @property
     def directories(self) -> list[Directory]:
@@ -77,7 +83,7 @@ class Keyring:
                 visit.client, visit.objection, visit.unconfirmed = None, _REPEATED, ()
                 return
             answer = self._settled[keys[0]]
-            if answer.__class__ is Client and not visit.client:
+            if answer.__class__ is Client and not visit.client and not self._billing_days:
                 visit.client = answer
             elif answer:
                 self.accept(visit, keys[0], answer)
@@ -93,7 +99,19 @@ class Keyring:
             if visit.client and visit.client.name != answer.name:
                 visit.client, visit.objection = None, _CONFLICTING
             else:
-                visit.client = answer
+                visit.client = self.client(answer.name, answer.tier)
+
+    def client(self, name: str, tier: str = DEFAULT_TIER) -> Client:
+        """The client of this name, with the same billing day however it was identified.
+
+        What its listing states wins over `tier`, and over the lookup service's billing day.
+        """
+        return self._clients[name, tier, self._billing_days.get(name, 1)]
+
+    def _with_listing(self, claimed: tuple[str, str, int]) -> Client:
+        name, tier, billing_day = claimed
+        _, listed_tier, listed_day = self._config.listed(name) or (name, None, None)
+        return Client(name, listed_tier or tier, listed_day or billing_day)
 
     def directory_for(self, key: str) -> Directory:
         directory = self._settled[key]
@@ -106,9 +124,9 @@ class Keyring:
             return None
         hashed = digest(key)
         if self._listed and (listing := self._listed.get(hashed)):
-            return Client(*listing)
+            return self._with_listing((listing[0], DEFAULT_TIER, 1))
         if self.tokens and looks_like_token(key):
             return self.tokens
         if self._keys.unlisted == "accept":
-            return Client(f"key-{hashed[:8].hex()}", DEFAULT_TIER)
+            return self._with_listing((f"key-{hashed[:8].hex()}", DEFAULT_TIER, 1))
         return self.lookup

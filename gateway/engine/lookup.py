@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
 from gateway.config.limits import DEFAULT_TIER
-from gateway.engine.directory import Directory, Doubt, ServiceError, as_name
+from gateway.engine.directory import Directory, Doubt, ServiceError, as_name, cache_key
 from gateway.engine.visit import Client
 
 _KNOWN_FOR = 60.0
@@ -20,7 +20,6 @@ _RETRY_AFTER = 1.0
 MAX_KNOWN = 100_000
 MAX_UNKNOWN = 10_000
 MAX_CALLS = 256
-_LONGEST_KEY = 1024
 
 Answer = Client | Doubt | None
 
@@ -32,24 +31,26 @@ class KeyLookup(Directory):
         super().__init__()
         self._url = url
         self._clock = clock
-        self._known: OrderedDict[str, tuple[Client, float, float]] = OrderedDict()
-        self._unknown: OrderedDict[str, tuple[Doubt | None, float]] = OrderedDict()
+        # By client, from the latest answer about any of its keys.
+        self.billing_days: OrderedDict[str, int] = OrderedDict()
+        self._known: OrderedDict[str | bytes, tuple[Client, float, float]] = OrderedDict()
+        self._unknown: OrderedDict[str | bytes, tuple[Doubt | None, float]] = OrderedDict()
         self._calls: dict[str, asyncio.Task[Answer]] = {}
 
     def recall(self, key: str) -> Answer:
-        now = self._clock()
-        if known := self._known.get(key):
+        now, cached_as = self._clock(), cache_key(key)
+        if known := self._known.get(cached_as):
             client, refresh_at, lapses_at = known
             if now >= lapses_at and not self.down:
                 return Doubt.UNASKED
             if now >= refresh_at:
                 self._call_about(key)
             return client
-        answer, lapses_at = self._unknown.get(key, (None, 0.0))
-        return answer if now < lapses_at or len(key) > _LONGEST_KEY else Doubt.UNASKED
+        answer, lapses_at = self._unknown.get(cached_as, (None, 0.0))
+        return answer if now < lapses_at else Doubt.UNASKED
 
     def asking_costs_a_call(self, key: str) -> bool:
-        return key not in self._known and key not in self._calls
+        return cache_key(key) not in self._known and key not in self._calls
 
     async def ask(self, key: str) -> Answer:
         answer = self.recall(key)
@@ -62,7 +63,8 @@ class KeyLookup(Directory):
         return (client for client, _, _ in reversed(self._known.values()))
 
     def _last_known(self, key: str) -> Answer:
-        return self._known[key][0] if key in self._known else Doubt.UNANSWERED
+        known = self._known.get(cache_key(key))
+        return known[0] if known else Doubt.UNANSWERED
 
     def _call_about(self, key: str) -> asyncio.Task[Answer] | None:
         if key not in self._calls and len(self._calls) < MAX_CALLS:
@@ -78,24 +80,39 @@ class KeyLookup(Directory):
         else:
             self._note(None)
             fresh_for, ahead = _KNOWN_FOR if answer else _UNKNOWN_FOR, _REFRESH_AHEAD
+            if isinstance(answer, Client):
+                self._note_billing_day(answer)
         finally:
             del self._calls[key]
-        self._known.pop(key, None)
-        self._unknown.pop(key, None)
+        cached_as = cache_key(key)
+        self._known.pop(cached_as, None)
+        self._unknown.pop(cached_as, None)
         lapses_at = self._clock() + fresh_for
         if isinstance(answer, Client):
-            self._known[key] = answer, lapses_at - ahead, lapses_at
+            self._known[cached_as] = answer, lapses_at - ahead, lapses_at
         else:
-            self._unknown[key] = answer, lapses_at
+            self._unknown[cached_as] = answer, lapses_at
         for table, size in (self._known, MAX_KNOWN), (self._unknown, MAX_UNKNOWN):
             if len(table) > size:
                 table.popitem(last=False)
         return answer
 
+    def _note_billing_day(self, client: Client) -> None:
+        self.billing_days[client.name] = client.billing_day
+        self.billing_days.move_to_end(client.name)
+        if len(self.billing_days) > MAX_KNOWN:
+            self.billing_days.popitem(last=False)
+
 
 def _read(status: int, body: bytes) -> Client | None:
-    if status == 404:
+    if status in (404, 410):
         return None
+    if status in (401, 403):  # perhaps from a firewall, so it must not revoke every key
+        raise ServiceError(
+            f"it answered {status}",
+            "answer 404 for a key that is unknown or revoked;"
+            f" a {status} counts as an outage, in which known keys keep working",
+        )
     if status != 200:
         raise ServiceError(f"it answered {status}")
     try:

@@ -3,7 +3,7 @@
 import re
 from urllib.parse import quote, unquote
 
-_NEEDS_WORK = re.compile(r"[%;#]|/[/.]|/$")
+_NEEDS_WORK = re.compile(r"[%;#\\]|/[/.]|/$")
 
 
 def normalise(path: str) -> str:
@@ -20,12 +20,13 @@ def normalise(path: str) -> str:
 
 
 def has_dot_segment(path: str) -> bool:
-    return any(segment in (".", "..") for segment in _segments(path.replace("\\", "/")))
+    return any(segment in (".", "..") for segment in _segments(path))
 
 
 def _segments(path: str) -> list[str]:
     decoded = unquote(path.partition("#")[0], errors="surrogateescape")
-    return [segment.partition(";")[0] for segment in decoded.split("/")]
+    # IIS, and any server that parses URLs as browsers do, takes a backslash for a slash.
+    return [segment.partition(";")[0] for segment in decoded.replace("\\", "/").split("/")]
 
 
 def as_sent(pattern: str) -> str:

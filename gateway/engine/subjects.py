@@ -9,6 +9,7 @@ import re
 from urllib.parse import quote, unquote
 
 GLOBAL = "global"
+HASHED = "sha256-"
 
 _PLAIN = re.compile(r"[\w.@-]*", re.ASCII)
 _LONGEST_VALUE = 64
@@ -29,7 +30,7 @@ def holds_secret(header: str, key_places: list[str]) -> bool:
 
 def header_subject(value: str, secret: bool = False) -> str:
     if secret or len(value) > _LONGEST_VALUE:
-        return "=sha256-" + hashlib.sha256(value.encode(errors="surrogatepass")).hexdigest()[:24]
+        return f"={HASHED}" + hashlib.sha256(value.encode(errors="surrogatepass")).hexdigest()[:24]
     return "=" + _escape(value)
 
 

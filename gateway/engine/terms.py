@@ -6,11 +6,18 @@ from operator import itemgetter
 
 from gateway.config.limits import Limit
 from gateway.engine.fields import Fields
+from gateway.engine.matching import host_name
 from gateway.engine.subjects import GLOBAL, header_subject, holds_secret
 from gateway.engine.visit import Visit
 from policies.model import Charge, Plan
 
 _SIMPLE = ("ip", "client", "global")
+_HOST_HEADERS = ("host", "x-forwarded-host")
+
+
+def subject_of_header(name: str, value: str, secret: bool) -> str:
+    """Every spelling of a host is one subject, as it is one site to the origin."""
+    return header_subject(host_name(value) if name in _HOST_HEADERS else value, secret)
 
 
 class Terms:
@@ -46,8 +53,11 @@ class Terms:
         if per in _SIMPLE:
             return simple[_SIMPLE.index(per)]
         name = per.removeprefix("header:")
-        value = visit.headers.get(name)
-        return header_subject(value, holds_secret(name, self._key_places)) if value else simple[0]
+        # A target in absolute form overrides the Host header.
+        value = visit.host if name == "host" else visit.headers.get(name)
+        if not value:
+            return simple[0]
+        return subject_of_header(name, value, holds_secret(name, self._key_places))
 
     @cached_property
     def subject_headers(self) -> list[str]:

@@ -12,13 +12,13 @@ import jwt
 from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519, rsa
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
-from gateway.config.limits import DEFAULT_TIER
-from gateway.config.schema import Jwt
-from gateway.engine.directory import Directory, Doubt, ServiceError, as_name
+from gateway.config.schema import ANY_AUDIENCE, Jwt
+from gateway.engine.claims import find_claim, tier_from
+from gateway.engine.directory import Directory, Doubt, ServiceError, as_name, cache_key
+from gateway.engine.rejections import RejectionLog
 from gateway.engine.visit import Client
 
 MAX_VERIFIED = 50_000
-_LONGEST_TOKEN = 8192
 # An issuer's clock may be ahead of ours. Expiry gets no such grace.
 _CLOCK_SKEW = 30
 _REFRESH_EVERY = 300.0
@@ -26,6 +26,17 @@ _REFRESH_EVERY = 300.0
 _FETCH_GAP = 1.0
 
 _CURVES = {"secp256r1": "ES256", "secp384r1": "ES384", "secp521r1": "ES512", "secp256k1": "ES256K"}
+
+_REASONS: dict[type[Exception], str] = {
+    jwt.ExpiredSignatureError: "expired",
+    jwt.ImmatureSignatureError: "not valid yet",
+    jwt.InvalidIssuerError: "wrong issuer",
+    jwt.InvalidAudienceError: "wrong audience",
+}
+
+
+class _Rejected(Exception):
+    """Its text is the reason, with nothing from the token."""
 
 
 def looks_like_token(key: str) -> bool:
@@ -54,17 +65,30 @@ class TokenVerifier(Directory):
         if settings.secret:
             self._keys = [(None, settings.secret)]
         elif settings.public_key:
-            self._keys = [(None, load_pem_public_key(settings.public_key.encode()))]
-        self._verified: OrderedDict[str, tuple[Client, float]] = OrderedDict()
+            self._keys = [(None, load_pem_public_key(settings.public_key.pem.encode()))]
+        self.rejections = RejectionLog()
+        self._tiers: frozenset[str] = frozenset()
+        self._verified: OrderedDict[str | bytes, tuple[Client, float]] = OrderedDict()
         self._wanted = asyncio.Event()
         self._fetched = asyncio.Event()
         self._fetcher: asyncio.Task[None] | None = None
 
+    def set_tiers(self, tiers: frozenset[str]) -> None:
+        """The tiers that the file names, which decide what a list in `tier_claim` means."""
+        if tiers != self._tiers:
+            self._tiers = tiers
+            self._verified.clear()
+
     def recall(self, key: str) -> Client | Doubt | None:
-        verified = self._verified.get(key)
+        verified = self._verified.get(cache_key(key))
         if verified and self._clock() < verified[1]:
             return verified[0]
-        answer = self._verify(key)
+        try:
+            answer = self._verify(key)
+        except _Rejected as reason:
+            self._verified.pop(cache_key(key), None)
+            self.rejections.add(str(reason))
+            return None
         if answer is Doubt.UNASKED and self.down:
             return Doubt.UNANSWERED  # at once: the fetcher keeps trying by itself
         return answer
@@ -74,58 +98,68 @@ class TokenVerifier(Directory):
         self._wanted.set()
         await self._fetched.wait()
         answer = self.recall(key)
-        return None if answer is Doubt.UNASKED else answer
+        if answer is not Doubt.UNASKED:
+            return answer
+        self.rejections.add("unknown signing key")
+        return None
 
     def known_clients(self) -> Iterable[Client]:
         return (client for client, _ in reversed(self._verified.values()))
 
-    def _verify(self, token: str) -> Client | Doubt | None:
-        if len(token) > _LONGEST_TOKEN or not token.isascii():
-            return None
+    def _verify(self, token: str) -> Client | Doubt:
         try:
-            wanted = jwt.get_unverified_header(token).get("kid")
-        except (jwt.PyJWTError, RecursionError):
-            return None
+            wanted = jwt.get_unverified_header(token.encode("ascii")).get("kid")
+        except (jwt.PyJWTError, UnicodeError, RecursionError):
+            raise _Rejected("malformed") from None
         keys = [key for kid, key in self._keys if not kid or not wanted or kid == wanted]
         for key in keys:
             try:
                 return self._remember(token, self._claims(token, key))
             except (jwt.InvalidSignatureError, jwt.InvalidAlgorithmError):
                 continue
-            except (jwt.PyJWTError, TypeError, OverflowError, RecursionError):
-                return None
+            except jwt.MissingRequiredClaimError as error:
+                raise _Rejected(f"no {error.claim} claim") from None
+            except (jwt.PyJWTError, TypeError, OverflowError, RecursionError) as error:
+                raise _Rejected(_REASONS.get(type(error), "malformed")) from None
         # Without ids, only another look at the key set can tell a forgery from a rotation.
         named = wanted and any(kid == wanted for kid, _ in self._keys)
-        return Doubt.UNASKED if self._settings.jwks_url and not named else None
+        if self._settings.jwks_url and not named:
+            return Doubt.UNASKED
+        raise _Rejected("wrong signature")
 
     def _claims(self, token: str, key: Any) -> dict[str, Any]:
+        audience = self._settings.audience
         return jwt.decode(
             token,
             key,
             _algorithms(key),
             issuer=self._settings.issuer,
-            audience=self._settings.audience,
+            audience=audience,
             leeway=_CLOCK_SKEW,
-            options={"verify_aud": bool(self._settings.audience), "verify_sub": False},
+            options={"verify_aud": audience not in (None, [ANY_AUDIENCE]), "verify_sub": False},
         )
 
-    def _remember(self, token: str, claims: dict[str, Any]) -> Client | None:
-        name = as_name(claims.get(self._settings.client_claim))
+    def _remember(self, token: str, claims: dict[str, Any]) -> Client:
+        client_claim, tier_claim = self._settings.client_claim, self._settings.tier_claim
         expires = float(claims.get("exp", "inf"))
-        if not name or expires <= self._clock():
-            self._verified.pop(token, None)
-            return None
-        client = Client(name, as_name(claims.get(self._settings.tier_claim or "")) or DEFAULT_TIER)
-        self._verified[token] = client, expires
+        if expires <= self._clock():
+            raise _Rejected("expired")
+        name = as_name(find_claim(claims, client_claim))
+        if not name:
+            raise _Rejected(f"no name in the {client_claim} claim")
+        client = Client(name, tier_from(tier_claim and find_claim(claims, tier_claim), self._tiers))
+        self._verified[cache_key(token)] = client, expires
         if len(self._verified) > MAX_VERIFIED:
             self._verified.popitem(last=False)
         return client
 
     def start(self) -> None:
+        self.rejections.start()
         if self._settings.jwks_url and not self._fetcher:
             self._fetcher = asyncio.create_task(self._fetch_forever(self._settings.jwks_url))
 
     async def close(self) -> None:
+        self.rejections.close()
         if self._fetcher:
             self._fetcher.cancel()
         self.down = True

@@ -2,13 +2,14 @@
 
 import math
 from datetime import UTC, datetime, timedelta
+from itertools import product
 from typing import Any
 
 from gateway.config.limits import DEFAULT_TIER, Limit
 from gateway.engine.addresses import parse_address
 from gateway.engine.engine import Engine
-from gateway.engine.subjects import GLOBAL, client_subject, header_subject
-from gateway.engine.terms import Terms
+from gateway.engine.subjects import GLOBAL, HASHED, client_subject, holds_secret
+from gateway.engine.terms import Terms, subject_of_header
 from gateway.engine.visit import Client, Visit
 from policies.model import SECOND, Charge, Plan
 from policies.stores import Store
@@ -29,13 +30,16 @@ async def own_usage(engine: Engine, store: Store, visit: Visit) -> Usage:
 
 
 def find_client(engine: Engine, who: str) -> Client | None:
-    """Listed, or lately seen by this process."""
+    """Lately seen by this process, or listed."""
+    keyring = engine.keyring
     for name in (who, *who.split("|")):
-        if listing := engine.config.listed(name):
-            return Client(*listing)
-        for directory in engine.keyring.directories:
-            if client := next((c for c in directory.known_clients() if c.name == name), None):
-                return client
+        listing = engine.config.listed(name)
+        if not (listing and listing[1]):  # a token or the lookup may have given its tier
+            for directory in keyring.directories:
+                if seen := next((c for c in directory.known_clients() if c.name == name), None):
+                    return keyring.client(name, seen.tier)
+        if listing:
+            return keyring.client(name)
     return None
 
 
@@ -45,8 +49,10 @@ async def usage_of(engine: Engine, store: Store, who: str, client: Client | None
     terms = engine.allowances(
         None if is_address else client or Client(who, DEFAULT_TIER), [*subjects]
     )
-    in_order = tuple(subjects[rule.limit] for rule, _ in terms.plan.charges)
-    limits = await _read(store, terms, in_order)
+    limits = await _read_most_used(store, terms, subjects)
+    if who == GLOBAL and not client:  # it is rarely a header's value too
+        counted_by = {name: engine.settings.limits[name].per for name in limits}
+        limits = {n: u for n, u in limits.items() if u["used"] or counted_by[n] == [GLOBAL]}
     used = any(limit["used"] for limit in limits.values())
     known = bool(client or is_address or who == GLOBAL or used)
     return {
@@ -59,12 +65,13 @@ async def usage_of(engine: Engine, store: Store, who: str, client: Client | None
 
 async def reset(engine: Engine, store: Store, who: str, client: Client | None) -> None:
     """Under every tier's numbers, since a window's length may differ among them."""
-    for name, subject in _subjects(engine, who, client).items():
+    for name, subjects in _subjects(engine, who, client).items():
         limit = engine.settings.limits[name]
         rules = [limit.rule(name, numbers) for numbers in (limit, *limit.tiers.values()) if numbers]
         charges = list({rule.family: Charge(rule, 0) for rule in rules}.values())
         if not limit.in_flight:  # those requests are still in flight
-            await store.reset(Plan(charges), (subject,) * len(charges))
+            for subject in subjects:
+                await store.reset(Plan(charges), (subject,) * len(charges))
 
 
 def _address_subject(text: str) -> str | None:
@@ -72,27 +79,51 @@ def _address_subject(text: str) -> str | None:
     return address.subject if address else None
 
 
-def _subjects(engine: Engine, who: str, client: Client | None) -> dict[str, str]:
-    """For each limit that counts by what `who` is, its subject there."""
+def _subjects(engine: Engine, who: str, client: Client | None) -> dict[str, list[str]]:
+    """For each limit, every subject that `top` would show as `who`.
 
-    def part(per: str, text: str) -> str | None:
-        if per == "global" or (text == GLOBAL and not client):
-            return GLOBAL if per == text else None
+    There may be several: a header's value or a client's name can look like an address.
+    """
+    key_places = engine.settings.keys.places
+
+    def parts(per: str, text: str) -> list[str]:
+        if per == GLOBAL:
+            return [GLOBAL] if text == GLOBAL else []
         if per == "client" and client and text == client.name:
-            return client.subject
-        if (address := _address_subject(text)) or per == "ip":
-            return address
-        return client_subject(text) if per == "client" else header_subject(text)
+            return [client.subject]
+        found = [address] if (address := _address_subject(text)) else []
+        if per == "client":
+            found.append(client_subject(text))
+        elif per != "ip":
+            header = per.removeprefix("header:")
+            # A secret is named only by its hash, since a `who` that has usage is logged.
+            if text.startswith(HASHED) or not holds_secret(header, key_places):
+                found.append(subject_of_header(header, text, secret=False))
+        return found
 
-    def subject(limit: Limit) -> str | None:
+    def subjects(limit: Limit) -> list[str]:
         texts = who.split("|") if len(limit.per) > 1 else [who]
-        parts = [
-            found for per, text in zip(limit.per, texts, strict=False) if (found := part(per, text))
-        ]
-        return "|".join(parts) if len(parts) == len(texts) == len(limit.per) else None
+        if len(texts) != len(limit.per):
+            return []
+        return ["|".join(each) for each in product(*map(parts, limit.per, texts))]
 
     limits = engine.settings.limits
-    return {name: found for name, limit in limits.items() if (found := subject(limit))}
+    return {name: found for name, limit in limits.items() if (found := subjects(limit))}
+
+
+async def _read_most_used(
+    store: Store, terms: Terms, subjects: dict[str, list[str]]
+) -> dict[str, Usage]:
+    """For each limit, the usage of whichever of its subjects has used the most."""
+    choices = [subjects[rule.limit] for rule, _ in terms.plan.charges]
+    readings = [
+        await _read(store, terms, tuple(each[turn % len(each)] for each in choices))
+        for turn in range(max(map(len, choices), default=1))
+    ]
+    return {
+        name: max((reading[name] for reading in readings), key=lambda usage: usage["used"])
+        for name in readings[0]
+    }
 
 
 async def _read(store: Store, terms: Terms, subjects: tuple[str, ...]) -> dict[str, Usage]:

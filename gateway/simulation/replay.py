@@ -121,9 +121,8 @@ class Replay:
         return CIMultiDictProxy(CIMultiDict(logged))
 
     def _client(self, logged: tuple[str, str]) -> Client:
-        """The file being tried has the last word on a client's tier."""
-        name, tier = logged
-        return Client(*(self._engine.config.listed(name) or (name, tier, 1)))
+        """A tier that the file being tried states wins over the logged one."""
+        return self._engine.keyring.client(*logged)
 
     def summary(self) -> dict[str, Any]:
         return {

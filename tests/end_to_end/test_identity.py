@@ -9,7 +9,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
-from tests.support.gateway import command
+from tests.support.gateway import ADMIN, command
 from tests.support.origin import response_bytes
 from tests.support.waiting import until
 
@@ -26,6 +26,12 @@ def token(key=SECRET, algorithm="HS256", kid=None, **claims):
         "exp": time.time() + 60,
     } | claims
     return jwt.encode(claims, key, algorithm, {"kid": kid} if kid else None)
+
+
+def public_pem(private):
+    return private.public_key().public_bytes(
+        serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
+    )
 
 
 async def statuses(gateway, *keys):
@@ -76,9 +82,7 @@ async def test_only_a_valid_token_is_a_key(start_gateway, origin):
 )
 async def test_a_public_key_pins_its_algorithms(start_gateway, monkeypatch, algorithm, make):
     private = make()
-    pem = private.public_key().public_bytes(
-        serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
-    )
+    pem = public_pem(private)
     gateway = await start_gateway(
         KEYED + 'keys.jwt.public_key = "k.pem"', files={"k.pem": pem.decode()}
     )
@@ -96,9 +100,12 @@ async def test_a_key_set_survives_rotation_and_outages(start_gateway, start_orig
         return response_bytes(json.dumps({"keys": listed}).encode())
 
     provider = await start_origin(key_set)
-    gateway = await start_gateway(KEYED + f'keys.jwt.jwks_url = "{provider.url}/jwks"')
+    gateway = await start_gateway(
+        KEYED + f'keys.jwt = {{ jwks_url = "{provider.url}/jwks", audience = "api" }}'
+    )
     old, new, unpublished = (token(key, "ES256", kid) for kid, key in keys.items())
     assert await statuses(gateway, old) == [200]
+    assert await statuses(gateway, token(keys["old"], "ES256", "old", aud="other")) == [401]
     published[:] = ["new"]
     assert await statuses(gateway, new) == [200]
     strangers = await asyncio.gather(*(gateway.request(key=old) for _ in range(20)))
@@ -191,7 +198,138 @@ async def test_a_key_set_without_ids_rotates_and_odd_entries_are_passed_over(
 
     key = ec.generate_private_key(ec.SECP256R1())
     provider = await start_origin(key_set)
-    gateway = await start_gateway(KEYED + f'keys.jwt.jwks_url = "{provider.url}"')
+    gateway = await start_gateway(
+        KEYED + f'keys.jwt = {{ jwks_url = "{provider.url}", audience = "*" }}'
+    )
     assert await statuses(gateway, before := token(key, "ES256")) == [200]
     key = ec.generate_private_key(ec.SECP256R1())
     assert await statuses(gateway, token(key, "ES256"), before) == [200, 401]
+
+
+JWT = f'server.usage_path = "/usage"\nkeys.jwt.secret = "{SECRET}"\n'
+MONTHLY = 'limits.monthly = { per = "client", quota = "9/month", tiers.pro = "99/month" }\n'
+
+
+async def standing(gateway, key):
+    """The key's tier, and the day on which its quota restarts."""
+    usage = (await gateway.request("/usage", key=key)).json
+    return usage["tier"], int(usage["limits"]["monthly"]["resets_at"][8:10])
+
+
+async def test_any_audience_takes_tokens_with_one_or_none(start_gateway):
+    gateway = await start_gateway(KEYED + JWT + 'keys.jwt.audience = "*"')
+    assert await statuses(gateway, token(), jwt.encode({"sub": "acme"}, SECRET)) == [200, 200]
+
+
+async def test_a_key_may_be_as_long_as_a_header_line(start_gateway, directory):
+    gateway = await start_gateway(KEYED + JWT + f'keys.lookup = "{directory.url}"')
+    long, longest = token(groups="g" * 7500), token(groups="g" * 24_000)
+    assert await statuses(gateway, long, longest, longest[:-9] + "A" * 9) == [200, 200, 401]
+    assert await statuses(gateway, *["real" * 2000] * 2, "fake" * 2000) == [200, 200, 401]
+    assert len(directory.requests) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "claims", "tier"),
+    [
+        ("app.plan", {"app": {"plan": "pro"}}, "pro"),
+        ("app.plan", {"app": {"plan": "free"}, "app.plan": "pro"}, "pro"),
+        ("app.plan", {"app": "plan"}, "default"),
+        ("https://a.test/app.plan", {"https://a.test/app": {"plan": "pro"}}, "pro"),
+        ("realm.roles", {"realm": {"roles": ["user", {}, "pro", "gold"]}}, "pro"),
+        ("roles", {"roles": ["user"]}, "default"),
+    ],
+)
+async def test_a_claim_is_a_name_or_a_path(start_gateway, origin, name, claims, tier):
+    gateway = await start_gateway(f"""{JWT}{MONTHLY}
+        keys.jwt.client_claim = "org.id"
+        keys.jwt.tier_claim = "{name}"
+        clients.other.keys = "k"
+        clients.other.tier = "gold"
+    """)
+    await gateway.request(key=token(org={"id": 7}, **claims))
+    seen = origin.requests[0].headers
+    assert (seen["X-Gateway-Client"], seen["X-Gateway-Tier"]) == ("7", tier)
+
+
+async def test_a_cached_list_of_roles_follows_the_files_tiers(start_gateway):
+    gateway = await start_gateway(JWT + MONTHLY + 'keys.jwt.tier_claim = "roles"')
+    key = token(roles=["gold", "pro"])
+    assert await standing(gateway, key) == ("pro", 1)
+    await gateway.reload("tiers.pro", "tiers.gold")
+    assert await standing(gateway, key) == ("gold", 1)
+
+
+async def test_a_rejected_tokens_reason_is_logged_and_summed(start_gateway):
+    gateway = await start_gateway(JWT + 'keys.jwt.issuer = "id"\nkeys.jwt.audience = "api"')
+    rejected = {
+        "wrong issuer": token(iss="i"),
+        "wrong audience": token(aud="other"),
+        "no aud claim": token(aud=None),
+        "expired": token(exp=time.time() - 1),
+        "not valid yet": token(nbf=time.time() + 999),
+        "wrong signature": token("another" * 9),
+        "no name in the sub claim": token(sub=""),
+        "malformed": "ey.e.y",
+    }
+    await statuses(gateway, *[*rejected.values()] * 20)
+    explained = command(
+        "explain", "GET", "/", "-H", f"X-API-Key: {rejected['expired']}", cwd=gateway.folder
+    )
+    assert "rejected (expired)" in explained.stdout
+    await gateway.stop()
+    for reason, key in rejected.items():
+        counts = [e["count"] for e in gateway.events("token_rejected") if e["reason"] == reason]
+        assert sum(counts) == 20 and len(counts) <= 4 and key not in gateway.log
+
+
+async def test_a_listed_client_has_one_period_with_a_key_or_a_token(start_gateway, store):
+    gateway = await start_gateway(f"""{store}{JWT}{MONTHLY}
+        keys.jwt.tier_claim = "plan"
+        clients.acme = {{ keys = "k", tier = "pro", billing_day = 15 }}
+    """)
+    for key in "k", token(plan="free"):
+        assert await standing(gateway, key) == ("pro", 15)
+
+
+async def test_what_a_listing_states_wins_and_a_reload_reaches_cached_keys(
+    start_gateway, directory
+):
+    gateway = await start_gateway(f"""{ADMIN}{JWT}{MONTHLY}
+        keys.lookup = "{directory.url}"
+        keys.jwt.tier_claim = "plan"
+        clients.acme.billing_day = 15
+    """)
+    keys = "real", token()
+    assert [await standing(gateway, key) for key in keys] == [("pro", 15)] * 2
+    usage = (await gateway.admin("/api/usage/acme", token="sesame")).json
+    assert (usage["tier"], usage["limits"]["monthly"]["resets_at"][8:10]) == ("pro", "15")
+    await gateway.reload("billing_day = 15", 'tier = "default"')
+    assert [await standing(gateway, key) for key in keys] == [("default", 9)] * 2
+    assert len(directory.requests) == 1
+
+
+@pytest.mark.parametrize("listing", ["", 'clients.acme.keys = "listed"'])
+async def test_the_lookups_billing_day_holds_for_the_clients_other_keys(
+    start_gateway, directory, listing
+):
+    gateway = await start_gateway(f'{JWT}{MONTHLY}keys.lookup = "{directory.url}"\n{listing}')
+    others = [token(), "listed"] if listing else [token()]
+    await statuses(gateway, *others, "real")
+    assert {(await standing(gateway, key))[1] for key in (*others, "real")} == {9}
+
+
+async def test_watch_follows_the_public_keys_file(start_gateway):
+    old, new = (ed25519.Ed25519PrivateKey.generate() for _ in range(2))
+    gateway = await start_gateway(
+        KEYED + 'keys.jwt.public_key = "k.pem"',
+        files={"k.pem": public_pem(old).decode()},
+        arguments=["run", "--watch", "--listen", "127.0.0.1:0"],
+    )
+    keys = token(old, "EdDSA"), token(new, "EdDSA")
+    (gateway.folder / "k.pem").write_bytes(b"")
+    await until(lambda: gateway.events("reload_failed"))
+    assert await statuses(gateway, *keys) == [200, 401]
+    (gateway.folder / "k.pem").write_bytes(public_pem(new))
+    await until(lambda: gateway.events("reloaded"))
+    assert await statuses(gateway, *keys) == [401, 200]

@@ -232,3 +232,25 @@ async def test_a_look_alike_of_a_counted_header_is_dropped(start_gateway, origin
         "X_Tenant",
         "X_Own",
     }
+
+
+async def test_a_backslash_does_not_get_past_a_denied_route(start_gateway, origin):
+    gateway = await start_gateway('routes = [{ path = "/admin/**", deny = true }, {}]')
+    for target in r"/admin\x", r"/a/..\admin/x", r"/\admin", "/admin%5cx":
+        assert await gateway.statuses(1, target) == [403]
+    assert await gateway.statuses(1, r"/a\b") == [200] and origin.requests[0].target == r"/a\b"
+
+
+@pytest.mark.parametrize("header", ["Host", "X-Forwarded-Host"])
+async def test_every_spelling_of_a_host_is_one_subject(start_gateway, header):
+    gateway = await start_gateway(f'limits.a = {{ per = "header:{header}", rate = "1/day" }}')
+    hosts = "API.example", "api.example:80", "api.example.", "other.example"
+    responses = [await gateway.request(headers={header: host}) for host in hosts]
+    assert [response.status for response in responses] == [200, 429, 429, 200]
+
+
+async def test_a_target_that_names_its_host_counts_by_that(start_gateway):
+    gateway = await start_gateway('limits.a = { per = "header:Host", rate = "1/day" }')
+    target = "http://gateway.test/"
+    responses = [await gateway.request(target, headers={"Host": host}) for host in "ab"]
+    assert [response.status for response in responses] == [200, 429]

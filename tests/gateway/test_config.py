@@ -114,6 +114,30 @@ def test_sizes(loaded, text, size):
         ("upstreams.api.url = 'http://localhost:8080'", "upstreams.api.url", "own address"),
         (limit("per = 'ip', rate = '1/s', unless = {}"), "limits.a.unless", "always holds"),
         (limit("per = 'ip', rate = '1/s', match = '/a'"), "limits.a.match", "{ path = "),
+        (UPSTREAM + "keys.jwt.jwks_url = 'http://127.0.0.1:1'", "keys.jwt.audience", "required"),
+        (
+            UPSTREAM + "keys.jwt = { jwks_url = 'http://127.0.0.1:1', audience = '${UNSET:-}' }",
+            "keys.jwt.audience",
+            "empty",
+        ),
+        (
+            UPSTREAM + "keys.jwt = { jwks_url = 'http://127.0.0.1:1', audience = ['*', 'api'] }",
+            "keys.jwt.audience",
+            "stands alone",
+        ),
+        (UPSTREAM + "store.url = 'memory '\nserver.workers = 2", "server.workers", "whole limit"),
+        (UPSTREAM + "store.url = '${UNSET:-}'", "store.url", 'write "memory"'),
+        (UPSTREAM + "store.url = ' '", "store.url", 'write "memory"'),
+        (
+            limit("per = 'ip', rate = '1/s', match.headers.X-Gateway-Tier = 'pro'"),
+            "limits.a.match.headers.X-Gateway-Tier",
+            "after matching",
+        ),
+        (
+            UPSTREAM + "routes = [{ headers.x_gateway_client = 'acme' }]",
+            "routes[0].headers.x_gateway_client",
+            "after matching",
+        ),
         (limit("rate = '1/s'"), "limits.a.per", "required"),
         (limit("per = 'ip'"), "limits.a", "exactly one"),
         (limit("per = 'ip', rate = '1/s', in_flight = 1"), "limits.a", "exactly one"),
@@ -196,6 +220,8 @@ def test_no_broken_url_shows_its_password(problems, url):
         (UPSTREAM + "server.client_ip_header = 'X-Real-IP'", "trusted_proxies"),
         (limit("per = 'client', rate = '9/s', tiers.anonymus = '1/s'"), 'mean "anonymous"'),
         (limit("per = 'ip', rate = '50000/day', algorithm = 'sliding_log'"), "sliding_window"),
+        (limit("per = 'header:X-Gateway-Client', rate = '1/s'"), 'per = "client"'),
+        (UPSTREAM + "clients.acme.billing_day = 15", "no listed client has keys"),
     ],
 )
 def test_what_is_valid_but_probably_not_meant(loaded, text, advice):

@@ -1,6 +1,7 @@
 """How long the lookup service's answers last, on a clock that the test moves."""
 
 import pytest
+from structlog.testing import capture_logs
 
 from gateway.engine.directory import Doubt
 from gateway.engine.lookup import KeyLookup
@@ -59,3 +60,23 @@ async def test_a_known_key_stays_known_while_the_service_fails(lookup, origin, c
     origin.answer, clock.now = always(answer), 9999
     assert (await lookup.ask("k")).name == "acme"
     assert await lookup.ask("other") is Doubt.UNANSWERED
+
+
+async def test_gone_revokes_a_key_as_not_found_does(lookup, origin, clock):
+    origin.answer = KNOWN
+    await lookup.ask("k")
+    origin.answer, clock.now = always(response_bytes(status="410 Gone")), 60
+    assert await lookup.ask("k") is None and not lookup.down
+
+
+@pytest.mark.parametrize("status", ["401 No", "403 No"])
+async def test_a_refused_call_is_an_outage_that_is_explained_once(lookup, origin, clock, status):
+    with capture_logs() as logged:
+        for number in range(3):
+            origin.answer = KNOWN
+            await lookup.ask(f"k{number}")
+            origin.answer = always(response_bytes(status=status))
+            clock.now += 60
+            assert (await lookup.ask(f"k{number}")).name == "acme" and lookup.down
+    (error,) = [line for line in logged if line["log_level"] == "error"]
+    assert error["event"] == "key_lookup_unavailable" and "answer 404" in error["fix"]

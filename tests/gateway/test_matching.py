@@ -25,6 +25,7 @@ def matches(pattern, path):
         ("/A//b/./c/../D/", "/a/b/d"),
         ("/../..;x/a;jsessionid=1", "/a"),
         ("/a%2Fb/%2e%2E/%2541", "/a/%41"),
+        ("/a/..\\b%5Cc\\", "/b/c"),
         ("/%C3%9C/%zz", "/ü/%zz"),
     ],
 )
