@@ -1,3 +1,19 @@
-from gateway.cli import main
+"""The entry point of the `gateway` command."""
 
-main(prog_name="gateway")
+import signal
+import sys
+
+
+def main() -> None:
+    # The imports take long enough for a SIGHUP to arrive, which would kill us. Blocked, it waits
+    # until the supervisor can reload. Commands that do not serve still end with their terminal.
+    if sys.argv[1:2] in (["run"], ["demo"]):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+
+    from gateway import cli
+
+    cli.main(prog_name="gateway")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,11 @@
 """A worker in a process of its own. It drains on SIGTERM, or when its parent is gone."""
 
-import asyncio
 import signal
+
+if __name__ == "__main__":  # before the slow imports; the parent reloads us
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+import asyncio
 import socket
 import sys
 from typing import Any
@@ -39,6 +43,5 @@ async def _work(channel: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the parent reloads us
     logs.configure()
     uvloop.run(_work(socket.socket(fileno=int(sys.argv[1]))))

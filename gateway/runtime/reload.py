@@ -1,5 +1,10 @@
 """Reads the file again without stalling requests, and notices when it changes."""
 
+import signal
+
+if __name__ == "__main__":  # before the slow imports: a SIGHUP may be sent to all our processes
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
 import asyncio
 import contextlib
 import pickle
@@ -33,6 +38,13 @@ async def load_aside(path: Path, overrides: Overrides) -> Config:
     if isinstance(outcome, ConfigError):
         raise outcome
     return outcome
+
+
+def refuse_emptied(running: Config, new: Config) -> None:
+    """A file that is rewritten in place is empty for a moment, and would list no clients."""
+    if emptied := sorted(new.empty_files - running.empty_files):
+        fix = "is empty, perhaps while it is rewritten; to list no clients, leave a comment in it"
+        raise ConfigError([f"{name}: {fix}" for name in emptied])
 
 
 def keep_fixed(running: Config, new: Config) -> tuple[Config, list[str]]:

@@ -1,7 +1,6 @@
 """The gateway as a whole: it binds, starts the workers, and acts on signals and the admin."""
 
 import asyncio
-import contextlib
 import os
 import signal
 from collections import Counter
@@ -29,6 +28,7 @@ class Supervisor:
         self._path = path
         self._overrides = overrides
         self._reloading = asyncio.Lock()
+        self._reload_wanted = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         server, admin = config.settings.server, config.settings.admin
         shares = sockets.bind(server.endpoints, server.workers)
@@ -43,10 +43,11 @@ class Supervisor:
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self.stopping.set)
         loop.add_signal_handler(signal.SIGINT, self._interrupted)
-        loop.add_signal_handler(signal.SIGHUP, lambda: self._in_background(self._reload_quietly))
+        loop.add_signal_handler(signal.SIGHUP, self._reload_wanted.set)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # blocked by the entry point
         _advise(self.config)
-        async with self._reloading:
-            await self.crew.start(self.config)
+        await self.crew.start(self.config)
+        self._in_background(self._reload_when_wanted)
         if watch:
             self._in_background(self._watch)
 
@@ -57,6 +58,9 @@ class Supervisor:
         for endpoint in (*self.endpoints, *self.admin_endpoints):
             if endpoint.path:
                 Path(endpoint.path).unlink(missing_ok=True)
+        # Closing the loop would restore SIGHUP's default, which kills.
+        asyncio.get_running_loop().remove_signal_handler(signal.SIGHUP)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
         log.info("stopped")
 
     def _interrupted(self) -> None:
@@ -73,11 +77,19 @@ class Supervisor:
         path = self._path
         assert path
         async for _ in reload.changes(lambda: [path, *self.config.settings.files], self.stopping):
-            await self._reload_quietly()
+            self._reload_wanted.set()
 
-    async def _reload_quietly(self) -> None:
-        with contextlib.suppress(ConfigError):  # it has been logged
-            await self.reload()
+    async def _reload_when_wanted(self) -> None:
+        """However many signals and changes come during one reload, they cause one more."""
+        while True:
+            await self._reload_wanted.wait()
+            self._reload_wanted.clear()
+            try:
+                await self.reload()
+            except ConfigError:
+                pass  # it has been logged
+            except Exception:  # later reloads must still happen
+                log.exception("reload_failed")
 
     async def reload(self) -> list[str]:
         """Returns the changes that need a restart. After a ConfigError, nothing has changed."""
@@ -88,6 +100,7 @@ class Supervisor:
                 loaded = await reload.load_aside(self._path, self._overrides)
                 if self.stopping.is_set():
                     raise ConfigError(["this gateway is stopping"])
+                reload.refuse_emptied(self.config, loaded)
                 config, needs_restart = reload.keep_fixed(self.config, loaded)
                 await self.crew.apply(config)
             except ConfigError as error:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import sys
 
 import pytest
 
@@ -70,6 +71,68 @@ async def test_watch_follows_renames_and_swapped_links(start_gateway):
         await limit_becomes(count)
 
 
+@pytest.mark.parametrize("name", ["clients.toml", "gateway.toml"])
+async def test_a_reload_refuses_a_file_that_is_being_rewritten(start_gateway, name):
+    gateway = await start_gateway(
+        'keys.file = "clients.toml"\nroutes = [{ require_key = true }]',
+        files={"clients.toml": 'clients.acme.keys = "k"'},
+        arguments=["run", "--watch", "--listen", "127.0.0.1:0"],
+    )
+    text = (gateway.folder / name).read_text()
+    (gateway.folder / name).write_text("")
+    (outcome,) = await until(lambda: gateway.events("reloaded", "reload_failed"))
+    assert await gateway.statuses(1, key="k") == [200]
+    assert name in outcome["errors"][0]
+    (gateway.folder / name).write_text(text)
+    await until(lambda: gateway.events("reloaded"))
+
+
+async def test_a_keys_file_may_begin_empty_and_be_emptied_with_a_comment(start_gateway):
+    gateway = await start_gateway(
+        'keys.file = "c.toml"\nroutes = [{ require_key = true }]', files={"c.toml": ""}
+    )
+    for text, status in ("", 401), ('clients.acme.keys = "k"', 200), ("# nobody", 401):
+        (gateway.folder / "c.toml").write_text(text)
+        assert (await gateway.reload())["event"] == "reloaded"
+        assert await gateway.statuses(1, key="k") == [status]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers share a port only on Linux")
+@pytest.mark.parametrize("process", ["gateway", "gateway.runtime.child", "gateway.runtime.reload"])
+async def test_a_sighup_during_the_imports_is_survived(start_gateway, redis, tmp_path, process):
+    # Python runs this as it starts. It sends the signal at a set point among the slow imports.
+    (tmp_path / "sitecustomize.py").write_text(f"""
+import os, signal, sys
+
+def hang_up(event, details):
+    if event == "import" and details[0] == "pydantic":
+        if any(os.path.basename(word) == "{process}" for word in sys.orig_argv):
+            open("hung-up", "w").close()
+            os.kill(os.getpid(), signal.SIGHUP)
+
+sys.addaudithook(hang_up)
+""")
+    gateway = await start_gateway(
+        f'store.url = "{redis.url}"\nserver.workers = 2', env={"PYTHONPATH": str(tmp_path)}
+    )
+    if process == "gateway":  # the signal is not lost
+        await until(lambda: gateway.events("reloaded"))
+    assert (await gateway.reload())["event"] == "reloaded"
+    assert await gateway.statuses(1) == [200]
+    assert (gateway.folder / "hung-up").exists() and not gateway.events("worker_died")
+
+
+async def test_a_storm_of_sighups_is_merged(start_gateway):
+    gateway = await start_gateway(ADMIN)
+    for _ in range(60):
+        gateway.process.send_signal(signal.SIGHUP)
+        await asyncio.sleep(0.001)  # or the kernel would merge them for us
+    # Reloads take turns, so these two end after all that the signals caused.
+    for _ in range(2):
+        assert (await gateway.admin("/api/reload", "POST", token="sesame")).status == 200
+    assert await gateway.metric("gateway_reloads_total", outcome="ok") - 2 in (1, 2)
+
+
 async def test_a_drain_finishes_what_it_has_begun(start_gateway, origin, gate):
     gateway = await start_gateway(f"""{ADMIN}
         server.drain_delay = "1s"
@@ -106,10 +169,22 @@ async def test_a_drain_ends_at_its_timeout(start_gateway, gate):
     assert gateway.events("drain_timed_out")[0]["connections"] == 1
 
 
-async def test_a_client_that_left_owing_a_body_does_not_hold_up_a_drain(start_gateway):
-    gateway = await start_gateway(ADMIN + "routes = [{ deny = true }]")
-    assert await gateway.statuses(3, "/", "POST", headers={"Content-Length": "100"}) == [403] * 3
-    await gateway.metric_reaches(0, "gateway_client_connections")
+_WAITED_FOR = pytest.mark.xfail(strict=True, reason="a drain waits for an answered request's body")
+
+
+@pytest.mark.parametrize("leaves", [True, pytest.param(False, marks=_WAITED_FOR)])
+async def test_a_client_that_owes_a_body_does_not_hold_up_a_drain(start_gateway, leaves):
+    # One that stays is waited for through 2 s of silence; one that has left, not at all.
+    gateway = await start_gateway(f"""
+        server.drain_timeout = "{1.5 if leaves else 10}s"
+        routes = [{{ deny = true }}]
+    """)
+    with await gateway.begin("/", "POST", headers={"Content-Length": "100"}) as wire:
+        assert (await wire.response()).status == 403
+        if leaves:
+            wire.close()
+        assert await gateway.stop() == 0
+    assert gateway.events("stopped") and not gateway.events("drain_timed_out")
 
 
 async def test_a_websocket_that_opens_during_a_drain_is_closed(start_gateway, origin):
