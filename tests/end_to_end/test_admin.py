@@ -3,6 +3,8 @@
 import asyncio
 import json
 
+import pytest
+
 from tests.support.gateway import ADMIN, command
 from tests.support.waiting import free_port, until
 
@@ -35,13 +37,14 @@ async def test_metrics_count_decisions_and_name_no_client(start_gateway, store):
     gateway = await start_gateway(store + ADMIN + LIMITS)
     assert await gateway.statuses(5, key="k") == [200, 200, 429, 429, 429]
     expected = {("plan", "allowed"): 2, ("plan", "refused"): 3, ("edge", "allowed"): 2}
-    expected |= {("trial", "allowed"): 1, ("trial", "shadow_refused"): 1, ("edge", "refused"): 0}
+    expected |= {("trial", "allowed"): 1, ("trial", "shadow_refused"): 1}
     for (limit, outcome), count in expected.items():
         labels = {"limit": limit, "outcome": outcome, "tier": "pro"}
         assert await gateway.metric("gateway_decisions_total", **labels) == count
+    assert not await gateway.samples("gateway_decisions_total", limit="edge", outcome="refused")
     assert await gateway.metric("gateway_upstream_responses_total", status="200") == 2
     assert await gateway.metric("gateway_upstream_latency_seconds_count", upstream="api") == 2
-    assert bool(await gateway.metric("gateway_store_latency_seconds_count")) == bool(store)
+    assert any(await gateway.samples("gateway_store_latency_seconds_count")) == bool(store)
     assert b"a/b" not in (await gateway.admin("/metrics")).body
 
 
@@ -117,3 +120,40 @@ async def test_the_access_log_replays_to_the_same_verdicts(start_gateway):
         {"subject": "192.0.2.1", "refused": 2},
         {"subject": "a/b [c]", "refused": 1},
     ]
+
+
+async def test_a_test_cannot_read_a_missing_metric_as_zero(start_gateway):
+    gateway = await start_gateway(ADMIN)
+    for name, labels, complaint in [
+        ("gateway_error_total", {}, "no metric"),
+        ("gateway_errors_total", {"eror": "forbidden"}, "has labels"),
+        ("gateway_errors_total", {"error": "forbidden"}, "no sample"),
+    ]:
+        with pytest.raises(AssertionError, match=complaint):
+            await gateway.metric(name, **labels)
+    assert await gateway.samples("gateway_errors_total", error="forbidden") == []
+
+
+@pytest.mark.parametrize("per", ['"header:X-Device"', '["header:X-Device", "ip"]'])
+async def test_a_reset_finds_a_value_that_looks_like_another_kind(start_gateway, store, per):
+    gateway = await start_gateway(f'{store}{ADMIN}limits.a = {{ per = {per}, rate = "1/day" }}')
+    # With no value a request counts by its address, which must stay resettable too.
+    for value in "10.1.2.3", "2001:db8::1", "global", "":
+        headers = {"X-Device": value}
+        assert await gateway.statuses(2, headers=headers) == [200, 429]
+        target = f"/api/usage/{value or '127.0.0.1'}" + "%7C127.0.0.1" * ("ip" in per)
+        assert (await gateway.admin(target, token="sesame")).json["limits"]["a"]["used"] == 1
+        await gateway.admin(target, "DELETE", token="sesame")
+        assert await gateway.statuses(1, headers=headers) == [200]
+
+
+async def test_a_secret_header_is_reset_by_its_hash_and_never_logged(start_gateway):
+    gateway = await start_gateway(ADMIN + 'limits.a = { per = "header:X-Token", rate = "1/day" }')
+    headers = {"X-Token": "MARKER" * 20}
+    assert await gateway.statuses(2, headers=headers) == [200, 429]
+    (refusal,) = await until(lambda: gateway.events("refused"))
+    for who in headers["X-Token"], refusal["subject"]:
+        await gateway.admin(f"/api/usage/{who}", "DELETE", token="sesame")
+    assert await gateway.statuses(1, headers=headers) == [200]
+    await gateway.stop()
+    assert "MARKER" not in gateway.log

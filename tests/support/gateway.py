@@ -11,12 +11,25 @@ from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from gateway.admin import metrics
 from tests.support.waiting import PATIENCE, until
 from tests.support.wire import Wire, request_bytes
 
 COMMAND = str(Path(sys.executable).with_name("gateway"))
 ADMIN = 'admin = { listen = "127.0.0.1:0", token = "sesame" }\n'
 ANY_KEY = 'keys = { unlisted = "accept", from = "header:X-API-Key" }\n'
+
+METRIC_LABELS = {
+    f"gateway_{name}{suffix}": {*labels.split(), *more_labels}
+    for table, suffix, *more_labels in [
+        (metrics.COUNTERS, "_total"),
+        (metrics.GAUGES, ""),
+        (metrics.HISTOGRAMS, "_count"),
+        (metrics.HISTOGRAMS, "_sum"),
+        (metrics.HISTOGRAMS, "_bucket", "le"),
+    ]
+    for name, (labels, *_) in table.items()
+}
 
 
 def command(*arguments, env=None, **options):
@@ -96,17 +109,24 @@ class Gateway:
         with await Wire.to(urlsplit(self.admin_url).port) as wire:
             return await wire.request(target, method, headers=fields)
 
-    async def metric(self, name, **labels):
-        """The sum of the samples that have these labels."""
+    async def samples(self, name, **labels):
+        """The values that have these labels; maybe none. A name that does not exist fails."""
+        assert name in METRIC_LABELS, f"there is no metric {name}"
+        assert labels.keys() <= METRIC_LABELS[name], f"{name} has labels {METRIC_LABELS[name]}"
         families = text_string_to_metric_families((await self.admin("/metrics")).body.decode())
         samples = [sample for family in families for sample in family.samples]
-        return sum(
-            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
-        )
+        return [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]
+
+    async def metric(self, name, **labels):
+        """The sum of the samples, which must exist. To expect none, use `samples`."""
+        samples = await self.samples(name, **labels)
+        assert samples, f"{name} has no sample with {labels}"
+        return sum(samples)
 
     async def metric_reaches(self, value, name, **labels):
         async def reached():
-            return await self.metric(name, **labels) == value
+            samples = await self.samples(name, **labels)
+            return samples and sum(samples) == value
 
         await until(reached)
 
