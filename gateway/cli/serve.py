@@ -22,6 +22,7 @@ from gateway.config.loading import STARTER, Config, Overrides, build, load
 from gateway.config.problems import Document
 from gateway.reporting import logs
 from gateway.runtime.supervisor import Supervisor
+from gateway.runtime.worker import USAGE_LOST
 from gateway.server import sockets
 from policies.rates import parse_rate
 
@@ -127,8 +128,10 @@ async def _serve(
     if on_ready:
         on_ready(supervisor)
     await supervisor.stopping.wait()
-    await supervisor.drain()
+    saved = await supervisor.drain()
     await admin.cleanup()
+    if not saved:
+        raise click.exceptions.Exit(USAGE_LOST)
 
 
 @click.command()

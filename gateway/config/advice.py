@@ -26,8 +26,8 @@ def warnings(config: Config) -> Iterator[str]:
         most = max(numbers.capacity for numbers in (limit, *limit.tiers.values()) if numbers)
         if limit.algorithm == "sliding_log" and most // (limit.cost or 1) > _LONG_LOG:
             yield (
-                f"limit {name} may log over {_LONG_LOG:,} requests for one subject, and forgetting"
-                ' them holds up the store; use "sliding_window" with slices'
+                f"limit {name} may log over {_LONG_LOG:,} requests for one subject, and each takes"
+                ' memory; use "sliding_window" with slices'
             )
     for tier in sorted(named - config.tiers - {ANONYMOUS, DEFAULT_TIER}):
         if hint := suggest(tier, {ANONYMOUS} - named):

@@ -14,10 +14,11 @@ import uvloop
 
 from gateway.reporting import logs
 from gateway.runtime.calls import answer_calls
-from gateway.runtime.worker import Worker
+from gateway.runtime.worker import USAGE_LOST, Worker
 
 
-async def _work(channel: socket.socket) -> None:
+async def _work(channel: socket.socket) -> int:
+    """Returns the exit status."""
     worker: Worker | None = None
 
     async def call(method: str, *arguments: Any) -> object:
@@ -38,10 +39,9 @@ async def _work(channel: socket.socket) -> None:
     answering = asyncio.create_task(answer_calls(channel, call))
     answering.add_done_callback(lambda _: stop.set())
     await stop.wait()
-    if worker:
-        await worker.drain()
+    return USAGE_LOST if worker and not await worker.drain() else 0
 
 
 if __name__ == "__main__":
     logs.configure()
-    uvloop.run(_work(socket.socket(fileno=int(sys.argv[1]))))
+    sys.exit(uvloop.run(_work(socket.socket(fileno=int(sys.argv[1])))))

@@ -51,10 +51,11 @@ class Supervisor:
         if watch:
             self._in_background(self._watch)
 
-    async def drain(self) -> None:
+    async def drain(self) -> bool:
+        """Returns whether all quota usage was saved."""
         log.info("draining")
         await asyncio.sleep(self.config.settings.server.drain_delay)
-        await self.crew.drain()
+        saved = await self.crew.drain()
         for endpoint in (*self.endpoints, *self.admin_endpoints):
             if endpoint.path:
                 Path(endpoint.path).unlink(missing_ok=True)
@@ -62,6 +63,7 @@ class Supervisor:
         asyncio.get_running_loop().remove_signal_handler(signal.SIGHUP)
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         log.info("stopped")
+        return saved
 
     def _interrupted(self) -> None:
         if self.stopping.is_set():  # a second Ctrl-C will not wait
