@@ -8,6 +8,15 @@ from bench.rig import LOOPBACK, Rig, Server, free_port
 EVENTS_A_STREAM = 200
 
 _LUA = Path(__file__).with_name("origin.lua")
+# With the five that nginx sends by itself, eleven.
+_API_FIELDS = """
+    add_header Cache-Control "private, max-age=0, must-revalidate";
+    add_header ETag '"9c41e2a8d7b60f37f3c9a521b6e4d08"';
+    add_header Vary "Accept-Encoding, Origin";
+    add_header X-Request-Id 7f3c9a52-1b6e-4d08-9c41-5e2a8d7b60f3;
+    add_header Strict-Transport-Security "max-age=31536000; includeSubDomains";
+    add_header X-Content-Type-Options nosniff;
+"""
 
 
 def origin(rig: Rig) -> Server:
@@ -23,6 +32,7 @@ def origin(rig: Rig) -> Server:
         server {{
             listen {LOOPBACK}:{port} backlog=4096;
             location / {{ return 200 {page}; }}
+            location /api/v2/ {{ {_API_FIELDS} default_type application/json; return 200 {page}; }}
             location /api/timed/ {{ access_log {_log(rig, port)} arrival; return 200 {page}; }}
             location /api/files/ {{ sendfile on; alias {rig.folder}/; }}
             location /api/upload/ {{ content_by_lua_block {{ origin.read_all("{page}") }} }}

@@ -29,7 +29,7 @@ def throughput(rates: dict[str, float], shared: set[str]) -> None:
         axes.tick_params(length=0)
         axes.set_xticks([])
         axes.margins(x=0.12)
-    panels[-1].set_xlabel("Allowed requests a second on one core: three limits, 1,000 keys")
+    panels[-1].set_xlabel("Allowed requests a second on one core: three limits, realistic heads")
     _save(figure, "throughput.png")
 
 

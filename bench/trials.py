@@ -46,7 +46,7 @@ def throughput(
 ) -> Trial:
     """Warms the proxy up, and returns the trial."""
     wrk = Wrk(rig, proxy.tls_port or proxy.port, traffic, tls=bool(proxy.tls_port))
-    wrk.send(max(WARM_UP, traffic.callers)).result().all_allowed()
+    wrk.send(max(WARM_UP, traffic.callers, traffic.urls)).result().all_allowed()
 
     def trial() -> Figures:
         meter, run = Meter(proxy), wrk.start(rig.options.seconds)

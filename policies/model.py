@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from policies.periods import Calendar
+from policies.periods import UNKNOWN_DAY, Calendar
 
 MILLISECOND = 1_000
 SECOND = 1_000_000
@@ -56,6 +56,10 @@ class Rule:
             shape = f"{self.algorithm}-{self.period // MILLISECOND}-{self.slices}"
         object.__setattr__(self, "family", f"{self.limit}:{self.per}:{shape}")
 
+    @property
+    def keeps_end(self) -> bool:
+        return self.calendar is not None and self.calendar.billing_day == UNKNOWN_DAY
+
     def window_end(self, time: int) -> int:
         """When the fixed window that holds `time` ends."""
         if self.calendar:
@@ -71,11 +75,12 @@ class Charge(NamedTuple):
 class Plan:
     """The charges that a kind of request meets. Built once, and compared by identity."""
 
-    __slots__ = ("charges", "families", "slots")
+    __slots__ = ("charges", "families", "shadows", "slots")
 
     def __init__(self, charges: list[Charge]) -> None:
         self.charges = tuple(charges)
-        self.families = tuple(rule.family for rule, _ in charges)
+        self.families = [(i, rule.family) for i, (rule, _) in enumerate(charges)]
+        self.shadows = [i for i, (rule, _) in enumerate(charges) if rule.shadow]
         self.slots = [i for i, (rule, _) in enumerate(charges) if rule.algorithm == "slots"]
 
 

@@ -8,6 +8,10 @@ from zoneinfo import ZoneInfo
 
 Unit = Literal["day", "week", "month"]
 
+# A billing day that another process may know. A period that has begun keeps its end, and a new one
+# ends on the 1st until that process moves it.
+UNKNOWN_DAY = 0
+
 _MICROSECONDS = 1_000_000
 # Every time zone's midnight falls on a quarter of an hour, so one answer serves all of it.
 _QUARTER_HOUR = 900
@@ -43,7 +47,7 @@ def _period(calendar: Calendar, quarter: int) -> tuple[int, int]:
 
 def _billing_date(months_since_year_zero: int, day: int) -> date:
     year, month = divmod(months_since_year_zero, 12)
-    return date(year, month + 1, min(day, monthrange(year, month + 1)[1]))
+    return date(year, month + 1, min(day or 1, monthrange(year, month + 1)[1]))
 
 
 def _midnight(day: date, zone: ZoneInfo) -> int:

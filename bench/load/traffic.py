@@ -27,6 +27,19 @@ BROWSER_HEADERS = {
     "Cookie": "; ".join(f"cookie{n}={'c' * 80}" for n in range(8)),
 }
 
+# With Host, the key and the address, an API client's twelve fields from behind a load balancer.
+API_HEADERS = {
+    "User-Agent": "acme-sdk/4.12.0 (Python 3.12.4; Linux x86_64) httpx/0.27.2",
+    "Accept": "application/json",
+    "Accept-Encoding": "gzip, deflate, br",
+    "Accept-Language": "en-GB,en;q=0.9",
+    "Connection": "keep-alive",
+    "X-Forwarded-Proto": "https",
+    "X-Request-Id": "7f3c9a52-1b6e-4d08-9c41-5e2a8d7b60f3",
+    "Traceparent": "00-5d1e7c20a94b4f63b8e2c6a1d09f3b74-2c8e41a7f05b9d36-01",
+    "Cookie": "session=3b9d6f0c8a714e25b7c1d4e9f2a05863; region=eu-west",
+}
+
 
 def key(caller: int) -> str:
     return f"bench-key-{caller:022}"
@@ -46,14 +59,23 @@ class Traffic:
     callers: int = CALLERS
     identity: Callable[[int], Mapping[str, str]] = identity
     folder: str = "/api/items"
+    suffix: str = ""
     headers: Mapping[str, str] = field(default_factory=dict)
     body: str = ""
     connections: int = 64
+    urls: int = CALLERS
 
-    def request(self, caller: int) -> str:
+    def request(self, number: int) -> str:
+        caller = number % self.callers
         fields = {"Host": "bench", **self.identity(caller), **self.headers}
         if self.body:
             fields["Content-Length"] = str(len(self.body))
         head = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
         method = "POST" if self.body else "GET"
-        return f"{method} {self.folder}/{caller % CALLERS} HTTP/1.1\r\n{head}\r\n{self.body}"
+        target = f"{self.folder}/{number % self.urls}{self.suffix}"
+        return f"{method} {target} HTTP/1.1\r\n{head}\r\n{self.body}"
+
+
+REALISTIC = Traffic(
+    folder="/api/v2/projects", suffix="/items?limit=50", headers=API_HEADERS, urls=40_000
+)

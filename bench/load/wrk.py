@@ -61,7 +61,7 @@ class Wrk:
         self._rig = rig
         self._connections = traffic.connections
         self._url = f"{'https' if tls else 'http'}://{LOOPBACK}:{port}"
-        requests = (traffic.request(caller) + "\0" for caller in range(traffic.callers))
+        requests = (traffic.request(n) + "\0" for n in range(max(traffic.callers, traffic.urls)))
         self._requests = rig.write("requests", requests)
 
     def start(self, seconds: int = _LONGEST) -> Run:

@@ -14,7 +14,7 @@ from bench import backends, charts
 from bench.host import Failure
 from bench.load import echoes
 from bench.load.client import Client, large_file
-from bench.load.traffic import BROWSER_HEADERS, CALLERS, Traffic, address, identity, key
+from bench.load.traffic import BROWSER_HEADERS, CALLERS, REALISTIC, Traffic, address, identity, key
 from bench.load.wrk import Wrk
 from bench.proxies.contenders import EVERYONE, LIMIT_REQ, LUA, LUA_ONCE, ON_MEMORY, ON_REDIS
 from bench.proxies.gateway import ACCEPT_ANY_KEY, Gateway
@@ -39,12 +39,20 @@ def _from_one_address(caller: int) -> dict[str, str]:
 
 
 def allowed(rig: Rig) -> Table:
-    rows = race(rig, _job(rig), EVERYONE, Traffic())
+    rows = race(rig, _job(rig), EVERYONE, REALISTIC)
     if rig.options.charts:
         shared = {name for name, row in rows.items() if REDIS_CPU in row}
         charts.throughput({name: row[RATE] for name, row in rows.items()}, shared)
     caption = "Three limits, 1,000 keys, 64 connections, 1 KiB responses."
+    caption += " Requests have 12 fields and 40,000 URLs; responses have 11 fields."
     return Table(caption, with_ratios(rows, LUA.name))
+
+
+def small_heads(rig: Rig) -> Table:
+    rows = race(rig, _job(rig), EVERYONE, Traffic())
+    return Table(
+        "The same, with three request fields and five in a response.", with_ratios(rows, LUA.name)
+    )
 
 
 def one_address(rig: Rig) -> Table:
@@ -224,8 +232,23 @@ def rules(rig: Rig) -> Table:
     return Table(caption, _on_each_store(rig, cases))
 
 
+def paths(rig: Rig) -> Table:
+    def limited(count: int) -> tuple[str, Gateway, Traffic]:
+        limits = "".join(
+            f'[limits.item{n}]\nper = "client"\nrate = "80000/day"\nmatch.path = "/api/items/{n}"\n'
+            for n in range(count)
+        )
+        return f"{count:,} in use", Gateway(more=limits), Traffic(urls=count)
+
+    caption = (
+        "The gateway, with a fourth limit for each path. Requests go to all the paths in turn."
+    )
+    return Table(caption, _on_each_store(rig, [limited(1), limited(10_000)]))
+
+
 SCENARIOS = {
     "allowed": allowed,
+    "small-heads": small_heads,
     "one-address": one_address,
     "passers-by": passers_by,
     "flood": flood,
@@ -246,4 +269,5 @@ SCENARIOS = {
     "algorithms": algorithms,
     "subjects": subjects,
     "rules": rules,
+    "paths": paths,
 }

@@ -14,10 +14,10 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gateway.admin.metrics import exposition
 from gateway.config.problems import ConfigError
-from gateway.engine.matching import host_name
-from gateway.engine.subjects import display
-from gateway.reporting.top import MINUTES
+from gateway.http.fields import host_name
 from gateway.runtime.supervisor import Supervisor
+from gateway.subjects import display
+from gateway.telemetry.top import MINUTES
 from policies.model import StoreUnavailable
 
 SERVER_NAME = "gateway-admin"  # by which the commands know that they have the right port
@@ -61,7 +61,7 @@ def _is_loopback(host: str) -> bool:
 class Admin:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._crew = supervisor.crew
+        self._workers = supervisor.workers
         self._local = all(e.path or _is_loopback(e.host) for e in supervisor.admin_endpoints)
 
     async def serve(self) -> web.AppRunner:
@@ -125,7 +125,7 @@ class Admin:
         return web.Response(text="ready\n")
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        report = await self._crew.report()
+        report = await self._workers.report()
         report.counters.update({("reloads", k): n for k, n in self._supervisor.reloads.items()})
         return web.Response(
             body=exposition(report), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
@@ -133,7 +133,7 @@ class Admin:
 
     async def _status(self, request: web.Request) -> web.Response:
         """Totals since the start, from which the dashboard draws its rates."""
-        counters, gauges = await self._crew.report()
+        counters, gauges = await self._workers.report()
         settings = self._supervisor.config.settings
         decided: Counter[tuple[str, bool]] = Counter()
         for key, count in counters.items():
@@ -154,7 +154,7 @@ class Admin:
             "limits": {
                 name: {
                     "policy": str(limit),
-                    "per": limit.per,
+                    "per": [str(source) for source in limit.per],
                     "shadow": limit.shadow,
                     "allowed": decided[name, True],
                     "refused": decided[name, False],
@@ -182,7 +182,7 @@ class Admin:
 
     async def _top(self, request: web.Request) -> web.Response:
         total: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-        for tables in await self._crew.ask("top"):
+        for tables in await self._workers.ask("top"):
             for key, counts in tables.items():
                 total[key].update(counts)
 
@@ -198,14 +198,16 @@ class Admin:
 
     async def _usage(self, request: web.Request) -> web.Response:
         who = request.match_info["who"]
-        client = next(filter(None, await self._crew.ask("find_client", who)), None)
-        found = await self._crew.ask("usage", who, client)
+        client = next(filter(None, await self._workers.ask("find_client", who)), None)
+        found = await self._workers.ask("usage", who, client)
         if not found:
             return _error(503, "overloaded", "no worker is running")
         if request.method == "DELETE":
-            await self._crew.ask("reset", who, client)  # each worker remembers refusals of its own
+            await self._workers.ask(
+                "reset", who, client
+            )  # each worker remembers refusals of its own
             log.info("reset", who=found[0]["who"])
-            after = await self._crew.ask("usage", who, client) or found
+            after = await self._workers.ask("usage", who, client) or found
             return web.json_response(
                 after[0] | {"who": found[0]["who"], "known": found[0]["known"]}
             )

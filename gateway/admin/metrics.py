@@ -12,8 +12,8 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from gateway.reporting.tally import BOUNDS, Series
 from gateway.runtime.worker import Report
+from gateway.telemetry.stats import BOUNDS, Series
 
 # Each metric's labels, and its help text.
 COUNTERS = {

@@ -1,4 +1,4 @@
-"""What one request would meet, worked out offline by the engine that serves."""
+"""What one request would meet, worked out offline by the limiter that serves."""
 
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -6,14 +6,16 @@ from urllib.parse import urlsplit
 import click
 from multidict import CIMultiDict, CIMultiDictProxy
 
+from gateway.addresses import Networks, parse_address
 from gateway.cli.common import config_option, print_table
 from gateway.config.limits import Limit
 from gateway.config.loading import load
-from gateway.engine.addresses import parse_address
-from gateway.engine.engine import Engine, Policy
-from gateway.engine.paths import normalise
-from gateway.engine.subjects import display
-from gateway.engine.visit import Visit
+from gateway.http.request import RequestInfo, describe_request
+from gateway.limiter.decision import Decision
+from gateway.limiter.limiter import Limiter, OfflineLimiter
+from gateway.limiter.paths import normalise
+from gateway.limiter.router import RouteMatch
+from gateway.subjects import display
 
 
 @click.command()
@@ -24,43 +26,43 @@ from gateway.engine.visit import Visit
 @click.option("--ip", default="203.0.113.1", metavar="ADDR", help="The address that connects.")
 def explain(path: Path, method: str, url: str, lines: tuple[str, ...], ip: str) -> None:
     """Show the route, client and limits that one request would meet."""
-    visit = _visit(method, url, lines, ip)
-    engine = Engine(load(path))
-    engine.identify(visit, visit.address in engine.trusted)
-    policy, terms = engine.route(visit)
+    limiter = OfflineLimiter(load(path))
+    request = _request(method, url, lines, ip, limiter.settings.server.trusted_proxies)
+    decision = limiter.decide(request)
+    route, met = decision.route, decision.limits
 
     facts = {
-        "request": f"{visit.method} {visit.path} on host {visit.host}",
-        "read as": normalise(visit.path) or "/",
-        "address": visit.address.subject,
-        "client": _client(engine, visit),
-        "tier": visit.client.tier if visit.client else terms.tier,
-        "route": _route(engine, policy),
-        "outcome": _outcome(visit, policy),
+        "request": f"{request.method} {request.path} on host {request.host}",
+        "read as": normalise(request.path) or "/",
+        "address": decision.address.subject,
+        "client": _client(limiter, decision),
+        "tier": decision.client.tier if decision.client else met.tier,
+        "route": _route(limiter, route),
+        "outcome": _outcome(decision, route),
     }
-    if facts["read as"] == visit.path:
+    if facts["read as"] == request.path:
         del facts["read as"]
     click.echo("\n".join(f"{name:8} {fact}" for name, fact in facts.items()) + "\n")
 
-    met = zip(terms.limits, terms.plan.charges, terms.subjects(visit), strict=True)
+    charges = zip(met.limits, met.plan.charges, decision.verdict.subjects, strict=True)
     rows = [
         [
             rule.limit + " (shadow)" * rule.shadow,
             display(subject),
-            limit.numbers(terms.tier),
+            limit.numbers(met.tier),
             f"{cost}, then {limit.cost_from}" if limit.cost_from else str(cost),
         ]
-        for limit, (rule, cost), subject in met
+        for limit, (rule, cost), subject in charges
     ]
     if rows:
         print_table(["meets limit", "subject", "allowance", "cost"], rows)
     else:
         click.echo("It meets no limit.")
-    reasons = engine.reasons(visit)
-    names = {rule.limit for rule, _ in terms.plan.charges}
+    reasons = limiter.router.reasons(decision)
+    names = {rule.limit for rule, _ in met.plan.charges}
     others = [
-        [name, _why_not(limit, reasons[name], policy)]
-        for name, limit in engine.settings.limits.items()
+        [name, _why_not(limit, reasons[name], route)]
+        for name, limit in limiter.settings.limits.items()
         if name not in names
     ]
     if others:
@@ -68,7 +70,9 @@ def explain(path: Path, method: str, url: str, lines: tuple[str, ...], ip: str) 
         print_table(["not limit", "because"], others)
 
 
-def _visit(method: str, url: str, lines: tuple[str, ...], ip: str) -> Visit:
+def _request(
+    method: str, url: str, lines: tuple[str, ...], ip: str, trusted: Networks
+) -> RequestInfo:
     address = parse_address(ip)
     if not address:
         raise click.BadParameter("write an IPv4 or IPv6 address", param_hint="--ip")
@@ -85,39 +89,41 @@ def _visit(method: str, url: str, lines: tuple[str, ...], ip: str) -> Visit:
         except ValueError as error:
             raise click.BadParameter(str(error), param_hint="URL") from None
         host, target = parts.netloc.rpartition("@")[2], f"{parts.path or '/'}?{parts.query}"
-    return Visit(method.upper(), target, headers.get("Host", host), headers, address)
+    return describe_request(
+        method.upper(), target, headers.get("Host", host), headers, address, address in trusted
+    )
 
 
-def _client(engine: Engine, visit: Visit) -> str:
-    if visit.client:
-        return visit.client.name
-    if visit.unconfirmed:
+def _client(limiter: Limiter, decision: Decision) -> str:
+    if decision.client:
+        return decision.client.name
+    if decision.unresolved:
         return "unknown offline: keys.lookup or the JWKS would be asked. Shown as if it had no key"
-    if (tokens := engine.keyring.tokens) and (reasons := ", ".join(tokens.rejections.unlogged)):
-        return f"none: its token is rejected ({reasons}), so limits per client count its address"
+    if (tokens := limiter.authenticator.tokens) and (reason := tokens.last_rejection):
+        return f"none: its token is rejected ({reason}), so limits per client count its address"
     return "none: no valid key, so limits per client count its address"
 
 
-def _route(engine: Engine, policy: Policy) -> str:
-    if policy.route is None:
+def _route(limiter: Limiter, route: RouteMatch) -> str:
+    if route.index is None:
         return "none"
-    return f"routes[{policy.route}]: {engine.settings.routes[policy.route]}"
+    return f"routes[{route.index}]: {limiter.settings.routes[route.index]}"
 
 
-def _outcome(visit: Visit, policy: Policy) -> str:
-    if objection := visit.objection:
-        return f"{objection.status} {objection.error}: {objection.message}"
-    if policy.reads_usage:
+def _outcome(decision: Decision, route: RouteMatch) -> str:
+    if reply := decision.error:
+        return f"{reply.status} {reply.error}: {reply.message}"
+    if route.reads_usage:
         return "answered by the gateway with the client's allowances"
-    stripped = f", without {policy.strip_prefix}" if policy.strip_prefix else ""
-    return f"forwarded to upstream {policy.upstream}{stripped}, if the limits allow"
+    stripped = f", without {route.strip_prefix}" if route.strip_prefix else ""
+    return f"forwarded to upstream {route.upstream}{stripped}, if the limits allow"
 
 
-def _why_not(limit: Limit, reason: str, policy: Policy) -> str:
+def _why_not(limit: Limit, reason: str, route: RouteMatch) -> str:
     if reason == "match":
         return "it matches only " + " or ".join(map(str, limit.match or ()))
     if reason == "unless":
         return "its `unless` holds: " + " or ".join(map(str, limit.unless))
     if reason == "tiers":
-        return f"tier {policy.terms.tier} is unlimited"
-    return "the route is exempt" if policy.exempt else "such a request meets only limits per ip"
+        return f"tier {route.limits.tier} is unlimited"
+    return "the route is exempt" if route.exempt else "such a request meets only limits per ip"

@@ -41,7 +41,7 @@ def check(path: Path) -> None:
             (
                 [
                     name + " (shadow)" * limit.shadow,
-                    " + ".join(limit.per),
+                    " + ".join(map(str, limit.per)),
                     limit.algorithm if limit.rate else "quota" if limit.quota else "in_flight",
                     _scope(limit),
                     limit,

@@ -20,10 +20,10 @@ from gateway.cli.common import config_option
 from gateway.config import values
 from gateway.config.loading import STARTER, Config, Overrides, build, load
 from gateway.config.problems import Document
-from gateway.reporting import logs
+from gateway.downstream import sockets
 from gateway.runtime.supervisor import Supervisor
 from gateway.runtime.worker import USAGE_LOST
-from gateway.server import sockets
+from gateway.telemetry import logs
 from policies.rates import parse_rate
 
 log = structlog.get_logger()

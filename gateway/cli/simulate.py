@@ -19,7 +19,6 @@ from rich.progress import Progress
 
 from gateway.cli.common import config_option, json_option, print_table
 from gateway.config.loading import load
-from gateway.engine.engine import Engine
 from gateway.simulation.reading import Log, by_time
 from gateway.simulation.replay import Replay
 from policies.model import Overloaded
@@ -46,7 +45,7 @@ def simulate(path: Path, as_json: bool, logs: tuple[str, ...]) -> None:
     A LOG is in common or combined format or the gateway's own, plain or gzipped; - is standard
     input. Several are merged by time.
     """
-    replay = Replay(Engine(load(path)))
+    replay = Replay(load(path))
     gc.disable()  # nothing here makes cycles, and looking for them would take a tenth of the time
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gateway.config.limits import ANONYMOUS, DEFAULT_TIER, Limit
 from gateway.config.loading import Config
 from gateway.config.schema import Keys, Route
-from gateway.config.values import is_gateway_header, suggest
+from gateway.config.values import CLIENT, IP, Source, is_gateway_header, suggest
 
 _NOT_PATH = ("methods", "host", "ip", "headers")
 _LONG_LOG = 20_000
@@ -35,7 +35,7 @@ def warnings(config: Config) -> Iterator[str]:
     yield from _unused_routes(settings.routes)
     if settings.server.given("client_ip_header") and not settings.server.trusted_proxies:
         yield "client_ip_header is read only from trusted_proxies, and there are none"
-    if "header:authorization" in settings.keys.places and config.by_key:
+    if Source("header", "authorization") in settings.keys.places and config.by_key:
         yield 'header:Authorization takes "Bearer " as part of the key; did you mean "bearer"?'
     for name in sorted(filter(is_gateway_header, settings.counted_headers)):
         yield (
@@ -80,10 +80,10 @@ def _capped_by_address(limits: dict[str, Limit], tier: str) -> Iterator[str]:
         return numbers.rate.units / limit.cost / numbers.rate.period
 
     for cap_name, cap in limits.items():
-        if cap.per != ["ip"] or cap.match or not (ceiling := requests_a_second(cap)):
+        if cap.per != [IP] or cap.match or not (ceiling := requests_a_second(cap)):
             continue
         for name, limit in limits.items():
-            if limit.per == ["client"] and (requests_a_second(limit) or 0) > ceiling:
+            if limit.per == [CLIENT] and (requests_a_second(limit) or 0) > ceiling:
                 yield (
                     f"limit {name} gives tier {tier} {limit.numbers(tier)}, but {cap_name} allows"
                     f' one address only {cap}; raise it, or add tiers.{tier} = "unlimited" to it'

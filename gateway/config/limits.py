@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from gateway.config import values
 from gateway.config.section import Conflict, Key, Section
-from gateway.config.values import Many
+from gateway.config.values import CLIENT, GLOBAL, Many, Source
 from policies import rates
 from policies.model import Algorithm, Rule
 from policies.periods import Calendar
@@ -27,7 +27,7 @@ class Condition(Section):
     methods: Many[values.Method] | None = None
     host: Many[values.HostPattern] | None = None
     path: Many[values.PathPattern] | None = None
-    ip: Many[values.Networks] | None = None
+    ip: values.SomeNetworks | None = None
     headers: dict[values.ConditionHeader, Many[str]] = Field(default_factory=dict)
 
     @property
@@ -38,7 +38,7 @@ class Condition(Section):
         """Without the headers' values, which may be secret."""
         parts = [",".join(given) for given in (self.methods, self.host, self.path) if given]
         if self.ip:
-            parts.append("from " + ",".join(str(network) for group in self.ip for network in group))
+            parts.append(f"from {self.ip}")
         if self.headers:
             parts.append("with " + ",".join(self.headers))
         return " ".join(parts) or "all"
@@ -99,12 +99,12 @@ class Limit(Numbers):
 
     @field_validator("per")
     @classmethod
-    def _check_per(cls, per: list[str], info: ValidationInfo) -> list[str]:
-        if "client" in per and not values.surroundings(info).knows_clients:
+    def _check_per(cls, per: list[Source], info: ValidationInfo) -> list[Source]:
+        if CLIENT in per and not values.surroundings(info).knows_clients:
             raise ValueError(NO_CLIENTS)
-        if "global" in per and len(set(per)) > 1:
+        if GLOBAL in per and len(set(per)) > 1:
             raise ValueError('"global" is one bucket for everyone, so it stands alone')
-        return sorted(set(per))
+        return sorted(set(per), key=str)
 
     def numbers(self, tier: str) -> Numbers | None:
         """None if the tier is unlimited."""
@@ -118,11 +118,11 @@ class Limit(Numbers):
         elif numbers.quota:
             algorithm, period = "fixed_window", rates.LENGTHS[numbers.quota.unit]
             # A bucket that several clients share cannot follow any one's billing day.
-            day = billing_day if "client" in self.per else 1
+            day = billing_day if CLIENT in self.per else 1
             calendar = Calendar(numbers.quota.unit, self.timezone, day)
         return Rule(
             limit=name,
-            per=",".join(self.per),  # no header's name holds a comma
+            per=",".join(map(str, self.per)),  # no header's name holds a comma
             algorithm=algorithm,
             count=count,
             period=period,
@@ -154,7 +154,7 @@ class Limit(Numbers):
                 yield ("unless", index), "an empty condition always holds; fill it or remove it"
         yield from self._number_conflicts((), self, kind)
         for tier, numbers in self.tiers.items():
-            if numbers and "client" not in self.per:
+            if numbers and CLIENT not in self.per:
                 yield (
                     ("tiers", tier),
                     'several clients share this bucket, so a tier can only be "unlimited";'

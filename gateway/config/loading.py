@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import tomli
 from pydantic import ValidationError
 
+from gateway.config.client_index import ClientIndex, Listing
 from gateway.config.problems import ConfigError, Document
-from gateway.config.roster import Listing, Roster
 from gateway.config.schema import Admin, ClientsFile, Settings
 from gateway.config.section import Key, Section
 from gateway.config.values import MEMORY_URLS, Surroundings
@@ -28,9 +28,9 @@ Overrides = dict[str, Any]  # for [server], from the command line
 
 @dataclass(frozen=True)
 class Config:
-    settings: Settings  # without its clients, which are in the rosters
-    by_key: Roster  # by a key's digest
-    by_name: Roster
+    settings: Settings  # without its clients, which are in the indexes
+    by_key: ClientIndex  # by a key's digest
+    by_name: ClientIndex
     tiers: frozenset[str]  # those that listings state
     empty_files: frozenset[str]  # of zero bytes
 
@@ -111,7 +111,7 @@ def build(document: Document, folder: Path, overrides: Overrides | None = None) 
     assert settings
     tiers = frozenset(tier for _, tier, _ in by_name.values() if tier)
     empty_files = frozenset(part.name for part, _ in parts if part.zero_bytes)
-    return Config(settings, Roster(by_key), Roster(by_name), tiers, empty_files)
+    return Config(settings, ClientIndex(by_key), ClientIndex(by_name), tiers, empty_files)
 
 
 def _expand(document: Document, value: Any, key: Key = ()) -> Any:

@@ -7,10 +7,11 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
+from gateway.addresses import Networks
 from gateway.config import values
 from gateway.config.limits import NO_CLIENTS, Condition, Limit
 from gateway.config.section import Conflict, Section
-from gateway.config.values import Endpoint, Many, ManyOrNone
+from gateway.config.values import BEARER, Endpoint, Many, ManyOrNone, Source
 from policies.model import Pace
 
 ANY_AUDIENCE = "*"
@@ -42,7 +43,7 @@ class Tls(Section):
 
 class Server(Section):
     listen: ManyOrNone[values.Listen] = Field(default=[Endpoint("127.0.0.1", 8080)])
-    trusted_proxies: ManyOrNone[values.Networks] = Field(default_factory=list)
+    trusted_proxies: values.AnyNetworks = Field(default_factory=Networks)
     client_ip_header: values.HeaderName = "X-Forwarded-For"
     proxy_protocol: bool = False
     tls: Tls | None = None
@@ -116,6 +117,7 @@ class Upstream(Section):
     set_headers: dict[values.HeaderName, values.HeaderValue] = Field(default={}, repr=False)
     connect_timeout: values.Timeout = 5
     read_timeout: values.Timeout = 60
+    idle_timeout: values.Delay = 1.5  # under the 2 s after which gunicorn closes a connection
     health_path: values.PlainPath | None = None
     queue: Queue | None = None
 
@@ -204,7 +206,9 @@ class Jwt(Section):
 
 
 class Keys(Section):
-    places: Many[values.KeyPlace] = Field(default=["header:x-api-key", "bearer"], alias="from")
+    places: Many[values.KeyPlace] = Field(
+        default=[Source("header", "x-api-key"), BEARER], alias="from"
+    )
     unlisted: Literal["anonymous", "accept"] = "anonymous"
     file: values.ReadableFile | None = None
     lookup: values.WebUrl | None = None
@@ -275,7 +279,7 @@ class Settings(ClientsFile):
     def counted_headers(self) -> set[str]:
         """Those that hold a key or a limit's subject."""
         places = [*self.keys.places, *(per for limit in self.limits.values() for per in limit.per)]
-        return {place.removeprefix("header:") for place in places if place.startswith("header:")}
+        return {place.name for place in places if place.kind == "header"}
 
     @property
     def files(self) -> list[Path]:

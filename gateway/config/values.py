@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from http import HTTPMethod
-from ipaddress import IPv4Network, IPv6Network, ip_network
+from ipaddress import ip_network
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
@@ -17,8 +17,16 @@ from zoneinfo import ZoneInfo, available_timezones
 
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    GetPydanticSchema,
+    PlainValidator,
+    ValidationInfo,
+)
 
+from gateway.addresses import Networks, Span, span_of
 from policies import rates
 from policies.model import MAX_UNITS, MILLISECOND, SECOND
 from policies.stores.redis.link import Location, parse_location
@@ -29,10 +37,14 @@ _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _PRIVATE = "10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 127.0.0.0/8 fc00::/7 ::1/128"
 PRIVATE_NETWORKS = [ip_network(network) for network in _PRIVATE.split()]
 MEMORY_URLS = ("memory", "memory://")
+_RANGES_SHOWN = 8
 _METHODS = (
     *HTTPMethod.__members__,
     *("QUERY", "PURGE", "SEARCH", "REPORT", "LINK", "UNLINK"),
     *("PROPFIND", "PROPPATCH", "MKCOL", "MKCALENDAR", "COPY", "MOVE", "LOCK", "UNLOCK", "ACL"),
+    *("BIND", "REBIND", "UNBIND", "ORDERPATCH", "MKREDIRECTREF", "UPDATEREDIRECTREF"),
+    *("VERSION-CONTROL", "CHECKIN", "CHECKOUT", "UNCHECKOUT", "MKWORKSPACE", "MKACTIVITY"),
+    *("BASELINE-CONTROL", "LABEL", "MERGE", "UPDATE", "BAN"),
 )
 # Without the colon and bar that separate the parts of store keys and subjects.
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
@@ -219,11 +231,25 @@ def _sent_by_clients(name: str) -> str:
     return name
 
 
-def _networks(text: str) -> list[IPv4Network | IPv6Network]:
+def _ranges(text: str) -> tuple[str, list[Span]]:
     try:
-        return PRIVATE_NETWORKS if text.lower() == "private" else [ip_network(text, strict=False)]
+        private = text.lower() == "private"
+        networks = PRIVATE_NETWORKS if private else [ip_network(text, strict=False)]
     except ValueError:
         raise ValueError('write an address, a range such as "10.0.0.0/8", or "private"') from None
+    return text, [*map(span_of, networks)]
+
+
+def _networks(items: list[tuple[str, list[Span]]]) -> Networks:
+    shown = [text for text, _ in items[:_RANGES_SHOWN]]
+    if len(items) > _RANGES_SHOWN:
+        shown.append(f"and {len(items) - _RANGES_SHOWN:,} more")
+    return Networks((span for _, spans in items for span in spans), ",".join(shown))
+
+
+def _read_as(parts: Any, join: Callable[[Any], Any]) -> GetPydanticSchema:
+    """For a value that is joined from a list, so that an error names the item at fault."""
+    return GetPydanticSchema(lambda _, handler: handler(Annotated[parts, AfterValidator(join)]))
 
 
 def _matching(pattern: str | re.Pattern[str], fix: str) -> AfterValidator:
@@ -235,16 +261,29 @@ def _matching(pattern: str | re.Pattern[str], fix: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _named_places(bare: list[str], named: list[str]) -> Callable[[str], str]:
+class Source(NamedTuple):
+    """Where a key, a limit's subject or a cost is found, as in "ip" or "header:NAME"."""
+
+    kind: str
+    name: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.name}" if self.name else self.kind
+
+
+IP, CLIENT, GLOBAL, BEARER = map(Source, ("ip", "client", "global", "bearer"))
+
+
+def _source(bare: list[str], named: list[str]) -> Callable[[str], Source]:
     choices = [*bare, *(f"{kind}:NAME" for kind in named)]
 
-    def parse(text: str) -> str:
+    def parse(text: str) -> Source:
         kind, _, name = (part.strip() for part in text.partition(":"))
         kind = kind.lower()
         if kind in bare and not name:
-            return kind
+            return Source(kind)
         if kind in named and _TOKEN.fullmatch(name):
-            return f"{kind}:{name.lower() if kind == 'header' else name}"
+            return Source(kind, name.lower() if kind == "header" else name)
         raise ValueError(f"{suggest(kind, choices)}the choices are {', '.join(choices)}")
 
     return parse
@@ -257,9 +296,12 @@ def _method(text: str) -> str:
     return text.upper()
 
 
-def _cost_source(text: str) -> str:
-    if text.startswith("json:/") or (text[:7] == "header:" and _TOKEN.fullmatch(text[7:].strip())):
-        return text
+def _cost_source(text: str) -> Source:
+    kind, _, name = text.partition(":")
+    if kind == "json" and name.startswith("/"):
+        return Source(kind, name)
+    if kind == "header" and _TOKEN.fullmatch(name.strip()):
+        return Source(kind, name.strip())
     raise ValueError('write "header:NAME", or a JSON pointer such as "json:/usage/total_tokens"')
 
 
@@ -316,7 +358,9 @@ ServerUrl = Annotated[
 WebUrl = Annotated[str, _from_text(_web_url, "https://example.com/path")]
 StoreUrl = Annotated[Location | None, PlainValidator(_location)]
 PemKey = Annotated[PublicKey, PlainValidator(_public_key)]
-Networks = Annotated[list[IPv4Network | IPv6Network], _from_text(_networks, "10.0.0.0/8")]
+_Ranges = Annotated[tuple[str, list[Span]], _from_text(_ranges, "10.0.0.0/8")]
+SomeNetworks = Annotated[Networks, _read_as(Many[_Ranges], _networks)]
+AnyNetworks = Annotated[Networks, _read_as(ManyOrNone[_Ranges], _networks)]
 Origin = Annotated[str, _from_text(_origin, "https://app.example.com")]
 
 Name = Annotated[str, _matching(_NAME, "use up to 64 letters, digits, dots, dashes or underscores")]
@@ -348,8 +392,8 @@ PlainPath = Annotated[
     str, _matching(r"/[!-\"$-)+-~]*", 'write an ASCII path that begins with "/", with no "*"')
 ]
 KeyPlace = Annotated[
-    str, _from_text(_named_places(["bearer"], ["header", "query", "cookie"]), "header:X-API-Key")
+    Source, _from_text(_source(["bearer"], ["header", "query", "cookie"]), "header:X-API-Key")
 ]
-Per = Annotated[str, _from_text(_named_places(["ip", "client", "global"], ["header"]), "ip")]
-CostSource = Annotated[str, _from_text(_cost_source, "header:X-Cost")]
+Per = Annotated[Source, _from_text(_source(["ip", "client", "global"], ["header"]), "ip")]
+CostSource = Annotated[Source, _from_text(_cost_source, "header:X-Cost")]
 KeyDigest = Annotated[bytes, _from_text(_key_digest, "sha256:...")]

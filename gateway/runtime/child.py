@@ -12,9 +12,9 @@ from typing import Any
 
 import uvloop
 
-from gateway.reporting import logs
 from gateway.runtime.calls import answer_calls
 from gateway.runtime.worker import USAGE_LOST, Worker
+from gateway.telemetry import logs
 
 
 async def _work(channel: socket.socket) -> int:
@@ -25,11 +25,11 @@ async def _work(channel: socket.socket) -> int:
         nonlocal worker
         if method != "start":
             return await getattr(worker, method)(*arguments)
-        config, listeners, place = arguments
+        config, listeners, index = arguments
         sockets = [(socket.socket(fileno=descriptor), tls) for descriptor, tls in listeners]
         for listener, _ in sockets:
             listener.setblocking(False)
-        starting = Worker(config, sockets, place)
+        starting = Worker(config, sockets, index)
         await starting.start(config)
         worker = starting
         return None

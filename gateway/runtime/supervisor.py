@@ -12,9 +12,9 @@ import structlog
 from gateway.config.advice import warnings
 from gateway.config.loading import Config, Overrides
 from gateway.config.problems import ConfigError
+from gateway.downstream import sockets
 from gateway.runtime import reload
-from gateway.runtime.crew import Children, Crew, OneProcess
-from gateway.server import sockets
+from gateway.runtime.worker_pool import OneProcess, ProcessPool, WorkerPool
 
 log = structlog.get_logger()
 
@@ -35,8 +35,8 @@ class Supervisor:
         self.endpoints = [sockets.endpoint_of(*listener) for listener in shares[0]]
         self.admin_sockets = [s for s, _ in sockets.bind([admin.listen])[0]] if admin.listen else []
         self.admin_endpoints = [sockets.endpoint_of(listener) for listener in self.admin_sockets]
-        self.crew: Crew = (
-            OneProcess(config, shares[0]) if server.workers == 1 else Children(config, shares)
+        self.workers: WorkerPool = (
+            OneProcess(config, shares[0]) if server.workers == 1 else ProcessPool(config, shares)
         )
 
     async def start(self, watch: bool) -> None:
@@ -46,7 +46,7 @@ class Supervisor:
         loop.add_signal_handler(signal.SIGHUP, self._reload_wanted.set)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # blocked by the entry point
         _advise(self.config)
-        await self.crew.start(self.config)
+        await self.workers.start(self.config)
         self._in_background(self._reload_when_wanted)
         if watch:
             self._in_background(self._watch)
@@ -55,7 +55,7 @@ class Supervisor:
         """Returns whether all quota usage was saved."""
         log.info("draining")
         await asyncio.sleep(self.config.settings.server.drain_delay)
-        saved = await self.crew.drain()
+        saved = await self.workers.drain()
         for endpoint in (*self.endpoints, *self.admin_endpoints):
             if endpoint.path:
                 Path(endpoint.path).unlink(missing_ok=True)
@@ -104,7 +104,7 @@ class Supervisor:
                     raise ConfigError(["this gateway is stopping"])
                 reload.refuse_emptied(self.config, loaded)
                 config, needs_restart = reload.keep_fixed(self.config, loaded)
-                await self.crew.apply(config)
+                await self.workers.apply(config)
             except ConfigError as error:
                 self.reloads["failed"] += 1
                 log.error("reload_failed", errors=error.problems)

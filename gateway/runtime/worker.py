@@ -1,4 +1,4 @@
-"""One process's share of the gateway: its listeners, its store, and the pipeline between them."""
+"""One process's share of the gateway: its listeners, its store, and the proxy between them."""
 
 import asyncio
 import gc
@@ -11,20 +11,21 @@ from typing import NamedTuple
 
 import structlog
 
+from gateway import summed_log
 from gateway.config.loading import Config
 from gateway.config.problems import ConfigError
 from gateway.config.schema import Settings
-from gateway.engine import usage as allowances
-from gateway.engine.engine import Engine
-from gateway.engine.visit import Client
-from gateway.pipeline import Pipeline
-from gateway.reporting import logs
-from gateway.reporting.tally import FOLD_EVERY, Series, Tally
-from gateway.reporting.top import Top
-from gateway.server.connection import HttpServer
-from gateway.server.listeners import Listeners
+from gateway.downstream.connection import HttpServer
+from gateway.downstream.listeners import Listeners
+from gateway.handlers.proxy import Proxy
+from gateway.identity.caller import Client
+from gateway.limiter import usage as allowances
+from gateway.limiter.limiter import Limiter
+from gateway.net.watchdog import Watchdog
+from gateway.telemetry import logs
+from gateway.telemetry.stats import FLUSH_EVERY, Series, Stats
+from gateway.telemetry.top import Top
 from gateway.upstream.upstreams import Upstreams
-from gateway.watchdog import Watchdog
 from policies.background import repeat
 from policies.stores import Store
 from policies.stores.fleet.store import FleetStore
@@ -50,35 +51,39 @@ class Report(NamedTuple):
 
 
 class Worker:
-    def __init__(self, config: Config, sockets: list[tuple[socket.socket, bool]], place: int):
+    def __init__(self, config: Config, sockets: list[tuple[socket.socket, bool]], index: int):
         settings = config.settings
-        self._tally = Tally()
-        self._tally.top = Top() if settings.admin.listen else None
-        self._store = self._open_store(settings, place)
+        self._stats = Stats()
+        self._stats.top = Top() if settings.admin.listen else None
+        self._store = self._open_store(settings, index)
         self._store_settings = settings.store
         self._quota_file: QuotaFile | None = None
         self._watchdog = Watchdog()
-        self._upstreams = Upstreams(self._store, self._watchdog, self._tally)
+        self._upstreams = Upstreams(self._store, self._watchdog)
         self._server = HttpServer(self._watchdog)
         self._listeners = Listeners(self._server, sockets)
-        self._engine: Engine
+        self._limiter: Limiter
         self._tasks: list[asyncio.Task[None]] = []
 
-    def _open_store(self, settings: Settings, place: int) -> Store:
+    def _open_store(self, settings: Settings, index: int) -> Store:
         store = settings.store
         if not store.url:
             return MemoryStore()
         channel = Channel(Link(store.url), store.prefix, store.timeout)
-        channel.on_latency = self._tally.store_latencies.append
+        channel.on_latency = self._stats.store_latencies.append
         workers = settings.server.workers
         return FleetStore(
-            channel, store.on_failure, processes=workers, index=place, spool_beside=store.file
+            channel, store.on_failure, processes=workers, index=index, spool_beside=store.file
         )
 
     async def start(self, config: Config) -> None:
         await self._adopt(config, None)
         await self._store.start()
-        self._tasks = [self._watchdog.start(), repeat(self._tally.fold, FOLD_EVERY)]
+        self._tasks = [
+            self._watchdog.start(),
+            repeat(self._stats.flush, FLUSH_EVERY),
+            repeat(summed_log.flush_all, summed_log.INTERVAL),
+        ]
         gc.collect()
         gc.freeze()
         gc.set_threshold(*_GC_THRESHOLDS)
@@ -86,26 +91,27 @@ class Worker:
 
     async def apply(self, config: Config) -> None:
         """Switch to this configuration, or raise ConfigError and change nothing."""
-        await self._adopt(config, self._engine)
+        await self._adopt(config, self._limiter)
 
-    async def _adopt(self, config: Config, previous: Engine | None) -> None:
+    async def _adopt(self, config: Config, previous: Limiter | None) -> None:
         settings = config.settings
         try:
             tls, contexts = await asyncio.to_thread(_contexts, settings)
             self._open_quota_file(settings)
         except (OSError, QuotaFileError) as error:
             raise ConfigError([str(error)]) from None
-        self._engine = engine = Engine(config, previous)
+        self._limiter = limiter = Limiter(config, self._store, previous)
         self._listeners.tls = tls or self._listeners.tls
         self._upstreams.configure(settings, contexts)
         self._store.forget_refusals()
-        pipeline = Pipeline(engine, self._store, self._upstreams.relays, self._tally)
-        self._server.configure(settings.server, pipeline.handle)
-        for directory in engine.keyring.directories:
-            directory.start()
-        for directory in previous.keyring.directories if previous else ():
-            if directory not in engine.keyring.directories:
-                await directory.close()
+        self._server.configure(
+            settings.server, Proxy(limiter, self._upstreams.by_name, self._stats)
+        )
+        for provider in limiter.authenticator.providers:
+            provider.start()
+        for provider in previous.authenticator.providers if previous else ():
+            if provider not in limiter.authenticator.providers:
+                await provider.close()
 
     def _open_quota_file(self, settings: Settings) -> None:
         has_quotas = any(limit.quota for limit in settings.limits.values())
@@ -116,16 +122,16 @@ class Worker:
         """Returns whether all quota usage was saved."""
         server, started = self._server, monotonic()
         timeout = server.settings.drain_timeout
-        await self._listeners.stop()
+        self._listeners.stop()
         server.drain()
-        while server.clients and monotonic() - started < timeout:
+        # A request can outlive its client, to learn its cost.
+        while (server.clients or self._upstreams.open_requests) and monotonic() - started < timeout:
             await asyncio.sleep(_DRAIN_POLL)
             if monotonic() - started > min(_QUEUE_GRACE, timeout / 2):
                 self._upstreams.shed_waiting()
-        if unfinished := server.clients:
-            log.warning("drain_timed_out", connections=len(unfinished))
-            for connection in unfinished:
-                connection.cancel()
+        if server.clients or self._upstreams.open_requests:
+            log.warning("drain_timed_out", connections=len(server.clients))
+            for connection in list(self._watchdog.watched):
                 connection.abort()
             await asyncio.sleep(_DRAIN_POLL)  # for them to settle
         await self._close()
@@ -135,13 +141,13 @@ class Worker:
         for task in self._tasks:
             task.cancel()
         self._upstreams.close()
-        for directory in self._engine.keyring.directories:
-            await directory.close()
+        for provider in self._limiter.authenticator.providers:
+            await provider.close()
         if self._quota_file:
             await self._quota_file.close()
         await self._store.close()
-        self._tally.fold()
-        self._tally.refusal_log.flush()
+        self._stats.flush()
+        summed_log.flush_all()
 
     # What the supervisor asks
 
@@ -149,7 +155,7 @@ class Worker:
         """Answering at all shows that the loop is turning."""
 
     async def report(self) -> Report:
-        counters = self._tally.series()
+        counters = self._stats.series()
         counters["log_lines_dropped",] += logs.dropped_lines()
         counters["connections_turned_away",] += self._listeners.turned_away
         counters.update({("store_faults", f): n for f, n in self._store.faults.counts.items()})
@@ -163,26 +169,26 @@ class Worker:
             gauges["buckets",] = self._store.buckets.size + self._store.quotas.size
         elif isinstance(self._store, FleetStore):
             gauges["pending_adjustments",] = self._store.adjustments.size
-        for name, relay in self._upstreams.relays.items():
-            if relay.queue is not None:
-                gauges["queue_depth", name] = len(relay.queue)
-            for member in relay.pool.members:
-                gauges["upstream_open_requests", name] += member.open
-                gauges["upstream_up", name, member.endpoint.url] = int(member.healthy)
+        for name, upstream in self._upstreams.by_name.items():
+            if upstream.queue is not None:
+                gauges["queue_depth", name] = len(upstream.queue)
+            gauges["upstream_open_requests", name] = upstream.pool.open
+            for backend in upstream.pool.backends:
+                gauges["upstream_up", name, backend.endpoint.url] = int(backend.healthy)
         return Report(counters, gauges)
 
     async def top(self) -> dict[tuple[str, str], Counter[str]]:
-        self._tally.fold()
-        return self._tally.top.report() if self._tally.top else {}
+        self._stats.flush()
+        return self._stats.top.report() if self._stats.top else {}
 
     async def find_client(self, who: str) -> Client | None:
-        return allowances.find_client(self._engine, who)
+        return allowances.find_client(self._limiter, who)
 
     async def usage(self, who: str, client: Client | None) -> allowances.Usage:
-        return await allowances.usage_of(self._engine, self._store, who, client)
+        return await allowances.usage_of(self._limiter, who, client)
 
     async def reset(self, who: str, client: Client | None) -> None:
-        await allowances.reset(self._engine, self._store, who, client)
+        await allowances.reset(self._limiter, who, client)
 
 
 def _contexts(settings: Settings) -> tuple[SSLContext | None, dict[str, SSLContext | None]]:

@@ -1,1 +1,1 @@
-"""Replays access logs through the engine, on the clock of the log."""
+"""Replays access logs through the limiter, on the clock of the log."""

@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from operator import itemgetter
 from typing import NamedTuple
 
-from gateway.engine.addresses import ADDRESSES, Address
-from gateway.memo import Memo
+from gateway.addresses import ADDRESSES, Address
+from policies.cache import BoundedCache
 from policies.model import SECOND
 
 # Servers log a request when it ends, stamped with when it began.
@@ -68,7 +68,7 @@ def _common_time(text: str) -> int:
     return _microseconds(text)
 
 
-_COMMON_TIMES = Memo(_common_time)
+_COMMON_TIMES = BoundedCache(4096, _common_time)
 
 
 def _common(line: str) -> Entry | None:

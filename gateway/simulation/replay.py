@@ -1,4 +1,4 @@
-"""Runs logged requests through the real engine and store, and sums up who would be refused."""
+"""Runs logged requests through the real limiter and store, and sums up who would be refused."""
 
 import math
 from collections import Counter
@@ -8,15 +8,14 @@ from typing import Any
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from gateway.config.limits import Limit
-from gateway.engine.engine import Engine
-from gateway.engine.subjects import display
-from gateway.engine.terms import Terms
-from gateway.engine.visit import NO_HEADERS, Client, Headers, Visit
-from gateway.memo import Memo
+from gateway.config.loading import Config
+from gateway.config.values import CLIENT
+from gateway.http.request import NO_HEADERS, Headers, describe_request
+from gateway.limiter.limiter import OfflineLimiter
 from gateway.simulation.reading import LOGGED_HEADERS, Entry
-from policies import receipts
+from gateway.subjects import display
 from policies.algorithms.token_bucket import TokenBucket
-from policies.model import Rule, Verdict
+from policies.model import Overloaded, Rule
 from policies.stores.memory import MemoryStore
 
 _TOP = 10
@@ -61,17 +60,16 @@ class _Findings:
 
 
 class Replay:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._limits = engine.settings.limits
+    def __init__(self, config: Config) -> None:
+        self._limits = config.settings.limits
         self._now = 0
         self._store = MemoryStore(lambda: self._now)
+        self._limiter = OfflineLimiter(config, self._store)
         self._findings = {name: _Findings() for name in self._limits}
-        self._clients = Memo(self._client)
         self._requests = self._refused = self._late = 0
         self._logged: set[str] = set()  # what the logs turn out to record
         self._reads_headers = any(_headers_of(limit) for limit in self._limits.values()) or any(
-            route.headers for route in engine.settings.routes
+            route.headers for route in config.settings.routes
         )
 
     def run(self, entries: Iterable[Entry]) -> None:
@@ -88,30 +86,26 @@ class Replay:
     def _replay(self, entry: Entry) -> None:
         _, address, method, target, status, host, _, client = entry
         headers = self._headers(entry) if self._reads_headers else NO_HEADERS
-        visit = Visit(method, target, host or "", headers, address)
         if client is not None:
             self._logged.add("client")
-            visit.client = self._clients[client] if client else None
         if host:
             self._logged.add("host")
-        _, terms = self._engine.route(visit)
-        subjects = terms.subjects(visit)
-        verdict = self._store.decide(terms.plan, subjects)
+        # A tier that the file being tried states wins over the logged one.
+        decision = self._limiter.decide(
+            describe_request(method, target, host or "", headers, address),
+            self._limiter.authenticator.client(*client) if client else None,
+        )
+        if decision.error and decision.error.error == "overloaded":
+            raise Overloaded(decision.error.message)
+        verdict = decision.verdict
         self._refused += not verdict.allowed
-        for (rule, cost), subject, wait in zip(terms.plan.charges, subjects, verdict.waits):  # noqa: B905
+        outcomes = zip(verdict.plan.charges, verdict.subjects, verdict.waits)  # noqa: B905 - slow
+        for (rule, cost), subject, wait in outcomes:
             findings = self._findings[rule.limit]
             findings.count(rule, cost, subject, self._now)
             if wait:
                 findings.refused[subject] += 1
-        if terms.plan.slots:
-            self._store.release(verdict)
-        if terms.settles:
-            self._settle(terms, verdict, status)
-
-    def _settle(self, terms: Terms, verdict: Verdict, status: str) -> None:
-        code = int(status) if status.isdecimal() else 0
-        free = [index for index, limit in enumerate(terms.limits) if code in limit.refund_status]
-        receipts.settle(self._store, verdict, dict.fromkeys(free, 0))
+        decision.finish(int(status) if status.isdecimal() else 0, sent=not decision.error)
 
     def _headers(self, entry: Entry) -> Headers:
         logged = entry.headers
@@ -119,10 +113,6 @@ class Replay:
             return NO_HEADERS
         self._logged.update(LOGGED_HEADERS)
         return CIMultiDictProxy(CIMultiDict(logged))
-
-    def _client(self, logged: tuple[str, str]) -> Client:
-        """A tier that the file being tried states wins over the logged one."""
-        return self._engine.keyring.client(*logged)
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -142,7 +132,7 @@ class Replay:
             spots.append("in_flight is not replayed, so it refused nothing")
         if limit.cost_from:
             spots.append("a log has no true costs, so each request was charged `cost`")
-        if "client" not in self._logged and ("client" in limit.per or limit.tiers):
+        if "client" not in self._logged and (CLIENT in limit.per or limit.tiers):
             spots.append("the log names no clients, so all counted as anonymous addresses")
         conditions = (*(limit.match or ()), *limit.unless, *limit.costs)
         if "host" not in self._logged and any(condition.host for condition in conditions):
@@ -154,5 +144,5 @@ class Replay:
 
 def _headers_of(limit: Limit) -> set[str]:
     conditions = (*(limit.match or ()), *limit.unless, *limit.costs)
-    named = {per.removeprefix("header:") for per in limit.per if per.startswith("header:")}
+    named = {source.name for source in limit.per if source.kind == "header"}
     return named | {name.lower() for condition in conditions for name in condition.headers}

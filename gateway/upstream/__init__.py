@@ -1,1 +1,1 @@
-"""The side that faces upstreams: connections, pools, and relaying an exchange."""
+"""The side that faces upstreams: pools, health, and HTTP/1.1 on each connection."""

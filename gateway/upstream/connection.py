@@ -1,221 +1,238 @@
-"""A connection to an upstream. The only module that builds on aiohttp's response parser."""
+"""HTTP/1.1 on a connection to an upstream: one request at a time, answered to a handler."""
 
 import asyncio
 import contextlib
 import os
+import re
 from math import inf
 from time import monotonic
-from typing import TYPE_CHECKING, cast
+from typing import Protocol, cast
 
-from aiohttp import StreamReader
-from aiohttp.hdrs import CONTENT_LENGTH
-from aiohttp.http import HttpProcessingError, HttpResponseParser, RawResponseMessage
-from aiohttp.streams import EMPTY_PAYLOAD
+import structlog
 
-from gateway import outbox
-from gateway.engine.visit import Objection
-from gateway.server.connection import MAX_HEAD, PARSER_OPTIONS, Outlet
-from gateway.server.request import Failure, Request, has_unknown_coding
-from gateway.upstream.heads.response import response_head
-from gateway.watchdog import Watchdog
+from gateway.http.errors import INTERNAL, HttpError, UpstreamError
+from gateway.http.fields import MAX_HEAD
+from gateway.http.framing import (
+    Decoder,
+    FramingError,
+    LengthDecoder,
+    LenientChunkedDecoder,
+    UntilCloseDecoder,
+)
+from gateway.net import outbox
+from gateway.net.watchdog import Watchdog
+from gateway.upstream.backend import Backend
+from gateway.upstream.response_head import ResponseHead
 
-if TYPE_CHECKING:
-    from gateway.upstream.pool import Member
+_HEAD_END = re.compile(rb"\n\r?\n")
+_UNTIL_CLOSE = UntilCloseDecoder()
 
-# Reading pauses at twice this.
-BODY_BUFFER = 256 * 1024
-
-UNAVAILABLE = Objection(502, "upstream_unavailable", "the upstream did not answer properly")
-TIMED_OUT = Objection(504, "upstream_timeout", "the upstream did not answer in time")
-
-Response = tuple[RawResponseMessage, bytes | StreamReader]
+log = structlog.get_logger()
 
 
-class Unanswered(Failure):
-    """The connection closed before any byte of a response."""
+class ResponseHandler(Protocol):
+    """The last call is one with `done`, or `fail`."""
+
+    def on_interim_response(self, head: ResponseHead) -> None: ...
+
+    def on_response(self, head: ResponseHead, body: bytes, done: bool) -> None:
+        """`body` is as much of it as came with the head."""
+
+    def on_response_body(self, body: bytes, done: bool) -> None: ...
+
+    def on_upstream_writable(self) -> None: ...
+
+    def fail(self, error: HttpError) -> None: ...
 
 
-class UpstreamConnection(Outlet):
-    def __init__(self, member: "Member", watchdog: Watchdog) -> None:
-        super().__init__(asyncio.get_running_loop())
-        self.member = member
+class UpstreamConnection(asyncio.Protocol):
+    __slots__ = (
+        *("backend", "transport", "address", "deadline", "reused", "keep_alive", "pinned"),
+        *("uploading", "writing_paused", "_reading_paused", "_watchdog", "_timeout", "_handler"),
+        *("_head_only", "_buffer", "_head_room", "_decoder", "_offered_keep_alive"),
+    )
+
+    def __init__(self, backend: Backend["UpstreamConnection"], watchdog: Watchdog) -> None:
+        self.backend = backend
+        self.transport: asyncio.Transport | None = None
         self.address = ""
-        self.reused = False
-        self.reusable = False
         self.deadline = inf
-        self.excused = 0  # while we wait for the client, the upstream's silence is no fault
-        self.tail = b""  # what came after a 101
+        self.reused = False
+        self.keep_alive = 0.0  # after a whole response, for how long the upstream keeps it open
+        self.pinned = False  # it is signed in as one client, and may serve no other
+        self.uploading = False  # more of the request is to come, so silence is no fault
+        self.writing_paused = self._reading_paused = False
         self._watchdog = watchdog
-        self._timeout = 0.0
-        self._response: asyncio.Future[Response] | None = None
-        self._body: StreamReader = EMPTY_PAYLOAD
-        self._head_parser = self._new_parser(with_body=False)  # only ever fed whole heads
-        self._head_size = 0
-        self._request: Request | None = None
+        self._timeout = self._offered_keep_alive = 0.0
+        self._handler: ResponseHandler | None = None
+        self._head_only = False
+        self._buffer = b""  # the start of a head
+        self._head_room = MAX_HEAD  # what interim responses have left of it
+        self._decoder: Decoder | None = None  # while a body is arriving
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self._watchdog.watched.add(self)
 
-    def send(
-        self, data: bytes, timeout: float, request: Request | None = None
-    ) -> asyncio.Future[Response]:
-        """Begin a request. The future, and the response's body, raise Failure."""
-        self._request = request
-        self._parser = None
-        self._head_size = 0
-        self._timeout = timeout
-        self.deadline = monotonic() + timeout
-        self.reusable = False
-        self._response = response = self._loop.create_future()
-        if self.transport is None:
-            self.fail(Unanswered(UNAVAILABLE))
-        outbox.post(self.transport, data)
-        return response
+    # Writing
 
-    def _new_parser(self, with_body: bool) -> HttpResponseParser:
-        return HttpResponseParser(
-            self,
-            self._loop,
-            BODY_BUFFER,
-            response_with_body=with_body,
-            read_until_eof=True,
-            **PARSER_OPTIONS,
-        )
+    def send(self, data: bytes, handler: ResponseHandler, timeout: float, head_only: bool) -> None:
+        """Begin a request. The upstream may be silent for `timeout`."""
+        self._handler = handler
+        self._timeout = timeout
+        self._head_only = head_only
+        self._head_room = MAX_HEAD
+        self.deadline = monotonic() + timeout
+        self.keep_alive = 0.0
+        if self.transport:
+            outbox.post(self.transport, data)
+        else:
+            self.connection_lost(None)
+
+    def write(self, data: bytes) -> None:
+        self.deadline = monotonic() + self._timeout
+        outbox.send(self.transport, data)
 
     def pause_writing(self) -> None:
-        super().pause_writing()
-        if self._upgraded:  # a tunnel may be silent, but may not stop reading
-            self.deadline = monotonic() + self._timeout
+        self.writing_paused = True
+        self.deadline = monotonic() + self._timeout
 
     def resume_writing(self) -> None:
-        super().resume_writing()
-        if self._upgraded:
-            self.deadline = inf
+        self.writing_paused = False
+        if self._handler:
+            self.deadline = monotonic() + self._timeout
+            self._handler.on_upstream_writable()
 
-    def excuse(self, change: int) -> None:
-        self.excused += change
-        self.deadline = monotonic() + self._timeout
+    # Reading
+
+    def set_reading(self, reading: bool) -> None:
+        if reading == self._reading_paused and self.transport and not self.transport.is_closing():
+            self._reading_paused = not reading
+            self.deadline = monotonic() + self._timeout
+            (self.transport.resume_reading if reading else self.transport.pause_reading)()
 
     def data_received(self, data: bytes) -> None:
+        handler = self._handler
+        if not handler:  # nobody asked for this
+            self.close()
+            return
         try:
-            if self._response is None:
-                if self._upgraded:
-                    self.tail += data
-                elif not self._body.is_eof():
-                    self._parse(data)
-                elif data:  # nobody asked for this
-                    self.close()
-            elif self._parser or not self._take_whole(data):
-                self._parse(data)
-        except HttpProcessingError:
-            self.fail(Failure(UNAVAILABLE))
+            head, decoder = None, self._decoder
+            if not decoder:
+                head, data = self._read_head(handler, data)
+                if not head:
+                    return
+                decoder = self._decoder_for(head)
+            body, rest = decoder.feed(data)
+            if decoder.done:
+                self._handler = self._decoder = None
+                self.keep_alive = 0.0 if rest or self.uploading else self._offered_keep_alive
+            else:
+                self._decoder = decoder
+                self.deadline = monotonic() + self._timeout
+            if head:
+                handler.on_response(head, body, decoder.done)
+            else:
+                handler.on_response_body(body, decoder.done)
+        except HttpError as error:
+            self._fail(handler, error)
+        except FramingError as error:
+            self._fail(handler, UpstreamError(f"its body is malformed: {error}"))
+        except Exception:
+            log.exception("request_failed")
+            self._fail(handler, HttpError(INTERNAL))
 
-    def _take_whole(self, data: bytes) -> bool:
-        """Most responses come in one read. Those need no stream, and no parser of their own."""
-        start = data.find(b"\r\n\r\n", 0, MAX_HEAD) + 4
-        # Not a 1xx, after which comes another head; nor one whose lines end in bare newlines.
-        if start < 4 or data.startswith(b"1", 9) or data.find(b"\n\n", 0, start) >= 0:
-            return False
-        messages = self._head_parser.feed_data(data[:start])[0]
-        if not messages:
-            return False
-        message = messages[0][0]
-        if message.code < 200:
-            return False
-        if message.code in (204, 304) or self._head_only():
-            end = start
-        elif length := message.headers.get(CONTENT_LENGTH):
-            end = start + int(length[-20:])
-        else:
-            return False
-        if end > len(data):
-            return False
-        self._answer(message, data[start:end])
-        if end < len(data):
-            self.reusable = False
-        return True
+    def _read_head(
+        self, handler: ResponseHandler, data: bytes
+    ) -> tuple[ResponseHead | None, bytes]:
+        """The final head, once it is whole, and what follows it."""
+        searched = len(self._buffer) - 2
+        data, self._buffer = (self._buffer + data).lstrip(b"\r\n"), b""
+        while found := _HEAD_END.search(data, searched, self._head_room):
+            end = found.end()
+            head, data = ResponseHead(data[:end]), data[end:]
+            self._head_room -= end
+            if head.status >= 200 or head.status == 101:
+                return head, data
+            handler.on_interim_response(head)
+            data, searched = data.lstrip(b"\r\n"), 0
+        if not b"HTTP/1.".startswith(data[:7]):
+            raise UpstreamError("the status line is malformed")
+        if len(data) >= self._head_room:
+            raise UpstreamError("its head is over 64 KiB")
+        self._buffer, self.deadline = data, monotonic() + self._timeout
+        return None, b""
 
-    def _head_only(self) -> bool:
-        return self._request is not None and self._request.method == "HEAD"
+    def _decoder_for(self, head: ResponseHead) -> Decoder:
+        """RFC 9112, section 6.3."""
+        self._offered_keep_alive = head.keep_alive
+        if head.status == 101:
+            return _UNTIL_CLOSE
+        if self._head_only or head.status in (204, 304):
+            return LengthDecoder(0)
+        if head.chunked:
+            return LenientChunkedDecoder()
+        return _UNTIL_CLOSE if head.length is None else LengthDecoder(head.length)
 
-    def _parse(self, data: bytes) -> None:
-        # A parser for each response: a used one leaks trailers and stray bytes into the next.
-        self._parser = self._parser or self._new_parser(with_body=not self._head_only())
-        self.deadline = monotonic() + self._timeout
-        if self._response:
-            self._head_size += len(data)
-        messages, upgraded, tail = self._parser.feed_data(data)
-        for message, body in messages:
-            if not self._response:
-                self.reusable = False
-            elif message.code < 100 or has_unknown_coding(message):
-                self.fail(Failure(UNAVAILABLE))
-            elif message.code >= 200 or message.code == 101:
-                self._body = body
-                self._answer(message, body)
-            elif message.code != 100 and self._request and self._request.http11:
-                # Such as Early Hints. Whether to send the body is for us to say.
-                self._request.connection.write(response_head(self._request, message, b"")[0])
-        if upgraded:
-            self._upgraded, self.tail, self.reusable = True, tail, False
-            self._pause_transport_reading()
-        elif self._response and self._head_size > MAX_HEAD:
-            self.fail(Failure(UNAVAILABLE))
-
-    def _answer(self, message: RawResponseMessage, body: bytes | StreamReader) -> None:
-        response, self._response, self._request = self._response, None, None
-        self.reusable = not message.should_close
-        if response and not response.done():
-            response.set_result((message, body))
+    # Ending
 
     def expire(self) -> None:
-        if self.excused:
-            self.deadline = inf
+        waits_for_client = self._reading_paused or (self.uploading and not self.writing_paused)
+        if not self._handler:
+            self.close()
+        elif waits_for_client:
+            self.deadline = monotonic() + self._timeout
         else:
             self.time_out()
 
     def time_out(self) -> None:
-        self.fail(Failure(TIMED_OUT))
+        if self._handler:
+            self._fail(self._handler, UpstreamError("read_timeout passed", timed_out=True))
 
-    def fail(self, failure: Failure) -> None:
-        response, self._response = self._response, None
-        if response and not response.done():
-            response.set_exception(failure)
-        if not self._body.is_eof() and not self._body.exception():
-            self._body.set_exception(failure)
+    def _fail(self, handler: ResponseHandler, error: HttpError) -> None:
         self.close()
+        handler.fail(error)
 
     def close(self) -> None:
-        self.reusable = False
-        self.member.forget(self)
-        if self.transport and not self.transport.is_closing():
+        """The handler, if any, hears nothing more."""
+        self._handler, self.keep_alive = None, 0.0
+        self.backend.idle.pop(self, None)
+        transport, self.transport = self.transport, None
+        if transport:
+            transport.abort()
+
+    def abort(self) -> None:
+        """As `close`, but the handler is told."""
+        if self.transport:
             self.transport.abort()
 
     def close_gently(self) -> None:
         """Deliver what was written first, within the read timeout."""
-        if self.transport:
-            self.transport.close()
-            self._loop.call_later(self._timeout, self.transport.abort)
+        transport, self.transport = self.transport, None
+        if transport:
+            transport.close()
+            asyncio.get_running_loop().call_later(self._timeout, transport.abort)
+        self.close()
 
-    def connection_lost(self, exc: BaseException | None) -> None:
+    def connection_lost(self, exc: Exception | None) -> None:
         self._watchdog.watched.discard(self)
-        if exc and self._response:
-            self._read_parting_answer()
-        while self._reading_paused and not self._body.is_eof() and not self._body.exception():
-            self._reading_paused = False
-            self.data_received(b"")  # what the paused parser still holds
-        if self._parser and not exc and not self._body.is_eof() and not self._body.exception():
-            with contextlib.suppress(HttpProcessingError):  # unless the close is what ends it
-                self._parser.feed_eof()
-        super().connection_lost(None)
-        self.fail((Failure if self._head_size else Unanswered)(UNAVAILABLE))
-        self._parser = None
-        del self._head_parser  # it refers to us, and a cycle would wait for the collector
+        if exc and self._handler and not self._decoder:
+            self._read_early_response()
+        handler = self._handler
+        self.close()
+        if not handler:
+            return
+        if self._decoder is _UNTIL_CLOSE and not exc:
+            handler.on_response_body(b"", True)
+        elif self._buffer or self._head_room < MAX_HEAD:
+            handler.fail(UpstreamError("it closed the connection within its response"))
+        else:
+            handler.fail(UpstreamError("it closed the connection unanswered", unanswered=True))
 
-    def _read_parting_answer(self) -> None:
+    def _read_early_response(self) -> None:
         """An origin that refuses an upload and hangs up fails our write before we have read why."""
-        if self.transport and not self.member.endpoint.tls:
+        if self.transport and not self.backend.endpoint.tls:
             with contextlib.suppress(OSError, AttributeError):
                 descriptor = self.transport.get_extra_info("socket").fileno()
-                self.data_received(os.read(descriptor, BODY_BUFFER))
+                self.uploading = True  # so that it is not kept
+                self.data_received(os.read(descriptor, 4 * MAX_HEAD))

@@ -1,138 +1,107 @@
-"""An upstream's servers and the connections kept open to them."""
+"""An upstream's servers, and the connections kept open to them."""
 
 import asyncio
-import socket
 import ssl
 from math import inf
 from time import monotonic
 
-import structlog
-
 from gateway.config.schema import Upstream
-from gateway.config.values import Endpoint
-from gateway.server.answers import NO_DESCRIPTORS
-from gateway.server.request import Failure
-from gateway.upstream.connection import TIMED_OUT, UNAVAILABLE, UpstreamConnection
-from gateway.watchdog import Watchdog
+from gateway.http.errors import NO_DESCRIPTORS, HttpError, UpstreamError
+from gateway.net.watchdog import Watchdog
+from gateway.upstream import backend as backends
+from gateway.upstream.connection import UpstreamConnection
 
-# Under the five seconds of Node, uvicorn and Apache: a POST that meets a closing connection fails.
-_IDLE_TIMEOUT = 4.0
-# Exchanges that fail in a row before a server is taken out. One failed connect is enough.
-_STRIKES = 3
-
-
-log = structlog.get_logger()
-
-
-class Member:
-    """One server of an upstream."""
-
-    def __init__(self, upstream: str, endpoint: Endpoint) -> None:
-        self.endpoint = endpoint
-        self.open = 0
-        self.strikes = 0
-        self.healthy = True
-        self.addresses: list[str] = []
-        # A dict, to take the newest and to drop any at once. The oldest are left to expire.
-        self.idle: dict[UpstreamConnection, None] = {}
-        self._upstream = upstream
-
-    def forget(self, connection: UpstreamConnection) -> None:
-        self.idle.pop(connection, None)
-
-    def close_idle(self) -> None:
-        for connection in list(self.idle):
-            connection.close()
-
-    def mark(self, healthy: bool, cause: str = "") -> None:
-        if healthy and not self.healthy:
-            log.info("upstream_recovered", upstream=self._upstream, url=self.endpoint.url)
-        elif self.healthy and not healthy:
-            log.error("upstream_down", upstream=self._upstream, url=self.endpoint.url, cause=cause)
-        self.healthy, self.strikes = healthy, 0
-
-    def strike(self, cause: str) -> None:
-        self.strikes += 1
-        if self.strikes >= _STRIKES:
-            self.mark(False, cause)
-
-    async def resolve(self) -> None:
-        loop = asyncio.get_running_loop()
-        found = await loop.getaddrinfo(self.endpoint.host, None, type=socket.SOCK_STREAM)
-        addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
-        if set(addresses) != set(self.addresses):
-            self.addresses = addresses
-            self.close_idle()
+Backend = backends.Backend[UpstreamConnection]
 
 
 class Pool:
     def __init__(self, name: str, settings: Upstream, watchdog: Watchdog) -> None:
-        self.settings = settings
-        self.tls: ssl.SSLContext | None = None
-        self.members = [Member(name, endpoint) for endpoint in settings.url]
-        self._only = self.members[0] if len(self.members) == 1 else None
+        self.backends = [Backend(name, endpoint) for endpoint in settings.url]
+        self._only = self.backends[0] if len(self.backends) == 1 else None
         self._watchdog = watchdog
         self._turn = 0
         self._retired = False
+        self.configure(settings, None, alone=True)
 
-    def choose(self, avoid: list[Member] | None = None) -> Member:
+    def configure(self, settings: Upstream, tls: ssl.SSLContext | None, alone: bool) -> None:
+        """`alone` says that there is no other upstream to leave descriptors for."""
+        self.settings = settings
+        self._idle_timeout = settings.idle_timeout
+        self._tls = tls
+        self._alone = alone
+
+    @property
+    def open(self) -> int:
+        return sum(backend.open for backend in self.backends)
+
+    def _choose(self, avoid: list[Backend]) -> Backend:
         """The healthy one with fewest open requests. If none is healthy, any may be by now."""
-        if self._only:
-            return self._only
-        self._turn = turn = (self._turn + 1) % len(self.members)
+        first = self._turn % len(self.backends)
         return min(
-            self.members[turn:] + self.members[:turn],
-            key=lambda member: (bool(avoid and member in avoid), not member.healthy, member.open),
+            self.backends[first:] + self.backends[:first],
+            key=lambda backend: (backend in avoid, not backend.healthy, backend.open),
         )
 
-    def take_idle(self, member: Member) -> UpstreamConnection | None:
-        if not member.idle:
-            return None
-        member.open += 1
-        return member.idle.popitem()[0]
+    def take_idle(self) -> UpstreamConnection | None:
+        """A kept connection to the server whose turn it is."""
+        backend = self._only or self._choose([])
+        while backend.idle:
+            connection = backend.idle.popitem()[0]
+            if connection.deadline > monotonic():
+                backend.open += 1
+                self._turn += 1
+                return connection
+            connection.close()
+        return None
 
-    async def connect(self, member: Member) -> UpstreamConnection:
-        """A new connection to this member, or else to the next that takes one."""
-        tried: list[Member] = []
+    def take_pinned(self, connection: UpstreamConnection) -> UpstreamConnection | None:
+        """Another, if that one has closed: the origin will ask the client to sign in again."""
+        if not connection.transport:
+            return self.take_idle()
+        connection.backend.open += 1
+        self._turn += 1
+        return connection
+
+    async def connect(self, avoid: Backend | None = None) -> UpstreamConnection:
+        """A new connection to the best server that takes one. Raises HttpError."""
+        tried: list[Backend] = []
         while True:
-            if not self._watchdog.has_room():
-                raise Failure(NO_DESCRIPTORS)
+            if not self._watchdog.has_room_for_upstream(0 if self._alone else self.open):
+                raise HttpError(NO_DESCRIPTORS)
+            backend = self._choose(tried or ([avoid] if avoid else []))
+            backend.open += 1
+            self._turn += 1
             try:
-                return await self._dial_for_request(member)
-            except OSError as error:
+                return await self.dial(backend)
+            except BaseException as error:
+                backend.open -= 1
+                if not isinstance(error, OSError):
+                    raise
                 timed_out = isinstance(error, TimeoutError)
-                member.mark(False, "connect_timeout passed" if timed_out else str(error))
-                tried.append(member)
-                if len(tried) == len(self.members):
-                    raise Failure(TIMED_OUT if timed_out else UNAVAILABLE) from None
-            member = self.choose(avoid=tried)
+                cause = "connect_timeout passed" if timed_out else str(error)
+                backend.mark(False, cause)
+                tried.append(backend)
+                if len(tried) == len(self.backends):
+                    raise UpstreamError(cause, timed_out) from None
 
-    async def _dial_for_request(self, member: Member) -> UpstreamConnection:
-        member.open += 1
-        try:
-            return await self.dial(member)
-        except BaseException:
-            member.open -= 1
-            raise
-
-    async def dial(self, member: Member) -> UpstreamConnection:
-        self._watchdog.opening += 1
+    async def dial(self, backend: Backend) -> UpstreamConnection:
+        self._watchdog.dialling += 1
         try:
             async with asyncio.timeout(self.settings.connect_timeout):
-                return await self._dial(member)
+                return await self._dial(backend)
         finally:
-            self._watchdog.opening -= 1
+            self._watchdog.dialling -= 1
 
-    async def _dial(self, member: Member) -> UpstreamConnection:
-        loop, endpoint = asyncio.get_running_loop(), member.endpoint
-        connection = UpstreamConnection(member, self._watchdog)
+    async def _dial(self, backend: Backend) -> UpstreamConnection:
+        loop, endpoint = asyncio.get_running_loop(), backend.endpoint
+        connection = UpstreamConnection(backend, self._watchdog)
         if endpoint.path:
             await loop.create_unix_connection(lambda: connection, endpoint.path)
             return connection
-        if not member.addresses:
-            await member.resolve()
-        tls, name = (self.tls, endpoint.host) if endpoint.tls else (None, None)
-        addresses = member.addresses
+        if not backend.addresses:
+            await backend.resolve()
+        tls, name = (self._tls, endpoint.host) if endpoint.tls else (None, None)
+        addresses = backend.addresses
         for address in addresses:
             connection.address = address
             try:
@@ -144,24 +113,31 @@ class Pool:
             except OSError:
                 if address == addresses[-1]:
                     raise
-        if connection.address != addresses[0] and member.addresses is addresses:
-            member.addresses = sorted(addresses, key=connection.address.__ne__)
+        if connection.address != addresses[0] and backend.addresses is addresses:
+            backend.addresses = sorted(addresses, key=connection.address.__ne__)
         return connection
 
-    def release(self, connection: UpstreamConnection, complete: bool) -> None:
-        member = connection.member
-        member.open -= 1
-        current = connection.address in member.addresses or not connection.address
-        if complete and connection.reusable and current and not self._retired:
-            connection.reused = True
-            connection.deadline = monotonic() + _IDLE_TIMEOUT
-            member.idle[connection] = None
-        else:
-            connection.deadline = inf
+    def release(self, connection: UpstreamConnection) -> bool:
+        """Returns whether it stays open. A pinned one is then its client's to keep."""
+        backend, keep_alive = connection.backend, connection.keep_alive
+        backend.open -= 1
+        current = connection.address in backend.addresses or not connection.address
+        if not (keep_alive and current) or self._retired:
             connection.close()
+            return False
+        connection.reused, connection.keep_alive = True, 0.0
+        if connection.pinned:
+            connection.deadline = inf
+        else:
+            # Short of the upstream's own timeout: a POST that meets a closing connection fails.
+            safe = keep_alive - 1 if keep_alive > 2 else keep_alive / 2
+            idle = safe if safe < self._idle_timeout else self._idle_timeout
+            connection.deadline = monotonic() + idle
+            backend.idle[connection] = None
+        return True
 
     def retire(self) -> None:
         """Requests in progress finish, and their connections close."""
         self._retired = True
-        for member in self.members:
-            member.close_idle()
+        for backend in self.backends:
+            backend.close_idle()

@@ -2,54 +2,68 @@
 
 import asyncio
 import ssl
+from dataclasses import dataclass
 
 from gateway.config.schema import Settings
-from gateway.reporting.tally import Tally
+from gateway.net.watchdog import Watchdog
+from gateway.summed_log import SummedLog
 from gateway.upstream import health
-from gateway.upstream.heads.request import RequestHeads
 from gateway.upstream.pool import Pool
-from gateway.upstream.relay import Relay
-from gateway.watchdog import Watchdog
+from gateway.upstream.request_head import RequestHeads
 from policies.queue.dispatcher import Queue
-from policies.stores import Store
+from policies.stores import QueueStore
+
+
+@dataclass(frozen=True, slots=True)
+class Upstream:
+    """An upstream as requests use it."""
+
+    name: str
+    pool: Pool
+    heads: RequestHeads
+    queue: Queue | None
+    read_timeout: float
+    failures: SummedLog
 
 
 class Upstreams:
-    def __init__(self, store: Store, watchdog: Watchdog, tally: Tally) -> None:
-        self.relays: dict[str, Relay] = {}
+    def __init__(self, store: QueueStore, watchdog: Watchdog) -> None:
+        self.by_name: dict[str, Upstream] = {}
         self._store = store
         self._watchdog = watchdog
-        self._tally = tally
         self._watchers: dict[Pool, list[asyncio.Task[None]]] = {}
 
     def configure(self, settings: Settings, contexts: dict[str, ssl.SSLContext | None]) -> None:
-        relays = {}
+        by_name, counted = {}, settings.counted_headers
         for name, upstream in settings.upstreams.items():
-            old = self.relays.get(name)
+            old = self.by_name.get(name)
             if old and (old.pool.settings.url, old.pool.settings.ca) == (upstream.url, upstream.ca):
                 pool = old.pool
             else:
                 pool = Pool(name, upstream, self._watchdog)
                 self._watchers[pool] = [
-                    asyncio.create_task(health.watch(pool, member)) for member in pool.members
+                    asyncio.create_task(health.watch(pool, backend)) for backend in pool.backends
                 ]
-            pool.settings, pool.tls = upstream, contexts[name]
+            pool.configure(upstream, contexts[name], alone=len(settings.upstreams) == 1)
             queue = None
             if wanted := upstream.queue:
                 numbers = wanted.pace(name), wanted.size, wanted.max_wait
                 queue = old.queue if old and old.queue is not None else Queue(self._store, *numbers)
                 queue.configure(*numbers)
-            heads = RequestHeads(
-                upstream, settings.server.client_ip_header, settings.counted_headers
-            )
-            relays[name] = Relay(pool, heads, queue, self._tally.upstreams[name])
-        self.relays = relays
-        self._retire(self._watchers.keys() - {relay.pool for relay in relays.values()})
+            heads = RequestHeads(upstream, settings.server.client_ip_header, counted)
+            failures = SummedLog("upstream_failed", "cause", "warning", upstream=name)
+            by_name[name] = Upstream(name, pool, heads, queue, upstream.read_timeout, failures)
+        self.by_name = by_name
+        self._retire(self._watchers.keys() - {upstream.pool for upstream in by_name.values()})
+
+    @property
+    def open_requests(self) -> int:
+        return sum(upstream.pool.open for upstream in self.by_name.values())
 
     def shed_waiting(self) -> None:
-        for relay in self.relays.values():
-            if relay.queue is not None:
-                relay.queue.shed_all("queue_timeout")
+        for upstream in self.by_name.values():
+            if upstream.queue is not None:
+                upstream.queue.shed_all("queue_timeout")
 
     def close(self) -> None:
         self._retire(set(self._watchers))

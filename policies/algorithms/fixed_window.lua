@@ -17,12 +17,14 @@ function algorithms.fixed_window(rule, room, now)
     if state ~= FRESH then stored_end, stamp, used = unpack_state('<ddd', state) end
     if stored_end <= now then stamp, used = now, 0 end
     if stamp > now then ends = window_end(stamp) else stamp = now end
+    local own_end = ends
+    if used > 0 and rule.keeps_end then ends = stored_end end
 
     local wait, changed = 0, used > 0 and stored_end ~= ends
     if used > room then
       wait = ends - now
     elseif units then
-      if units >= 0 or window_end(charged_at) == ends then used = used + units end
+      if units >= 0 or window_end(charged_at) == own_end then used = used + units end
       changed = true
     end
     if used <= 0 then return 0, capacity, 0, changed and FRESH or state, 0 end

@@ -19,7 +19,7 @@ class FixedWindow:
             stamp, used = now, 0
         self.used: int = used
         self.stamp: int = max(stamp, now)
-        self.end = rule.window_end(self.stamp)
+        self.end: int = end if used and rule.keeps_end else rule.window_end(self.stamp)
         # A new time zone or billing day moves the end, and keeps the units.
         self.stale: bool = used > 0 and end != self.end
 
@@ -30,7 +30,7 @@ class FixedWindow:
         self.used += units
 
     def refund(self, units: int, charged_at: int) -> None:
-        if self.rule.window_end(charged_at) == self.end:
+        if self.rule.window_end(charged_at) == self.rule.window_end(self.stamp):
             self.used = max(0, self.used - units)
 
     def dump(self, label: bytes) -> State:

@@ -138,3 +138,11 @@ async def test_a_stray_line_end_after_a_body_starts_no_head(start_gateway):
         wire.send(b"\r\n")
         await asyncio.sleep(0.9)
         assert (await wire.request()).status == 200
+
+
+async def test_a_silent_client_is_closed_after_an_early_answer(start_gateway):
+    gateway = await start_gateway(ADMIN + "routes = [{ deny = true }]")
+    headers = {"Content-Length": "100", "Connection": "close"}
+    with await gateway.begin("/", "POST", headers=headers) as wire:
+        assert (await wire.response()).status == 403
+        await gateway.metric_reaches(0, "gateway_client_connections")

@@ -240,6 +240,7 @@ async def test_a_queue_a_drain_an_outage_and_a_restart_are_shown(start_gateway, 
     assert await page.texts("#alerts p") == []
 
 
+@pytest.mark.outage
 async def test_the_loss_of_redis_is_announced_with_its_effect(start_gateway, page, redis):
     store = f'store = {{ url = "{redis.url}", timeout = "5s", on_failure = "deny" }}\n'
     gateway = await start_gateway(store + ADMIN + PLAN)

@@ -169,10 +169,7 @@ async def test_a_drain_ends_at_its_timeout(start_gateway, gate):
     assert gateway.events("drain_timed_out")[0]["connections"] == 1
 
 
-_WAITED_FOR = pytest.mark.xfail(strict=True, reason="a drain waits for an answered request's body")
-
-
-@pytest.mark.parametrize("leaves", [True, pytest.param(False, marks=_WAITED_FOR)])
+@pytest.mark.parametrize("leaves", [True, False])
 async def test_a_client_that_owes_a_body_does_not_hold_up_a_drain(start_gateway, leaves):
     # One that stays is waited for through 2 s of silence; one that has left, not at all.
     gateway = await start_gateway(f"""

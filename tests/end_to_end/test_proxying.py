@@ -116,13 +116,14 @@ async def test_a_requests_trailer_is_not_among_the_next_ones_headers(start_gatew
 
 
 @pytest.mark.parametrize("cut", [None, 20], ids=["whole", "half"])
-async def test_a_request_pipelined_behind_a_trailer_is_not_served(start_gateway, origin, cut):
-    gateway = await start_gateway()
+async def test_a_request_pipelined_behind_a_trailer_is_its_own(start_gateway, origin, cut):
+    gateway, following = await start_gateway(), request_bytes("/next")
     with await gateway.connect() as wire:
-        wire.send(WITH_TRAILER + request_bytes("/next")[:cut])
+        wire.send(WITH_TRAILER + following[:cut])
         assert (await wire.response()).status == 200
-        assert await wire.closed()
-    assert len(origin.requests) == 1
+        wire.send(following[cut:] if cut else b"")
+        assert (await wire.response()).status == 200
+    assert origin.requests[1].target == "/next" and "X-Secret" not in origin.requests[1].headers
 
 
 async def test_pipelined_requests_are_answered_in_order(start_gateway, origin):

@@ -6,17 +6,30 @@ from ipaddress import ip_network
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from multidict import CIMultiDict, CIMultiDictProxy
 from structlog.testing import capture_logs
 
-from gateway.config.loading import load
-from gateway.engine.addresses import LOOPBACK, Networks, behind_proxies, parse_address
-from gateway.engine.engine import Engine
-from gateway.engine.visit import Visit
-from gateway.server import proxy_protocol
+from gateway.addresses import LOOPBACK, Networks, parse_address, span_of
+from gateway.config.schema import Server
+from gateway.downstream import proxy_protocol
+from gateway.http.request import NO_HEADERS, describe_request
+from gateway.identity.proxies import Proxies
 
-TRUSTED = Networks([[ip_network("10.0.0.0/8"), ip_network("10.1.0.0/16")]])
+TRUSTED = Networks(span_of(ip_network(text)) for text in ("10.0.0.0/8", "10.1.0.0/16"))
 SIGNATURE = b"\r\n\r\n\x00\r\nQUIT\n"
+
+
+def proxies(header):
+    return Proxies(Server.model_construct(trusted_proxies=TRUSTED, client_ip_header=header))
+
+
+def address(proxies, peer, *lines):
+    trusted = peer is LOOPBACK or peer in TRUSTED
+    request = describe_request("GET", "/", "a", NO_HEADERS, peer, trusted)
+    return proxies.client_address(request, list(lines)).text
+
+
+def behind_proxies(rfc7239, *lines):
+    return address(proxies("Forwarded" if rfc7239 else "X-Forwarded-For"), LOOPBACK, *lines)
 
 
 @pytest.mark.parametrize(
@@ -34,14 +47,14 @@ SIGNATURE = b"\r\n\r\n\x00\r\nQUIT\n"
     ],
 )
 def test_the_client_behind_proxies(text, rfc7239, client):
-    assert behind_proxies(LOOPBACK, [text], rfc7239, TRUSTED).text == client
+    assert behind_proxies(rfc7239, text) == client
 
 
 @given(st.text() | st.text(alphabet='for=";,\\[]:.01 '), st.booleans())
 def test_nothing_that_a_client_writes_hides_what_our_proxy_appended(text, rfc7239):
-    behind_proxies(LOOPBACK, [text], rfc7239, TRUSTED)
+    behind_proxies(rfc7239, text)
     appended = 'for="192.0.2.1:9"' if rfc7239 else "192.0.2.1"
-    assert behind_proxies(LOOPBACK, [text, appended], rfc7239, TRUSTED).text == "192.0.2.1"
+    assert behind_proxies(rfc7239, text, appended) == "192.0.2.1"
 
 
 @given(st.ip_addresses(v=6))
@@ -51,25 +64,14 @@ def test_every_spelling_of_an_address_is_one_subject(address):
 
 
 @pytest.fixture
-def address_behind(tmp_path):
+def address_behind():
     """Makes a function from a peer and its header's value to the client's address."""
 
-    def trusting_private(header):
-        (tmp_path / "g.toml").write_text(f"""
-            upstreams.api.url = "http://127.0.0.1:9000"
-            server = {{ trusted_proxies = "private", client_ip_header = "{header}" }}
-        """)
-        engine = Engine(load(tmp_path / "g.toml"))
+    def reading(header):
+        reader = proxies(header)
+        return lambda peer, value: address(reader, parse_address(peer), value)
 
-        def address(peer, value):
-            headers = CIMultiDictProxy(CIMultiDict({header: value}))
-            visit = Visit("GET", "/", "a", headers, parse_address(peer))
-            engine.identify(visit, visit.address in engine.trusted)
-            return visit.address.text
-
-        return address
-
-    return trusting_private
+    return reading
 
 
 @pytest.mark.parametrize(
@@ -120,3 +122,17 @@ def test_exactly_the_header_is_read(address, extensions, following):
     ):
         assert read_header(header + following) == header
         assert proxy_protocol.parse(header).text == str(address)
+
+
+@given(
+    st.lists(st.tuples(st.ip_addresses(), st.integers(0, 128)), max_size=6),
+    st.lists(st.ip_addresses(), max_size=3),
+)
+def test_networks_hold_what_their_ranges_do(ranges, others):
+    networks = [
+        ip_network((ip, bits % (ip.max_prefixlen + 1)), strict=False) for ip, bits in ranges
+    ]
+    spans = [span_of(network) for network in networks]
+    edges = [network[at] for network in networks for at in (0, -1)]
+    for each in map(parse_address, map(str, [*edges, *others])):
+        assert (each in Networks(spans)) == any(a <= each.number < b for a, b in spans)

@@ -3,8 +3,8 @@
 import pytest
 from structlog.testing import capture_logs
 
-from gateway.engine.directory import Doubt
-from gateway.engine.lookup import KeyLookup
+from gateway.identity.lookup import KeyLookup
+from gateway.identity.provider import Unresolved
 from tests.support.origin import always, response_bytes
 from tests.support.stores import Clock
 from tests.support.waiting import until
@@ -42,15 +42,17 @@ async def test_a_key_in_use_is_refreshed_before_anyone_must_wait(lookup, origin,
     assert lookup.recall("k").name == "acme" and len(origin.requests) == 2
 
 
-async def test_made_up_keys_push_out_only_each_other(lookup, origin, monkeypatch):
-    monkeypatch.setattr("gateway.engine.lookup.MAX_UNKNOWN", 3)
+async def test_made_up_keys_push_out_only_each_other(origin, monkeypatch):
+    monkeypatch.setattr("gateway.identity.lookup.MAX_UNKNOWN", 3)
+    lookup = KeyLookup(origin.url)
     origin.answer = KNOWN
     await lookup.ask("k")
     origin.answer = UNKNOWN
     for number in range(5):
         await lookup.ask(f"made-up-{number}")
     assert lookup.recall("k").name == "acme"
-    assert (lookup.recall("made-up-0"), lookup.recall("made-up-4")) == (Doubt.UNASKED, None)
+    assert (lookup.recall("made-up-0"), lookup.recall("made-up-4")) == (Unresolved.UNASKED, None)
+    await lookup.close()
 
 
 @pytest.mark.parametrize("answer", [response_bytes(status="500 X"), response_bytes(b"[]")])
@@ -59,7 +61,7 @@ async def test_a_known_key_stays_known_while_the_service_fails(lookup, origin, c
     await lookup.ask("k")
     origin.answer, clock.now = always(answer), 9999
     assert (await lookup.ask("k")).name == "acme"
-    assert await lookup.ask("other") is Doubt.UNANSWERED
+    assert await lookup.ask("other") is Unresolved.UNANSWERED
 
 
 async def test_gone_revokes_a_key_as_not_found_does(lookup, origin, clock):

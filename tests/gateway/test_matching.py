@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from multidict import CIMultiDict, CIMultiDictProxy
 
+from gateway.addresses import parse_address
 from gateway.config.loading import load
-from gateway.engine import paths
-from gateway.engine.addresses import parse_address
-from gateway.engine.engine import Engine
-from gateway.engine.visit import Visit
+from gateway.http.request import describe_request
+from gateway.limiter import paths
+from gateway.limiter.limiter import OfflineLimiter
 
 
 def matches(pattern, path):
@@ -63,10 +63,11 @@ def costs(tmp_path):
         (tmp_path / "g.toml").write_text(
             f'upstreams.a.url = "http://a"\n[limits.a]\nper = "ip"\nrate = "99/s"\n{settings}'
         )
-        visit = Visit(
+        request = describe_request(
             method, target, host, CIMultiDictProxy(CIMultiDict(headers)), parse_address(ip)
         )
-        return [cost for _, cost in Engine(load(tmp_path / "g.toml")).route(visit)[1].plan.charges]
+        decision = OfflineLimiter(load(tmp_path / "g.toml")).decide(request)
+        return [cost for _, cost in decision.limits.plan.charges]
 
     return costs
 

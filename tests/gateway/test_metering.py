@@ -5,17 +5,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.upstream.metering import MAX_DOCUMENT, Meter
+from gateway.config.values import Source
+from gateway.handlers.metering import MAX_DOCUMENT, Meter
 
 EVENTS = "text/event-stream; charset=utf-8"
 
 
 def figure(chunks, content_type="application/json", pointer="/usage/tokens"):
-    meter = Meter([f"json:{pointer}"])
+    meter = Meter([source := Source("json", pointer)])
     meter.begin({"Content-Type": content_type})
     for chunk in chunks:
         meter.feed(chunk)
-    return meter.figures()[f"json:{pointer}"]
+    return meter.costs()[source]
 
 
 def event(tokens, **more):

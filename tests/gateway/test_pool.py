@@ -6,9 +6,10 @@ import pytest
 
 from gateway.config.schema import Upstream
 from gateway.config.values import Endpoint
+from gateway.net.watchdog import Watchdog
 from gateway.upstream import health
 from gateway.upstream.pool import Pool
-from gateway.watchdog import Watchdog
+from tests.support.mock_transport import Recorder
 from tests.support.waiting import until
 from tests.support.wire import request_bytes
 
@@ -25,13 +26,14 @@ async def test_traffic_follows_a_name_that_moves(start_origin, monkeypatch):
     monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", resolve)
     monkeypatch.setattr(health, "_RESOLVE_EVERY", 0)
     pool = Pool("api", Upstream.model_construct(url=[Endpoint("api.test", old.port)]), Watchdog())
-    (member,) = pool.members
-    watcher = asyncio.create_task(health.watch(pool, member))
+    (backend,) = pool.backends
+    watcher = asyncio.create_task(health.watch(pool, backend))
 
     async def reaches(origin):
-        connection = pool.take_idle(member) or await pool.connect(member)
-        await connection.send(request_bytes(), 5)
-        pool.release(connection, complete=True)
+        connection = pool.take_idle() or await pool.connect()
+        connection.send(request_bytes(), handler := Recorder(), 5, False)
+        await until(lambda: handler.done)
+        pool.release(connection)
         return origin.requests
 
     assert await reaches(old)

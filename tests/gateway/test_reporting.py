@@ -1,11 +1,10 @@
 import tracemalloc
-from collections import Counter
 
 from structlog.testing import capture_logs
 
-from gateway.reporting.refusal_log import MAX_SUBJECTS, RefusalLog
-from gateway.reporting.top import MINUTES, Top
-from tests.support.stores import Clock, rate
+from gateway.summed_log import MAX_VALUES, SummedLog
+from gateway.telemetry.top import MINUTES, Top
+from tests.support.stores import Clock
 
 
 def test_top_finds_the_heavy_among_any_number_in_fixed_memory():
@@ -25,11 +24,10 @@ def test_top_finds_the_heavy_among_any_number_in_fixed_memory():
 
 
 def test_refusals_of_countless_subjects_are_bounded_lines_with_the_true_sum():
-    log = RefusalLog(clock := Clock(0))
+    log = SummedLog("refused", "subject")
     with capture_logs() as lines:
-        for _ in range(3):
-            log.add(rate("1/s"), Counter(map(str, range(5000))))
-        clock.now = 10
-        log.flush_if_due()
-    assert len(lines) == 2 * MAX_SUBJECTS + 1
+        for number in range(15_000):
+            log.add(str(number % 5000))
+        log.flush()
+    assert len(lines) == 2 * MAX_VALUES + 1
     assert sum(line["count"] for line in lines) == 15_000

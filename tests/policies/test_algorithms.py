@@ -6,6 +6,7 @@ import pytest
 
 from policies import receipts
 from policies.model import MILLISECOND, SECOND
+from policies.periods import UNKNOWN_DAY
 from tests.support.stores import ALGORITHMS, admit, passes, plan, quota, rate, slots
 
 each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -216,3 +217,11 @@ async def test_a_quota_ends_at_the_true_boundary(store, clock, text, zone, day, 
     assert await passes(store, 1, rule) == 0
     clock.now = end
     assert await passes(store, 2, rule) == 1
+
+
+async def test_a_process_that_does_not_know_the_billing_day_keeps_the_periods_end(store, clock):
+    known, unknown = (quota("2/month", billing_day=day) for day in (15, UNKNOWN_DAY))
+    await admit(store, known)
+    assert (await admit(store, unknown)).resets[0] == 14 * 86_400 * SECOND
+    clock.set(14 * 86_400)
+    assert await passes(store, 3, unknown) == 2

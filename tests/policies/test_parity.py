@@ -8,6 +8,7 @@ import pytest
 
 from policies import receipts
 from policies.model import SECOND, Pace
+from policies.periods import UNKNOWN_DAY
 from policies.stores.memory import MemoryStore
 from policies.stores.table import Table
 from tests.support.stores import ALGORITHMS, admit_plan, claim, plan, quota, rate, slots
@@ -21,7 +22,12 @@ def random_rule(rng, name):
     count = rng.randint(1, 9) * scale
     if kind == "quota":
         zone = rng.choice(["UTC", "Asia/Tokyo", "America/Santiago"])
-        return quota(f"{count}/{fixed.choice(['day', 'month'])}", zone, rng.choice([1, 31]), name)
+        return quota(
+            f"{count}/{fixed.choice(['day', 'month'])}",
+            zone,
+            rng.choice([UNKNOWN_DAY, 1, 31]),
+            name,
+        )
     if kind == "slots":
         return slots(rng.randint(1, 3), name)
     period = (rng if kind == "token_bucket" else fixed).choice(["7ms", "s", "13s", "hour", "month"])
@@ -108,6 +114,7 @@ async def test_memory_and_redis_agree(shared, shared_redis, clock, seed):
         clock.now += rng.choice(
             [0, 1, rng.randint(0, period // 8), rng.randint(0, period), -rng.randint(0, SECOND)]
         )
+        await shared.heartbeat()  # which keeps the calendars that Redis is sent up to date
 
 
 async def test_queue_claims_agree(memory, shared, clock):

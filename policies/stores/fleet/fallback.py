@@ -4,9 +4,11 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
+from policies.cache import BoundedCache
 from policies.model import Charge, Claim, Pace, Plan, Rule, Verdict
 from policies.stores import Clock
 from policies.stores.memory import MemoryStore
+from policies.stores.redis.channel import UNPACK
 
 # The last state of between half and all of about this many buckets is kept.
 MAX_SEEN = 200_000
@@ -22,8 +24,9 @@ class Snapshot(NamedTuple):
     at: int  # on this process's clock
 
 
-# By family, then by subject. A verdict is read only if an outage comes.
-_Seen = defaultdict[str, dict[str, Verdict | Snapshot]]
+# By family, then by subject. Redis's reply stays packed unless an outage comes: holding on to
+# a verdict's many small objects would scatter the heap, and slow each request by a tenth.
+_Seen = defaultdict[str, dict[str, tuple[Plan, bytes] | Snapshot]]
 
 
 class LocalFallback:
@@ -34,14 +37,16 @@ class LocalFallback:
         self.clock_offset = 0  # how far our clock is ahead of Redis's
         self._seen: _Seen = defaultdict(dict)
         self._seen_earlier: _Seen = defaultdict(dict)
-        self._shares: dict[tuple[Plan, int, int], Plan] = {}
+        self._shares = BoundedCache(_MAX_PLANS, self._share_of)
 
-    def observe(self, verdict: Verdict) -> None:
+    def observe(self, plan: Plan, subjects: tuple[str, ...], reply: bytes) -> None:
         """Note what Redis answered."""
-        seen = self._seen
-        for family, subject in zip(verdict.plan.families, verdict.subjects):  # noqa: B905 - slow
-            seen[family][subject] = verdict
-        # Only this process's own slots can be followed without Redis.
+        seen, last = self._seen, (plan, reply)
+        for index, family in plan.families:
+            seen[family][subjects[index]] = last
+
+    def follow_slots(self, verdict: Verdict) -> None:
+        """Only this process's own slots can be followed without Redis."""
         for index in verdict.plan.slots:
             rule, cost = verdict.plan.charges[index]
             if cost and verdict.charged(index):
@@ -55,15 +60,16 @@ class LocalFallback:
         """The bucket's last state in Redis, which is then forgotten."""
         earlier = self._seen_earlier[rule.family].pop(subject, None)
         last = self._seen[rule.family].pop(subject, earlier)
-        if not isinstance(last, Verdict):
+        if last is None or isinstance(last, Snapshot):
             return last
-        index = last.plan.families.index(rule.family)
-        used = last.plan.charges[index].rule.capacity - last.remaining[index]
-        at = min(last.at + self.clock_offset, self.memory.clock())
-        return Snapshot(used, last.waits[index], last.resets[index], at)
+        plan, numbers = last[0], UNPACK[len(last[1])](last[1])
+        index = next(index for index, family in plan.families if family == rule.family)
+        wait, remaining, reset = numbers[3 * index : 3 * index + 3]
+        at = min(abs(numbers[-1]) + self.clock_offset, self.memory.clock())
+        return Snapshot(plan.charges[index].rule.capacity - remaining, wait, reset, at)
 
     def decide(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict:
-        share = self._share_of(plan)
+        share = self._shares[plan, self.processes, self.index]
         for charge, subject in zip(share.charges, subjects, strict=True):
             snapshot = self.take_snapshot(charge.rule, subject)
             if snapshot and charge.rule.algorithm != "slots":
@@ -91,13 +97,8 @@ class LocalFallback:
                 self._share_charge(Charge(rule, 1)).rule, subject, units, charged_at
             )
 
-    def _share_of(self, plan: Plan) -> Plan:
-        key = plan, self.processes, self.index
-        if key not in self._shares:
-            if len(self._shares) >= _MAX_PLANS:
-                self._shares.clear()
-            self._shares[key] = Plan([self._share_charge(charge) for charge in plan.charges])
-        return self._shares[key]
+    def _share_of(self, key: tuple[Plan, int, int]) -> Plan:
+        return Plan([self._share_charge(charge) for charge in key[0].charges])
 
     def _share_charge(self, charge: Charge) -> Charge:
         rule, cost = charge

@@ -1,5 +1,7 @@
 """Remembers Redis's refusals for a moment, so that a flood costs it almost nothing."""
 
+from time import monotonic
+
 from policies.model import SECOND, Plan, Rule, Verdict
 
 # Another process's refund or reset goes unseen for at most this long.
@@ -11,14 +13,14 @@ class Refusals:
     """Times here are this process's own, and never step back."""
 
     def __init__(self) -> None:
-        self.verdicts: dict[tuple[Plan, tuple[str, ...]], tuple[Verdict, int, int]] = {}
+        self.verdicts: dict[tuple[Plan, tuple[str, ...]], tuple[Verdict, float, float]] = {}
         self._refusers: set[tuple[str, str]] = set()  # the buckets that those rest on
 
     def clear(self) -> None:
         self.verdicts.clear()
         self._refusers.clear()
 
-    def remember(self, verdict: Verdict, asked: int, answered: int) -> None:
+    def remember(self, verdict: Verdict, asked: float) -> None:
         if max(len(self.verdicts), len(self._refusers)) >= MAX_REFUSALS:
             self.clear()
         longest = 0
@@ -28,16 +30,16 @@ class Refusals:
                     return
                 longest = max(longest, wait)
                 self._refusers.add((rule.family, verdict.subjects[index]))
-        # Redis decided somewhere between the two times. Forgetting counts from the earlier and
+        # Redis decided between then and now. Forgetting counts from the earlier and
         # the wait from the later, so that neither errs against the client.
-        forget_at = asked + min(longest, _LIFETIME)
-        self.verdicts[verdict.plan, verdict.subjects] = verdict, answered, forget_at
+        forget_at = asked + min(longest, _LIFETIME) / SECOND
+        self.verdicts[verdict.plan, verdict.subjects] = verdict, monotonic(), forget_at
 
-    def recall(self, plan: Plan, subjects: tuple[str, ...], now: int) -> Verdict | None:
+    def recall(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict | None:
         entry = self.verdicts.get((plan, subjects))
-        if not entry or now >= entry[2]:
+        if not entry or (now := monotonic()) >= entry[2]:
             return None
-        verdict, passed = entry[0], now - entry[1]
+        verdict, passed = entry[0], int((now - entry[1]) * SECOND)
         waits, resets = [], []
         for wait, reset in zip(verdict.waits, verdict.resets):  # noqa: B905 - strict is slow
             waits.append(wait - passed if wait > passed else 0)
@@ -50,7 +52,8 @@ class Refusals:
         if (rule.family, subject) in self._refusers:
             self.clear()
 
-    def sweep(self, now: int) -> None:
+    def sweep(self) -> None:
+        now = monotonic()
         self.verdicts = {key: entry for key, entry in self.verdicts.items() if now < entry[2]}
         if not self.verdicts:
             self._refusers.clear()

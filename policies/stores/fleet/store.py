@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -26,7 +25,7 @@ from policies.stores.fleet.fallback import LocalFallback
 from policies.stores.fleet.leases import Leases
 from policies.stores.fleet.refusals import Refusals
 from policies.stores.fleet.spool import Spool
-from policies.stores.redis.channel import Channel, NoReply, OperationFailed, Reply
+from policies.stores.redis.channel import UNPACK, Channel, NoReply, OperationFailed, Reply
 from policies.stores.redis.store import Answer, Lease, RedisStore
 
 OnFailure = Literal["local", "allow", "deny"]
@@ -42,7 +41,7 @@ _LAST_FLUSH = 2.0
 
 log = structlog.get_logger()
 
-_Waiting = tuple[Plan, tuple[str, ...], str, int, OnVerdict]  # with its ticket, and when it asked
+_Waiting = tuple[Plan, tuple[str, ...], str, OnVerdict]  # the third is its ticket
 
 
 class FleetStore:
@@ -119,8 +118,7 @@ class FleetStore:
     # Limits
 
     def check(self, plan: Plan, subjects: tuple[str, ...], then: OnVerdict) -> None:
-        asked = time.monotonic_ns() // 1000
-        if self._refusals.verdicts and (refusal := self._refusals.recall(plan, subjects, asked)):
+        if self._refusals.verdicts and (refusal := self._refusals.recall(plan, subjects)):
             then(refusal)
         elif not subjects:
             then(Verdict(plan, subjects, True, at=self._clock()))
@@ -133,11 +131,11 @@ class FleetStore:
                 self.adjustments.send_for(subjects)
             self._backlog += 1
             ticket = new_ticket() if plan.slots else ""
-            waiting = plan, subjects, ticket, asked, then
+            waiting = plan, subjects, ticket, then
             self._redis.admit(plan, subjects, ticket, self._decided, waiting)
 
     def _decided(self, reply: Reply, waiting: _Waiting) -> None:
-        plan, subjects, ticket, asked, then = waiting
+        plan, subjects, ticket, then = waiting
         self._backlog -= 1
         if isinstance(reply, NoReply):
             # The call may have run, and taken slots under this ticket.
@@ -147,14 +145,14 @@ class FleetStore:
             self.adjustments.note_unanswered(plan, subjects, reply)
             then(self._decide_alone(plan, subjects))
             return
-        at = reply[-1]
-        verdict = Verdict(
-            plan, subjects, at > 0, reply[0:-1:3], reply[1::3], reply[2::3], abs(at), ticket, True
-        )
-        self._fallback.observe(verdict)
+        numbers = UNPACK[len(reply)](reply)
+        waits, remaining, resets, at = numbers[0:-1:3], numbers[1::3], numbers[2::3], numbers[-1]
+        verdict = Verdict(plan, subjects, at > 0, waits, remaining, resets, abs(at), ticket, True)
+        self._fallback.observe(plan, subjects, reply)
         if at < 0:
-            self._refusals.remember(verdict, asked, time.monotonic_ns() // 1000)
+            self._refusals.remember(verdict, self._channel.last_sent_at)
         elif ticket:
+            self._fallback.follow_slots(verdict)
             self._leases.hold(self._leases_of(verdict))
         then(verdict)
 
@@ -278,7 +276,7 @@ class FleetStore:
     async def heartbeat(self) -> None:
         self._redis.expire_encodings()
         self._fallback.expire_snapshots()
-        self._refusals.sweep(time.monotonic_ns() // 1000)
+        self._refusals.sweep()
         self.adjustments.drop_lapsed()
         with contextlib.suppress(StoreUnavailable):
             processes, index = self._fallback.processes, self._fallback.index

@@ -12,13 +12,14 @@ import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from math import inf
-from struct import unpack
+from struct import Struct
 from time import monotonic
 from typing import Any, NamedTuple
 
 import structlog
 from redis.exceptions import RedisError
 
+from policies.cache import BoundedCache
 from policies.model import StoreUnavailable
 from policies.stores import Clock, new_ticket
 from policies.stores.redis.connection import Connection, Refused
@@ -80,14 +81,31 @@ class OperationFailed(NoReply):
 
 
 Numbers = Sequence[int]
-Reply = Numbers | NoReply
+Reply = bytes | NoReply  # its numbers, packed
 Request = tuple[Operation, Iterable[str], str]  # with its keys and its ticket
+
+# By a reply's length.
+UNPACK = BoundedCache[int, Callable[[bytes], Numbers]](
+    512, lambda size: Struct(f"<{size // 8}q").unpack
+)
 
 
 class _Call:
-    __slots__ = ("due", "handlers", "id", "keys", "kinds", "order", "raw_reply", "sent", "tickets")
+    __slots__ = (
+        "due",
+        "first_sent_at",
+        "handlers",
+        "id",
+        "keys",
+        "kinds",
+        "order",
+        "raw_reply",
+        "sent",
+        "tickets",
+    )
 
     id: CallId
+    first_sent_at: float
     due: tuple[int, int]  # the tick at which it times out, and the latest that this can become
     sent: tuple[int, float]  # the tick and the time
 
@@ -107,7 +125,7 @@ def _resolve(reply: Reply, future: asyncio.Future[Numbers]) -> None:
         future.set_exception(reply)
         future.exception()  # many have nobody waiting, which asyncio would log
     else:
-        future.set_result(reply)
+        future.set_result(UNPACK[len(reply)](reply))
 
 
 class Channel:
@@ -117,6 +135,7 @@ class Channel:
         self.prefix = f"{prefix}:{{{prefix}}}:v{FORMAT_VERSION}:"
         self.timeout = timeout
         self.responsive = False  # whether a call has been answered in time since the last failure
+        self.last_sent_at = 0.0  # of the call whose replies are being handed out
         self.on_outage: Callable[[str, bool], None] = lambda cause, answered: None
         self.on_script_error: Callable[[str], None] = lambda cause: None
         self.on_latency: Callable[[float], None] = lambda seconds: None
@@ -225,6 +244,7 @@ class Channel:
         timeout = self.timeout if self.responsive else max(self.timeout, _OUTAGE_TIMEOUT)
         ticks = round(_TICKS * timeout / self.timeout)
         call.id, call.due = id, (self._tick + ticks, self._tick + _MOST_TIMEOUTS * ticks)
+        call.first_sent_at = monotonic()
         self._unanswered[call] = None
         if not self._ticker:
             self._ticker = self._loop.call_later(self.timeout / _TICKS, self._count_tick)
@@ -267,23 +287,23 @@ class Channel:
         del self._unanswered[call]
         self._has_answered = True
         self.responsive = self.responsive or self._tick - call.sent[0] <= _TICKS
+        self.last_sent_at = call.first_sent_at
         self.on_latency(monotonic() - call.sent[1])
         error, _, packed = reply[8:].partition(b"\n")
-        numbers = unpack(f"<{len(packed) // 8}q", packed)
         if error:
             self.on_script_error(error.decode(errors="replace"))
         if call.raw_reply:
-            _resolve(numbers, call.raw_reply)
+            _resolve(packed, call.raw_reply)
             return
         self._free_fields.append(call.id.field)
         if self._flush_timer:
             self._flush()
         end = 0
         for on_reply, context, width in call.handlers:
-            start, end = end, end + width
+            start, end = end, end + 8 * width
             try:
-                if numbers[end - 1]:
-                    on_reply(numbers[start:end], context)
+                if not error or any(packed[end - 8 : end]):
+                    on_reply(packed[start:end], context)
                 else:
                     on_reply(OperationFailed(error.decode(errors="replace")), context)
             except Exception:  # the other operations' callers are waiting too

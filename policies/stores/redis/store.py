@@ -83,6 +83,7 @@ class RedisStore:
             # Redis picks among these by its own clock, which may be a whole period off ours.
             start, end = rule.calendar.period_at(self._clock())
             described["boundaries"] = [start, end, rule.window_end(end)]
+            described["keeps_end"] = rule.keeps_end
         return described
 
     def expire_encodings(self) -> None:

@@ -1,0 +1,112 @@
+"""Accepts connections: within the cap, then the PROXY header, then TLS."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+from functools import partial
+from typing import Any
+
+import structlog
+
+from gateway.addresses import ADDRESSES, LOOPBACK
+from gateway.downstream import proxy_protocol
+from gateway.downstream.connection import ClientConnection, HttpServer
+from gateway.downstream.eviction import Evictor
+from gateway.http.errors import NO_DESCRIPTORS
+
+_ACCEPTS_A_TURN = 64
+_PAUSE_ON_ERROR = 0.1
+# uvloop drops what is unsent when this passes, so the connection keeps its own watch instead.
+_TLS_SHUTDOWN = 3600.0
+
+
+log = structlog.get_logger()
+
+
+class Listeners:
+    def __init__(self, server: HttpServer, sockets: list[tuple[socket.socket, bool]]) -> None:
+        self.tls: ssl.SSLContext | None = None
+        self.turned_away = 0
+        self._server = server
+        self._sockets = sockets
+        self._loop = asyncio.get_running_loop()
+        self._evictor = Evictor(server.clients)
+        self._warned = False
+
+    def start(self) -> None:
+        for listener, secure in self._sockets:
+            self._loop.add_reader(listener.fileno(), self._accept, listener, secure)
+
+    def stop(self) -> None:
+        sockets, self._sockets = self._sockets, []
+        for listener, secure in sockets:
+            self._loop.remove_reader(listener.fileno())
+            while self._accept(listener, secure):  # closing would reset those that wait
+                pass
+            listener.close()
+
+    def _accept(self, listener: socket.socket, secure: bool) -> bool:
+        """Whether more may be waiting."""
+        server = self._server
+        for _ in range(_ACCEPTS_A_TURN):
+            try:
+                client, source = listener.accept()
+            except BlockingIOError:
+                return False
+            except ConnectionError:
+                continue
+            except OSError:  # out of descriptors after all; asking again at once would spin
+                self._loop.remove_reader(listener.fileno())
+                self._loop.call_later(_PAUSE_ON_ERROR, self.start)
+                return False
+            client.setblocking(False)
+            peer = (ADDRESSES[source[0]] if isinstance(source, tuple) else None) or LOOPBACK
+            if not server.watchdog.has_room_for_client():
+                trusted = peer in server.settings.trusted_proxies
+                if not self._evictor.make_room(peer, trusted):
+                    self._turn_away(client, secure)
+                    continue
+            connection = ClientConnection(server, client.fileno(), peer, secure)
+            opening = self._loop.create_task(self._open(client, connection))
+            opening.add_done_callback(partial(_opened, client, connection))
+            connection.stop_opening = opening.cancel
+        return True
+
+    def _turn_away(self, client: socket.socket, secure: bool) -> None:
+        if not self.turned_away:
+            log.warning("connections_turned_away", fix="raise the descriptor limit (ulimit -n)")
+        self.turned_away += 1
+        with client, contextlib.suppress(OSError):
+            if not secure:
+                client.send(self._server.service.reject(NO_DESCRIPTORS))
+                client.recv(65536)  # unread data would turn the close into a reset
+
+    async def _open(self, client: socket.socket, connection: ClientConnection) -> bool:
+        """Within the connection's own deadline. Returns whether it opened."""
+        settings = self._server.settings
+        options: dict[str, Any] = {}
+        if connection.secure:
+            options = {
+                "ssl": self.tls,
+                "ssl_handshake_timeout": settings.header_timeout,
+                "ssl_shutdown_timeout": _TLS_SHUTDOWN,
+            }
+        try:
+            if settings.proxy_protocol and connection.trusted:
+                connection.set_peer(await proxy_protocol.read(client) or connection.peer)
+            await self._loop.connect_accepted_socket(lambda: connection, client, **options)
+        except proxy_protocol.BadHeader as error:
+            if not self._warned:
+                log.warning("proxy_protocol_refused", peer=connection.peer.text, cause=str(error))
+            self._warned = True
+            return False
+        except OSError:
+            return False
+        return True
+
+
+def _opened(client: socket.socket, connection: ClientConnection, task: asyncio.Task[bool]) -> None:
+    if (task.cancelled() or not task.result()) and not connection.transport:
+        client.close()
+        connection.connection_lost(None)

@@ -1,0 +1,368 @@
+"""A proxied request, top to bottom: check, queue, connect, send, relay, finish.
+
+Each phase calls the next, or leaves a callback that will. An ordinary request makes no task and
+waits for no future. Every exit goes through `_finish`, once.
+"""
+
+import asyncio
+import enum
+from collections.abc import Awaitable, Callable
+from functools import partial
+from time import monotonic
+from typing import TypeVar, cast
+
+import structlog
+
+from gateway.downstream.connection import ClientConnection
+from gateway.handlers.metering import Meter
+from gateway.handlers.replies import LocalReplies, rejection, shed_reply
+from gateway.handlers.response_head import interim_head, response_head
+from gateway.handlers.tunnel import open_tunnel
+from gateway.http.errors import (
+    BODY_TOO_LARGE,
+    INTERNAL,
+    STORE_AWAY,
+    ErrorReply,
+    HttpError,
+    UpstreamError,
+)
+from gateway.http.framing import chunk
+from gateway.http.request import RequestInfo
+from gateway.limiter.decision import Decision
+from gateway.limiter.limiter import Limiter
+from gateway.limiter.usage import own_usage
+from gateway.telemetry import access_log
+from gateway.telemetry.stats import Stats
+from gateway.upstream.connection import UpstreamConnection
+from gateway.upstream.request_head import signs_in_connection
+from gateway.upstream.response_head import ResponseHead
+from gateway.upstream.upstreams import Upstream
+from policies.model import StoreUnavailable
+from policies.queue.dispatcher import Permit, Shed
+
+Result = TypeVar("Result")
+
+_IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
+
+log = structlog.get_logger()
+
+
+class State(enum.Enum):
+    CHECKING = enum.auto()  # the limiter has yet to decide
+    WAITING = enum.auto()  # for a turn in the queue, or a connection
+    SENT = enum.auto()  # the upstream has the request's head, and has not answered
+    RELAYING = enum.auto()  # the response has begun
+    TUNNEL = enum.auto()
+    FINISHED = enum.auto()
+
+
+CHECKING, WAITING, SENT, RELAYING, TUNNEL, FINISHED = State  # a global is quicker to read
+
+
+class Proxy:
+    """One configuration at work. A reload makes another; a request ends on the one it began on."""
+
+    def __init__(self, limiter: Limiter, upstreams: dict[str, Upstream], stats: Stats) -> None:
+        self.limiter = limiter
+        self.upstreams = upstreams
+        self.stats = stats
+        self.replies = LocalReplies(limiter.settings.server.cors_origins)
+        self.logs_access = limiter.settings.log.access
+
+    def handler(self, connection: ClientConnection, request: RequestInfo) -> "Exchange":
+        return Exchange(self, connection, request)
+
+    def reject(self, reply: ErrorReply) -> bytes:
+        self.stats.record_rejection(reply)
+        return rejection(reply)
+
+
+class Exchange:
+    """One request and its response."""
+
+    __slots__ = (
+        *("_proxy", "_client", "_request", "_state", "_decision", "_upstream", "_connection"),
+        *("_pending", "_permit", "_meter", "_status", "_started_at", "_sent_at", "_uploaded"),
+        *("_chunked", "_resent"),
+    )
+
+    _decision: Decision
+    _chunked: bool  # whether the response goes to the client in chunks
+
+    def __init__(self, proxy: Proxy, client: ClientConnection, request: RequestInfo) -> None:
+        self._proxy = proxy
+        self._client = client
+        self._request = request
+        self._state = CHECKING
+        self._upstream: Upstream | None = None
+        self._connection: UpstreamConnection | None = None
+        self._pending: asyncio.Task[None] | asyncio.TimerHandle | None = None
+        self._permit: Permit | None = None
+        self._meter: Meter | None = None
+        self._status = self._uploaded = 0
+        self._started_at = monotonic() if proxy.logs_access else 0.0
+        self._sent_at = 0.0  # stays so unless some of the request goes to an upstream
+        self._resent = False
+
+    # 1. Check
+
+    def start(self) -> None:
+        self._proxy.limiter.check(self._request, self._decided)
+
+    def _decided(self, decision: Decision) -> None:
+        self._decision, self._state = decision, WAITING
+        proxy = self._proxy
+        try:
+            proxy.stats.record_decision(decision)
+            if decision.refused_by:
+                self._reply(proxy.replies.refusal(self._client, decision))
+            elif decision.error:
+                self._finish(error=decision.error)
+            elif self._client.disconnected:
+                self._finish()
+            elif decision.route.reads_usage:
+                self._wait(partial(own_usage, proxy.limiter, decision), self._report_usage)
+            else:
+                self._upstream = upstream = proxy.upstreams[decision.route.upstream]
+                if upstream.queue is None:
+                    self._connect(upstream)
+                else:
+                    self._wait(partial(self._take_turn, upstream), self._connect)
+        except Exception as error:
+            self._fail_with(error)
+
+    def _report_usage(self, usage: object) -> None:
+        self._reply(self._proxy.replies.document(self._client, self._decision, usage))
+
+    def _reply(self, reply: tuple[int, bytes]) -> None:
+        self._status, data = reply
+        self._finish(data)
+
+    # 2. Queue
+
+    async def _take_turn(self, upstream: Upstream) -> Upstream:
+        assert upstream.queue is not None
+        joined = monotonic()
+        self._permit = await upstream.queue.enter(self._decision.subject)
+        self._proxy.stats.queue_waits[upstream.name].append(monotonic() - joined)
+        return upstream
+
+    # 3. Connect
+
+    def _connect(self, upstream: Upstream) -> None:
+        client, pool = self._client, upstream.pool
+        if self._permit and client.has_left():
+            client.evict()
+            self._finish()
+        elif client.pinned and (own := client.pinned.pop(pool, None)):
+            self._send(pool.take_pinned(cast(UpstreamConnection, own)))
+        else:
+            self._send(pool.take_idle())
+
+    # 4. Send
+
+    def _send(self, connection: UpstreamConnection | None) -> None:
+        upstream, request, decision = self._upstream, self._request, self._decision
+        assert upstream
+        if not connection:
+            self._wait(upstream.pool.connect, self._send)
+            return
+        self._connection, self._state = connection, SENT
+        limits = decision.limits
+        if limits.cost_sources:
+            self._meter = Meter(limits.cost_sources)
+        if signs_in_connection(request):
+            connection.pinned = True
+        data = upstream.heads.build(
+            request,
+            decision.client,
+            connection.backend.endpoint,
+            decision.route.strip_prefix,
+            limits.reads_response_body,
+        )
+        if request.body_length != 0:
+            data += self._take_body(connection)
+        self._sent_at = monotonic()
+        connection.send(data, self, upstream.read_timeout, request.method == "HEAD")
+
+    def _take_body(self, connection: UpstreamConnection) -> bytes:
+        data, done = self._client.take_body()
+        self._uploaded += len(data)
+        max_body = self._decision.route.max_body
+        if max_body is not None and self._uploaded > max_body:
+            raise HttpError(BODY_TOO_LARGE)
+        connection.uploading = not done
+        return data if self._request.body_length else chunk(data, done)
+
+    def on_request_body(self) -> None:
+        connection = self._connection
+        if connection and connection.uploading and not connection.writing_paused:
+            try:
+                if self._state is not TUNNEL:
+                    connection.write(self._take_body(connection))
+            except Exception as error:
+                self._fail_with(error)
+
+    on_upstream_writable = on_request_body
+
+    # 5. Relay
+
+    def on_interim_response(self, head: ResponseHead) -> None:
+        """Such as Early Hints. Whether the client should send its body is for us to say."""
+        if head.status != 100 and self._request.http11:
+            self._client.write(interim_head(head))
+
+    def on_response(self, head: ResponseHead, body: bytes, done: bool) -> None:
+        proxy, connection = self._proxy, self._connection
+        assert connection and self._upstream
+        connection.backend.consecutive_failures = 0
+        proxy.stats.upstream_latencies[self._upstream.name].append(monotonic() - self._sent_at)
+        fields = self._decision.limits.headers.render(self._decision.verdict)
+        if proxy.replies.origins:
+            fields += proxy.replies.exposure(self._request)
+        if head.status == 101:
+            self._open_tunnel(connection, head, fields, body)
+            return
+        data, self._chunked = response_head(self._client, self._request, head, fields)
+        self._status, self._state = head.status, RELAYING
+        if self._meter:
+            self._meter.begin(head)
+        self.on_response_body(body, done, data)
+
+    def on_response_body(self, body: bytes, done: bool, head: bytes = b"") -> None:
+        if self._meter:
+            self._meter.feed(body)
+        data = head + (chunk(body, done) if self._chunked else body)
+        client = self._client
+        if done:
+            self._finish(data)
+        elif client.disconnected:
+            self.on_disconnect()
+        else:
+            client.write(data)
+            if client.writing_paused and self._connection:
+                self._connection.set_reading(False)
+
+    def on_client_writable(self) -> None:
+        if self._connection:
+            self._connection.set_reading(True)
+
+    def _open_tunnel(
+        self, connection: UpstreamConnection, head: ResponseHead, fields: bytes, tail: bytes
+    ) -> None:
+        if not (self._request.wants_websocket and head.upgrade):
+            raise UpstreamError("it switched protocols unasked")
+        self._status, self._state, self._chunked = 101, TUNNEL, False
+        self._client.write(interim_head(head, fields) + tail)
+        if not open_tunnel(self._client, connection):
+            self._finish()
+
+    # What can go wrong
+
+    def on_disconnect(self) -> None:
+        """The exchange ends too, unless the upstream's work still has to be followed."""
+        state, connection, upstream = self._state, self._connection, self._upstream
+        if state is CHECKING or state is FINISHED:
+            return
+        if not (connection and upstream) or connection.uploading:
+            follows = False
+        elif state is SENT:  # for its cost, or because it holds a slot for as long as it works
+            follows = bool(self._meter or (self._permit and self._permit.pace.in_flight))
+        else:
+            follows = self._decision.limits.reads_response_body
+        if not (follows and connection and upstream):
+            self._finish()
+        elif not self._pending:
+            connection.set_reading(True)
+            loop = asyncio.get_running_loop()
+            self._pending = loop.call_later(upstream.read_timeout, connection.time_out)
+
+    def fail(self, error: HttpError) -> None:
+        connection, upstream = self._connection, self._upstream
+        if self._state is CHECKING:  # the limiter itself failed
+            self._decision = Decision(self._request, self._proxy.limiter.store, lambda _: None)
+        if isinstance(error, UpstreamError) and connection and upstream:
+            if error.unanswered and self._may_resend(upstream, connection):
+                self._state, self._connection, self._resent = WAITING, None, True
+                upstream.pool.release(connection)
+                self._wait(partial(upstream.pool.connect, connection.backend), self._send)
+                return
+            if self._state is not TUNNEL and not self._client.disconnected:
+                upstream.failures.add(error.cause)
+                if self._state is SENT:
+                    connection.backend.count_failure(error.cause)
+        self._finish(error=error.reply)
+
+    def _may_resend(self, upstream: Upstream, connection: UpstreamConnection) -> bool:
+        # Most likely the upstream closed a kept connection just as we used it.
+        likely_to_help = connection.reused or len(upstream.pool.backends) > 1
+        harmless = self._request.body_length == 0 and self._request.method in _IDEMPOTENT
+        return likely_to_help and harmless and not (self._resent or self._client.disconnected)
+
+    def _fail_with(self, error: Exception) -> None:
+        if isinstance(error, Shed):
+            error = HttpError(shed_reply(error))
+        elif isinstance(error, StoreUnavailable):
+            error = HttpError(STORE_AWAY)
+        elif not isinstance(error, HttpError):
+            log.exception("request_failed")
+            error = HttpError(INTERNAL)
+        self.fail(error)
+
+    def _wait(self, work: Callable[[], Awaitable[Result]], then: Callable[[Result], None]) -> None:
+        """For the rare waits that need a task. Finishing cancels it."""
+
+        async def run() -> None:
+            try:
+                result = await work()
+                self._pending = None
+                then(result)
+            except Exception as error:
+                self._pending = None
+                self._fail_with(error)
+
+        self._pending = asyncio.create_task(run())
+
+    # 6. Finish
+
+    def _finish(self, last_bytes: bytes = b"", error: ErrorReply | None = None) -> None:
+        """Give back what the request holds, settle its charges, record it, and end its response."""
+        state, self._state = self._state, FINISHED
+        if state is FINISHED:
+            return
+        proxy, client, decision, upstream = (
+            self._proxy,
+            self._client,
+            self._decision,
+            self._upstream,
+        )
+        if self._pending:
+            self._pending.cancel()
+        if upstream and (connection := self._connection):
+            if state is TUNNEL:
+                connection.close_gently()
+            self._connection = None
+            if upstream.pool.release(connection) and connection.pinned:
+                client.pin(upstream.pool, connection)
+        if self._permit:
+            self._permit.release()
+
+        if error and (client.disconnected or state is TUNNEL):
+            error = None
+        status = self._status or (error.status if error else 0)
+        costs = self._meter.costs() if self._meter else None
+        released = decision.finish(status, bool(self._sent_at), costs)
+        if error and not self._status:
+            status, last_bytes = proxy.replies.error(client, decision, error)
+
+        outcome = error.error if error else ""
+        proxy.stats.record_response(decision, status, outcome, upstream.name if upstream else "")
+        if proxy.logs_access:
+            access_log.write(decision, status, outcome, monotonic() - self._started_at)
+
+        if error and self._status:
+            client.break_response()
+        elif released:  # or the client's next request could find its own slot still taken
+            released.add_done_callback(lambda _: client.end_response(last_bytes))
+        else:
+            client.end_response(last_bytes)

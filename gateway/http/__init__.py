@@ -1,0 +1,1 @@
+"""HTTP as values and rules, with no I/O."""

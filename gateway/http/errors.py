@@ -1,0 +1,46 @@
+"""Why a request cannot go on, and which side is at fault."""
+
+from typing import NamedTuple
+
+from policies.model import SECOND
+
+
+class ErrorReply(NamedTuple):
+    """A reason, other than a limit, for the gateway to answer a request itself."""
+
+    status: int
+    error: str
+    message: str
+    retry_after: int = 0  # microseconds
+
+
+STORE_AWAY = ErrorReply(503, "store_unavailable", "the limits cannot be checked just now", SECOND)
+NO_DESCRIPTORS = ErrorReply(503, "overloaded", "too many connections", SECOND)
+BODY_TOO_LARGE = ErrorReply(413, "body_too_large", "the body is larger than this path takes")
+INTERNAL = ErrorReply(500, "internal_error", "the gateway failed; its log has the cause")
+
+_UNAVAILABLE = ErrorReply(502, "upstream_unavailable", "the upstream did not answer properly")
+_TIMED_OUT = ErrorReply(504, "upstream_timeout", "the upstream did not answer in time")
+
+
+class HttpError(Exception):
+    """If no response has begun, `reply` is the one to give."""
+
+    def __init__(self, reply: ErrorReply) -> None:
+        self.reply = reply
+
+
+class ClientError(HttpError):
+    """The message goes to the client and the log, so it never quotes what the client sent."""
+
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(ErrorReply(status, "bad_request", message))
+
+
+class UpstreamError(HttpError):
+    """`cause` is for the log. The client is told only that the upstream failed."""
+
+    def __init__(self, cause: str, timed_out: bool = False, unanswered: bool = False) -> None:
+        super().__init__(_TIMED_OUT if timed_out else _UNAVAILABLE)
+        self.cause = cause
+        self.unanswered = unanswered  # the connection closed before any byte of a response

@@ -1,0 +1,68 @@
+"""Rules about header fields that hold in both directions."""
+
+import re
+import time
+from collections.abc import Iterable
+from email.utils import formatdate
+from itertools import groupby
+from operator import itemgetter
+
+from policies.cache import BoundedCache
+
+MAX_HEAD = 64 * 1024
+
+# RFC 9110 section 7.6.1; and Trailer, since trailers are dropped.
+HOP_BY_HOP = frozenset(
+    {
+        "connection",
+        "keep-alive",
+        "proxy-connection",
+        "te",
+        "trailer",
+        "transfer-encoding",
+        "upgrade",
+    }
+)
+UPGRADE = b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
+CHUNKED = b"Transfer-Encoding: chunked\r\n"
+
+_DATES = BoundedCache[int, bytes](
+    2, lambda second: b"Date: %b\r\n" % formatdate(second, usegmt=True).encode()
+)
+
+
+def date_field() -> bytes:
+    return _DATES[int(time.time())]
+
+
+def encode(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def any_name(patterns: Iterable[str]) -> bytes:
+    """A regular expression for any of these names, in any letter case.
+
+    Each is a pattern that starts with one literal character. Setting that apart lets the engine
+    pass over most of a head's lines at once.
+    """
+    branches = []
+    for first, group in groupby(sorted(patterns), itemgetter(0)):
+        rests = "|".join(pattern[1:] for pattern in group)
+        branches.append(f"[{re.escape(first + first.upper())}](?i:{rests})")
+    return f"(?:{'|'.join(branches)})".encode()
+
+
+def connection_options(value: bytes) -> set[bytes]:
+    """Fields named here end at this hop. Never the length: the body would be a new request."""
+    return {token.strip() for token in value.lower().split(b",")} - {b"content-length", b""}
+
+
+def without_fields(head: bytes, names: set[bytes]) -> bytes:
+    start, *lines = head.split(b"\r\n")
+    return b"\r\n".join([start, *(x for x in lines if x.partition(b":")[0].lower() not in names)])
+
+
+def host_name(host: str) -> str:
+    """Without its port, final dot or capitals."""
+    name = host[: host.find("]") + 1] if host.startswith("[") else host.partition(":")[0]
+    return name.lower().rstrip(".")

@@ -1,0 +1,117 @@
+"""Where a body ends (RFC 9112, sections 6 and 7), for requests and responses alike.
+
+A decoder's `feed` takes bytes as they arrive, and returns the body's bytes among them and whatever
+follows the body. Bodies are always framed afresh for the next hop, and trailers are dropped.
+"""
+
+import re
+from typing import Protocol
+
+from gateway.http.fields import MAX_HEAD
+
+LAST_CHUNK = b"0\r\n\r\n"
+
+_MAX_SIZE_LINE = 4096
+_TOKEN = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]++"
+_QUOTED = rb'"(?:[\t !#-\[\]-~\x80-\xff]|\\[\t -~\x80-\xff])*+"'
+_EXTENSION = rb";[ \t]*+%b(?:=(?:%b|%b))?" % (_TOKEN, _TOKEN, _QUOTED)
+_FIELD = _TOKEN + rb":[\t -~\x80-\xff]*+"
+
+
+class FramingError(ValueError):
+    pass
+
+
+class Decoder(Protocol):
+    done: bool
+
+    def feed(self, data: bytes) -> tuple[bytes, bytes]: ...
+
+
+class LengthDecoder:
+    __slots__ = ("done", "left")
+
+    def __init__(self, length: int) -> None:
+        self.left = length
+        self.done = False
+
+    def feed(self, data: bytes) -> tuple[bytes, bytes]:
+        left = self.left
+        self.left = left - len(data)
+        self.done = self.left <= 0
+        return data[:left], data[left:]
+
+
+class UntilCloseDecoder:
+    done = False
+
+    def feed(self, data: bytes) -> tuple[bytes, bytes]:
+        return data, b""
+
+
+class ChunkedDecoder:
+    """Strict: a proxy in front that ended the body elsewhere would let a request be smuggled."""
+
+    # A size line is matched together with the line end that follows the chunk before it.
+    _size_line = re.compile(rb"\r\n0*([0-9A-Fa-f]{1,15})(?:%b)*+\r\n" % _EXTENSION)
+    _trailer_line = re.compile(rb"(%b)?\r\n" % _FIELD)
+
+    def __init__(self) -> None:
+        self.done = False
+        self._left = 0  # of the present chunk
+        self._unfinished = b"\r\n"  # the start of a line
+        self._trailer_room: int | None = None  # set once the last chunk has come
+
+    def feed(self, data: bytes) -> tuple[bytes, bytes]:
+        """Raises FramingError."""
+        data, self._unfinished = self._unfinished + data, b""
+        pieces, at, left, size_line = [], 0, self._left, self._size_line.match
+        while self._trailer_room is None:
+            if left:
+                pieces.append(data[at : at + left])
+                at += left
+                if at > len(data):
+                    self._left = at - len(data)
+                    return b"".join(pieces), b""
+            line = size_line(data, at, at + _MAX_SIZE_LINE)
+            if not line:
+                self._left = 0
+                self._keep_size_line(data[at:])
+                return b"".join(pieces), b""
+            at, left = line.end(), int(line[1], 16)
+            if not left:
+                self._trailer_room = MAX_HEAD
+        return b"".join(pieces), self._skip_trailers(data, at, self._trailer_room)
+
+    def _keep_size_line(self, start: bytes) -> None:
+        size = start[1:] if start.startswith(b"\n") else start[2:]
+        after_chunk = start[: len(start) - len(size)]
+        if after_chunk not in (b"", b"\r", b"\n", b"\r\n"):
+            raise FramingError("a chunk is longer than its size says")
+        if b"\n" in size or len(start) >= _MAX_SIZE_LINE:
+            raise FramingError("a chunk's size is malformed")
+        self._unfinished = start
+
+    def _skip_trailers(self, data: bytes, at: int, room: int) -> bytes:
+        end = at + room
+        while line := self._trailer_line.match(data, at, end):
+            at = line.end()
+            if not line[1]:
+                self.done = True
+                return data[at:]
+        if b"\n" in data[at:] or len(data) >= end:
+            raise FramingError("the trailer is malformed or too large")
+        self._unfinished, self._trailer_room = data[at:], end - at
+        return b""
+
+
+class LenientChunkedDecoder(ChunkedDecoder):
+    """For responses: some servers pad a size with spaces, or end lines with a bare newline."""
+
+    _size_line = re.compile(rb"\r?\n0*([0-9A-Fa-f]{1,15})[ \t]*+(?:;[^\r\n]*+)?\r?\n")
+    _trailer_line = re.compile(rb"([^\r\n]++)?\r?\n")
+
+
+def chunk(data: bytes, last: bool) -> bytes:
+    ending = LAST_CHUNK if last else b""
+    return b"%x\r\n%b\r\n%b" % (len(data), data, ending) if data else ending

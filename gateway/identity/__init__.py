@@ -1,0 +1,1 @@
+"""Who a request is from: its address behind proxies, and the client that its keys name."""

@@ -1,0 +1,133 @@
+"""Finds a request's keys, and the client that they name."""
+
+from collections.abc import Callable, Sequence
+from urllib.parse import unquote_plus
+
+from multidict import istr
+
+from gateway.config.advice import named_tiers
+from gateway.config.limits import DEFAULT_TIER
+from gateway.config.loading import Config
+from gateway.config.values import Source, digest
+from gateway.http.errors import ErrorReply
+from gateway.http.request import RequestInfo
+from gateway.identity.caller import Caller, Client
+from gateway.identity.lookup import KeyLookup
+from gateway.identity.provider import IdentityProvider, Unresolved
+from gateway.identity.tokens import TokenVerifier, looks_like_token
+from policies.cache import BoundedCache
+from policies.periods import UNKNOWN_DAY
+
+_REPEATED = ErrorReply(400, "bad_request", "send the key once")
+_CONFLICTING = ErrorReply(400, "bad_request", "the request's keys name different clients")
+
+# The header that a request must have for a key to be there, and what finds the keys in its lines.
+_Place = tuple[istr | None, Callable[[RequestInfo, list[str]], Sequence[str]] | None]
+
+
+def _place(source: Source) -> _Place:
+    def bearer(request: RequestInfo, lines: list[str]) -> Sequence[str]:
+        return [line[7:].strip() if line[:7].lower() == "bearer " else "" for line in lines]
+
+    def in_query(request: RequestInfo, lines: list[str]) -> Sequence[str]:
+        pairs = (pair.partition("=") for pair in request.query.split("&"))
+        return list({unquote_plus(v) for key, _, v in pairs if unquote_plus(key) == source.name})
+
+    def in_cookie(request: RequestInfo, lines: list[str]) -> Sequence[str]:
+        pairs = (cookie.partition("=") for cookie in ";".join(lines).split(";"))
+        return list({v.strip().strip('"') for key, _, v in pairs if key.strip() == source.name})
+
+    places: dict[str, _Place] = {
+        "header": (istr(source.name), None),
+        "bearer": (istr("Authorization"), bearer),
+        "query": (None, in_query),
+        "cookie": (istr("Cookie"), in_cookie),
+    }
+    return places[source.kind]
+
+
+class Authenticator:
+    def __init__(self, config: Config, previous: "Authenticator | None" = None) -> None:
+        """What `previous` has learnt is kept, where the settings that it came from are."""
+        keys = self._keys = config.settings.keys
+        self._config = config
+        self._listed = config.by_key or None
+        self._places = [_place(place) for place in dict.fromkeys(keys.places)]
+        self._by_key = BoundedCache(16_384, self._without_asking)
+        self._clients = BoundedCache(16_384, self._with_listing)
+        self.tokens: TokenVerifier | None = None
+        self.lookup: KeyLookup | None = None
+        if keys.jwt:
+            same = previous and previous._keys.jwt == keys.jwt
+            self.tokens = previous.tokens if previous and same else TokenVerifier(keys.jwt)
+        if keys.lookup:
+            same = previous and previous._keys.lookup == keys.lookup
+            self.lookup = previous.lookup if previous and same else KeyLookup(keys.lookup)
+        if self.tokens:
+            self.tokens.set_tiers(config.tiers | named_tiers(config))
+
+    @property
+    def providers(self) -> list[IdentityProvider]:
+        return [provider for provider in (self.tokens, self.lookup) if provider]
+
+    def identify(self, caller: Caller) -> None:
+        request = caller.request
+        for header, find in self._places:
+            lines = request.headers.getall(header, None) if header else []
+            if lines is None:
+                continue
+            keys = find(request, lines) if find else lines
+            if len(keys) > 1:
+                caller.client, caller.error, caller.unresolved = None, _REPEATED, ()
+                return
+            answer = self._by_key[keys[0]] if keys else None
+            if answer.__class__ is Client and not (caller.client or self.lookup):
+                caller.client = answer
+            elif answer:
+                self.accept(caller, keys[0], answer)
+
+    def accept(
+        self, caller: Caller, key: str, answer: Client | IdentityProvider | Unresolved | None
+    ) -> None:
+        if isinstance(answer, IdentityProvider):
+            answer = answer.recall(key)
+        if answer is Unresolved.UNASKED:
+            caller.unresolved += (key,)
+        elif answer is Unresolved.UNANSWERED:
+            caller.key_unchecked = True
+        elif answer and not caller.error:
+            if caller.client and caller.client.name != answer.name:
+                caller.client, caller.error = None, _CONFLICTING
+            else:
+                caller.client = self.client(answer.name, answer.tier)
+
+    def client(self, name: str, tier: str = DEFAULT_TIER) -> Client:
+        """The client of this name, with the same billing day however it was identified.
+
+        What its listing states wins over `tier`, and over the lookup service's billing day.
+        """
+        day = self.lookup.billing_days.get(name, UNKNOWN_DAY) if self.lookup else 1
+        return self._clients[name, tier, day]
+
+    def _with_listing(self, claimed: tuple[str, str, int]) -> Client:
+        name, tier, billing_day = claimed
+        _, listed_tier, listed_day = self._config.listed(name) or (name, None, None)
+        return Client(name, listed_tier or tier, listed_day or billing_day)
+
+    def provider_for(self, key: str) -> IdentityProvider:
+        provider = self._by_key[key]
+        assert isinstance(provider, IdentityProvider)
+        return provider
+
+    def _without_asking(self, key: str) -> Client | IdentityProvider | None:
+        """The key's client, or else who would know."""
+        if not key:
+            return None
+        hashed = digest(key)
+        if self._listed and (listing := self._listed.get(hashed)):
+            return self._with_listing((listing[0], DEFAULT_TIER, 1))
+        if self.tokens and looks_like_token(key):
+            return self.tokens
+        if self._keys.unlisted == "accept":
+            return self._with_listing((f"key-{hashed[:8].hex()}", DEFAULT_TIER, 1))
+        return self.lookup

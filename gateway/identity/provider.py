@@ -1,0 +1,113 @@
+"""What the services that vouch for keys have in common."""
+
+import enum
+from collections.abc import Iterable
+
+import aiohttp
+import structlog
+
+from gateway.config.values import digest
+from gateway.identity.caller import Client
+
+# A request may be waiting for the answer.
+_CALL_TIMEOUT = 2.0
+_MAX_ANSWER = 1 << 20
+_LONGEST_NAME = 200
+_LONGEST_CACHE_KEY = 1024
+
+log = structlog.get_logger()
+
+
+class Unresolved(enum.Enum):
+    UNASKED = enum.auto()
+    UNANSWERED = enum.auto()
+
+
+class ServiceError(Exception):
+    """Its text holds no key, and no part of the service's URL."""
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(cause)
+        self.fix = fix
+
+
+def cache_key(key: str) -> str | bytes:
+    """A long key is cached by its hash, so that a cache's size also bounds its bytes."""
+    return key if len(key) <= _LONGEST_CACHE_KEY else digest(key)
+
+
+def as_name(value: object) -> str | None:
+    """A client's or tier's name from outside, which may be a number there."""
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        return None
+    return str(value) if 0 < len(str(value)) <= _LONGEST_NAME else None
+
+
+class IdentityProvider:
+    """Not an ABC, whose isinstance is slow."""
+
+    service = ""
+
+    def __init__(self) -> None:
+        self.down = False
+        self._outage_logged = False
+        self._fix_logged = False
+        self._session: aiohttp.ClientSession | None = None
+
+    def recall(self, key: str) -> Client | Unresolved | None:
+        """What is known without waiting. None means that it is no key."""
+        raise NotImplementedError
+
+    async def ask(self, key: str) -> Client | Unresolved | None:
+        raise NotImplementedError
+
+    def asking_costs_a_call(self, key: str) -> bool:
+        """Whether a stranger could load the service by making up keys like this one."""
+        return False
+
+    def known_clients(self) -> Iterable[Client]:
+        raise NotImplementedError
+
+    def start(self) -> None:
+        """Begin any work in the background."""
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    async def _call(self, method: str, url: str, json: object = None) -> tuple[int, bytes]:
+        if not self._session:
+            self._session = aiohttp.ClientSession(
+                timeout=aiohttp.ClientTimeout(total=_CALL_TIMEOUT),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                # Shorter than servers keep theirs, since a POST on a closing one is not retried.
+                connector=aiohttp.TCPConnector(keepalive_timeout=1),
+            )
+        try:
+            # A redirect must not take a key elsewhere.
+            async with self._session.request(
+                method, url, json=json, allow_redirects=json is None
+            ) as response:
+                body = b""
+                async for chunk in response.content.iter_any():
+                    body += chunk
+                    if len(body) > _MAX_ANSWER:
+                        raise ServiceError("its answer is over 1 MiB")
+                return response.status, body
+        except (aiohttp.ClientError, OSError, RuntimeError) as error:
+            raise ServiceError(type(error).__name__) from None
+
+    def _note(self, error: ServiceError | None) -> None:
+        self.down = bool(error)
+        if not error:
+            if self._outage_logged:
+                log.info(f"{self.service}_recovered")
+            self._outage_logged = False
+        elif error.fix:
+            # Only once: such an error may be about one key, and recur between good answers.
+            if not self._fix_logged:
+                log.error(f"{self.service}_unavailable", cause=str(error), fix=error.fix)
+                self._outage_logged = self._fix_logged = True
+        elif not self._outage_logged:
+            log.error(f"{self.service}_unavailable", cause=str(error))
+            self._outage_logged = True

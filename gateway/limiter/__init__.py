@@ -1,0 +1,1 @@
+"""Decides whether a request may pass, and settles its charges when it ends."""

@@ -1,0 +1,101 @@
+"""What the limiter says of one request, and what becomes of its charges."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gateway.config.limits import ANONYMOUS
+from gateway.config.values import Source
+from gateway.http.errors import STORE_AWAY, ErrorReply
+from gateway.http.request import RequestInfo
+from gateway.identity.caller import Caller, Client
+from gateway.limiter.limit_set import NO_LIMITS, LimitSet
+from gateway.limiter.router import NO_MATCH, RouteMatch
+from policies import receipts
+from policies.model import SECOND, Overloaded, Rule, StoreError, Verdict
+from policies.stores import LimitStore
+
+_UNCHECKED = Verdict(NO_LIMITS.plan, (), True)
+
+
+class Decision(Caller):
+    """The request may be forwarded unless it is `refused_by` a limit, or else has an `error`."""
+
+    __slots__ = (
+        *(
+            "route",
+            "limits",
+            "tier",
+            "verdict",
+            "refused_by",
+            "wait",
+            "costs_missing",
+            "_store",
+            "_then",
+        ),
+    )
+
+    def __init__(
+        self,
+        request: RequestInfo,
+        store: LimitStore,
+        then: Callable[["Decision"], None],
+        client: Client | None = None,
+    ) -> None:
+        self._store = store
+        self._then = then
+        self.request = request
+        self.address = request.peer
+        self.client = client
+        self.error = None
+        self.unresolved = ()
+        self.key_unchecked = False
+        self.route: RouteMatch = NO_MATCH
+        self.limits: LimitSet = NO_LIMITS
+        self.tier = ANONYMOUS  # as the file names it
+        self.verdict = _UNCHECKED
+        self.refused_by: Rule | None = None
+        self.wait = 0  # after a refusal, until the same request would pass
+        self.costs_missing: tuple[str, ...] = ()  # the limits whose true cost was not reported
+
+    def conclude(self, outcome: Verdict | StoreError | ErrorReply) -> None:
+        if isinstance(outcome, Verdict):
+            self.verdict, self.tier = outcome, self.limits.tier
+            if not outcome.allowed:
+                self.refused_by, self.wait = self.limits.headers.longest_wait(outcome)
+        elif isinstance(outcome, Overloaded):
+            self.error = ErrorReply(503, "overloaded", str(outcome), SECOND)
+        else:
+            self.error = STORE_AWAY if isinstance(outcome, StoreError) else outcome
+        then = self._then
+        del self._then  # the caller will hold us, and a cycle would wait for the collector
+        then(self)
+
+    def finish(
+        self, status: int, sent: bool, costs: Mapping[Source, int | None] | None = None
+    ) -> asyncio.Future[Any] | None:
+        """Free the request's slots and settle its charges. Call it once, however the request ends.
+
+        `sent` says whether any of it reached an upstream, and `costs` are what the response
+        reported. The result, if any, ends when the rest of the fleet sees the slots as free.
+        """
+        verdict = self.verdict
+        if not (verdict.allowed and verdict.subjects):
+            return None
+        released = self._store.release(verdict) if verdict.plan.slots else None
+        if not sent:
+            self.verdict = receipts.refund_unsent(self._store, verdict)
+        elif self.limits.settles:
+            self._settle(status, costs or {})
+        return released
+
+    def _settle(self, status: int, costs: Mapping[Source, int | None]) -> None:
+        true_costs = {}
+        for index, limit in enumerate(self.limits.limits):
+            if status in limit.refund_status:
+                true_costs[index] = 0
+            elif limit.cost_from and (cost := costs.get(limit.cost_from)) is not None:
+                true_costs[index] = cost
+            elif limit.cost_from:
+                self.costs_missing += (self.verdict.plan.charges[index].rule.limit,)
+        receipts.settle(self._store, self.verdict, true_costs)

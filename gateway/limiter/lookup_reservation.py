@@ -1,0 +1,60 @@
+"""Asks about a request's unknown keys, without letting made-up ones flood the service.
+
+A call about a new key is first charged to the limits on the address. A real key is refunded that
+reservation. For any other it stands, even if the request is then refused.
+"""
+
+from gateway.identity.authenticator import Authenticator
+from gateway.identity.caller import Caller, Client
+from gateway.identity.provider import Unresolved
+from gateway.limiter.limit_set import LimitSet
+from gateway.limiter.router import Router
+from policies import receipts
+from policies.model import Verdict
+from policies.stores import LimitStore, admit
+
+
+class LookupReservation:
+    def __init__(self, store: LimitStore, router: Router, caller: Caller) -> None:
+        self._store = store
+        self._router = router
+        self._caller = caller
+        self._standing: Verdict | None = None
+
+    async def resolve_keys(self, authenticator: Authenticator) -> None:
+        """Sets the caller's client, if it has one."""
+        caller, reserved, all_real = self._caller, None, True
+        for key in caller.unresolved:
+            provider = authenticator.provider_for(key)
+            if provider.asking_costs_a_call(key):
+                reserved = reserved or await self._reserve()
+                if not reserved.allowed:
+                    authenticator.accept(caller, key, Unresolved.UNANSWERED)
+                    continue
+            answer = await provider.ask(key)
+            all_real = all_real and isinstance(answer, Client)
+            authenticator.accept(caller, key, answer)
+        if reserved and all_real:
+            receipts.settle(self._store, reserved, dict.fromkeys(range(len(reserved.subjects)), 0))
+        elif reserved and reserved.allowed:
+            self._standing = reserved
+
+    async def _reserve(self) -> Verdict:
+        limits = self._router.address_limits(self._caller)
+        reserved = await admit(self._store, limits.plan, limits.subjects(self._caller))
+        self._store.release(reserved)
+        return reserved
+
+    async def admit(self, limits: LimitSet) -> Verdict:
+        """The request's own charges take the reservation's place, so that none is made twice."""
+        reserved, subjects = self._standing, limits.subjects(self._caller)
+        if not reserved:
+            return await admit(self._store, limits.plan, subjects)
+        met = {rule.limit for rule, _ in limits.plan.charges}
+        charges = enumerate(reserved.plan.charges)
+        twice = {index: cost for index, (rule, cost) in charges if rule.limit in met}
+        receipts.settle(self._store, reserved, dict.fromkeys(twice, 0))
+        verdict = await admit(self._store, limits.plan, subjects)
+        if not verdict.allowed:
+            receipts.settle(self._store, reserved, {i: 2 * cost for i, cost in twice.items()})
+        return verdict

@@ -1,0 +1,1 @@
+"""What the connections on both sides share: writes, deadlines and descriptors."""

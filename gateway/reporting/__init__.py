@@ -1,1 +1,0 @@
-"""What a process has to tell: counts, the top subjects, and its logs."""

@@ -1,1 +1,0 @@
-"""The side that faces clients: listeners, their connections, and our own answers."""

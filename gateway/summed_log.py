@@ -1,0 +1,58 @@
+"""Logs repeated events as sums, so that a flood cannot flood the log."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import structlog
+
+# A value's first events in an interval are logged at once, and the rest as one sum at its end.
+INTERVAL = 10.0
+# Values named in one interval, for each log. The others are logged as one sum.
+MAX_VALUES = 100
+
+log = structlog.get_logger()
+
+_unflushed: set["SummedLog"] = set()
+
+
+class SummedLog:
+    def __init__(
+        self,
+        event: str,
+        field: str,
+        level: str = "info",
+        show: Callable[[str], str] = str,
+        **fixed: str,
+    ) -> None:
+        """Each line has the `fixed` fields, one value of `field`, and a count."""
+        self._event = event
+        self._field = field
+        self._level = level
+        self._show = show
+        self._fixed = fixed
+        self._unlogged: Counter[str] = Counter()
+
+    def add(self, value: str, count: int = 1) -> None:
+        if value in self._unlogged:
+            self._unlogged[value] += count
+        elif len(self._unlogged) < MAX_VALUES:
+            _unflushed.add(self)
+            self._unlogged[value] = 0
+            self._write(value, count)
+        else:
+            self._unlogged[""] += count
+
+    def flush(self) -> None:
+        for value, count in (+self._unlogged).items():
+            self._write(value, count)
+        self._unlogged.clear()
+
+    def _write(self, value: str, count: int) -> None:
+        shown = {self._field: self._show(value) if value else "(others)"}
+        getattr(log, self._level)(self._event, **self._fixed, **shown, count=count)
+
+
+def flush_all() -> None:
+    """To be called at the end of each interval."""
+    while _unflushed:
+        _unflushed.pop().flush()

@@ -1,0 +1,1 @@
+"""What a process reports: counts, the top subjects, and its logs."""

@@ -1,0 +1,126 @@
+"""Counts what happens. A request only appends to a list; the lists are flushed in bulk."""
+
+from array import array
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import MutableSequence
+from operator import itemgetter
+from typing import NamedTuple
+
+from gateway.http.errors import ErrorReply
+from gateway.subjects import display
+from gateway.summed_log import SummedLog
+from gateway.telemetry.record import Record
+from gateway.telemetry.top import Top
+from policies.model import Plan, Rule
+
+FLUSH_EVERY = 0.2
+# Objects that outlive their request for long scatter the heap, which slows every request.
+_ROWS_HELD = 128
+BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+CLIENT_LEFT = 499  # nginx's status for a client that left before its response
+
+# A metric's name and then its labels' values. Those of several workers simply add up.
+Series = Counter[tuple[str, ...]]
+Rows = list[tuple[str, ...]]  # the subjects of each request
+
+
+class _Decided(NamedTuple):
+    """What some decisions have in common."""
+
+    plan: Plan
+    tier: str
+    refused_by: Rule | None
+    shadow_refusals: tuple[int, ...]
+
+
+class Stats:
+    def __init__(self) -> None:
+        self.upstream_latencies: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
+        self.queue_waits: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
+        self.store_latencies = array("d")
+        self.top: Top | None = None  # kept only if there is an admin listener to ask for it
+        self._decided: defaultdict[tuple[object, ...], Rows] = defaultdict(list)  # by _Decided
+        self._finished: defaultdict[tuple[int, str, str], int] = defaultdict(int)
+        self._refusal_logs: dict[tuple[str, str], SummedLog] = {}
+        self._rejections = SummedLog("request_rejected", "cause")
+        self._series = Series()
+
+    def record_decision(self, record: Record) -> None:
+        """Before the request ends, which for a stream may be hours later."""
+        verdict = record.verdict
+        plan = verdict.plan
+        shadows: tuple[int, ...] = ()
+        if plan.shadows and verdict.allowed:
+            shadows = tuple(index for index in plan.shadows if not verdict.charged(index))
+        kind = plan, record.tier, record.refused_by, shadows
+        rows = self._decided[kind]
+        rows.append(verdict.subjects)
+        if len(rows) == _ROWS_HELD:
+            self._count(_Decided(*kind), self._decided.pop(kind))
+
+    def record_response(self, record: Record, status: int, error: str, upstream: str) -> None:
+        self._finished[status, error, upstream] += 1
+        for limit in record.costs_missing:
+            self._series["costs_missing", limit] += 1
+
+    def record_rejection(self, reply: ErrorReply) -> None:
+        """Of what never became a request."""
+        self._finished[reply.status, reply.error, ""] += 1
+        self._rejections.add(reply.message)
+
+    def flush(self) -> None:
+        for kind, rows in self._decided.items():
+            self._count(_Decided._make(kind), rows)
+        self._decided.clear()
+        if self.top:
+            self.top.trim()
+        self._observe(self.store_latencies, "store_latency_seconds")
+        for name, samples in self.upstream_latencies.items():
+            self._observe(samples, "upstream_latency_seconds", name)
+        for name, samples in self.queue_waits.items():
+            self._observe(samples, "queue_wait_seconds", name)
+
+    def _count(self, kind: _Decided, rows: Rows) -> None:
+        for index, (rule, _) in enumerate(kind.plan.charges):
+            if kind.refused_by not in (None, rule):
+                continue
+            outcome = "allowed"
+            if kind.refused_by or index in kind.shadow_refusals:
+                outcome = "shadow_refused" if rule.shadow else "refused"
+                self._count_refusals(rule.limit, outcome, Counter(map(itemgetter(index), rows)))
+            self._series["decisions", rule.limit, kind.tier, outcome] += len(rows)
+            if self.top:
+                self.top.count(rule.limit, "requests", map(itemgetter(index), rows))
+
+    def _count_refusals(self, limit: str, event: str, subjects: Counter[str]) -> None:
+        if self.top:
+            self.top.count(limit, "refused", subjects)
+        if (event, limit) not in self._refusal_logs:
+            self._refusal_logs[event, limit] = SummedLog(
+                event, "subject", show=display, limit=limit
+            )
+        add = self._refusal_logs[event, limit].add
+        for subject, count in subjects.items():
+            add(subject, count)
+
+    def _observe(self, samples: MutableSequence[float], *series: str) -> None:
+        if samples:
+            ordered = sorted(samples)
+            for bound in BOUNDS:
+                self._series[*series, str(bound)] += bisect_right(ordered, bound)
+            self._series[*series, "+Inf"] += len(samples)
+            self._series[*series, "sum_us"] += round(sum(ordered) * 1e6)
+            del samples[:]
+
+    def series(self) -> Series:
+        self.flush()
+        series = self._series.copy()
+        for (code, error, upstream), count in self._finished.items():
+            status = str(code or CLIENT_LEFT)
+            series["responses", status] += count
+            if error:
+                series["errors", error] += count
+            if upstream:
+                series["upstream_responses", upstream, error or status] += count
+        return series

@@ -1,1 +1,0 @@
-"""Writes the head that goes on, in each direction, from the bytes of the one that came."""

@@ -1,0 +1,140 @@
+"""The head that goes to an upstream."""
+
+from collections.abc import Callable
+from functools import partial
+from operator import itemgetter
+
+from aiohttp.hdrs import (
+    AUTHORIZATION,
+    CONNECTION,
+    X_FORWARDED_FOR,
+    X_FORWARDED_HOST,
+    X_FORWARDED_PROTO,
+)
+
+from gateway.config.schema import Upstream
+from gateway.config.values import Endpoint
+from gateway.http.fields import (
+    CHUNKED,
+    HOP_BY_HOP,
+    UPGRADE,
+    connection_options,
+    encode,
+    without_fields,
+)
+from gateway.http.request import RequestInfo
+from gateway.identity.caller import Client
+from policies.cache import BoundedCache
+
+_OURS = {"host", "expect", "x-gateway-client", "x-gateway-tier", "x-forwarded-for"}
+# What origins and frameworks take as a proxy's word for the client, besides X-Forwarded-*.
+_FORWARDING = {"forwarded", "x-real-ip", "x-client-ip", "true-client-ip", "cf-connecting-ip"}
+_USUAL_CONNECTION = (["keep-alive"], ["close"], ["Keep-Alive"])
+_PROTO = ("X-Forwarded-Proto: http\r\n", "X-Forwarded-Proto: https\r\n")
+_VIA = ("Via: 1.0 gateway\r\n", "Via: 1.1 gateway\r\n")
+_CONNECTION_SCHEMES = ("ntlm", "negotiate", "kerberos")
+
+_Picker = Callable[[list[bytes]], tuple[bytes, ...]]
+
+
+def signs_in_connection(request: RequestInfo) -> bool:
+    """After NTLM and its kin, the origin takes all requests on the connection for that user's."""
+    for credentials in request.headers.getall(AUTHORIZATION, ()):
+        if credentials[:9].lower().startswith(_CONNECTION_SCHEMES):
+            return True
+    return False
+
+
+def _host_of(endpoint: Endpoint) -> str:
+    default_port = ":443" if endpoint.tls else ":80"
+    return "localhost" if endpoint.path else str(endpoint).removesuffix(default_port)
+
+
+def _added_fields(settings: Upstream) -> bytes:
+    added = {name: value for name, value in settings.set_headers.items() if name.lower() != "host"}
+    return encode("".join(f"{name}: {value}\r\n" for name, value in added.items() if value))
+
+
+def _fixed_host(settings: Upstream) -> str:
+    return next((v for name, v in settings.set_headers.items() if name.lower() == "host"), "")
+
+
+def probe_head(settings: Upstream, endpoint: Endpoint) -> bytes:
+    host = _fixed_host(settings) or _host_of(endpoint)
+    start = f"GET {settings.health_path} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n"
+    return encode(start) + _added_fields(settings) + b"\r\n"
+
+
+class RequestHeads:
+    def __init__(self, settings: Upstream, client_ip_header: str, counted: set[str]) -> None:
+        """`counted` are the headers that name a client or a limit's subject."""
+        self._counted = counted
+        self._replaced = {name.lower() for name in settings.set_headers}
+        self._ending = _added_fields(settings) + b"\r\n"
+        self._fixed_host = _fixed_host(settings)
+        self._preserve_host = settings.preserve_host and not self._fixed_host
+        self._forwarding = {*_FORWARDING, client_ip_header.lower()}
+        # By whether the peer is trusted. Each kind of client sends the same names every time.
+        self._kept_lines = [
+            BoundedCache(1024, partial(self._line_picker, trusted=trusted), longest_key=2048)
+            for trusted in (False, True)
+        ]
+
+    def _line_picker(self, names: str, trusted: bool) -> _Picker:
+        """Of a head's lines, picks the first, the fields that go on, and the last."""
+        fields = enumerate(names.lower().split(), 1)
+        return itemgetter(0, *(at for at, name in fields if self._may_pass(name, trusted)), -1)
+
+    def _may_pass(self, name: str, trusted: bool) -> bool:
+        # CGI and WSGI read X_Gateway_Client as X-Gateway-Client.
+        alias = name.replace("_", "-")
+        if name in self._replaced or alias in self._replaced:
+            return False
+        if alias in HOP_BY_HOP or alias in _OURS:
+            return False
+        if name not in self._counted and any(alias == n.replace("_", "-") for n in self._counted):
+            return False
+        if alias in self._forwarding or alias.startswith("x-forwarded-"):
+            return trusted and name == alias
+        return True
+
+    def build(
+        self,
+        request: RequestInfo,
+        client: Client | None,
+        endpoint: Endpoint,
+        strip_prefix: str,
+        uncompressed: bool,
+    ) -> bytes:
+        headers, host, target = request.headers, request.host, request.target
+        hops, proto, their_host = request.peer.text, _PROTO[request.secure], ""
+        if request.trusted:
+            if earlier := headers.getall(X_FORWARDED_FOR, None):
+                hops = f"{', '.join(earlier)}, {hops}"
+            if X_FORWARDED_PROTO in headers:
+                proto = ""
+        if host and not (request.trusted and X_FORWARDED_HOST in headers):
+            their_host = f"X-Forwarded-Host: {host}\r\n"
+        via, identity = _VIA[request.http11], client.fields if client else ""
+        text = f"X-Forwarded-For: {hops}\r\n{proto}{their_host}{via}{identity}"
+        ours = text.encode("utf-8", "surrogateescape")
+        if self._replaced:
+            ours = without_fields(b"\r\n" + ours, {*map(str.encode, self._replaced)})[2:]
+        if request.body_length is None:
+            ours += CHUNKED
+        elif request.wants_websocket:
+            ours += UPGRADE
+
+        if strip_prefix:
+            target = "/" + target[len(strip_prefix) :].removeprefix("/")
+        if not (self._preserve_host and host):
+            host = self._fixed_host or _host_of(endpoint)
+        lines = request.head.splitlines()
+        text = f"{request.method} {target} HTTP/1.1\r\nHost: {host}"
+        lines[0] = text.encode("utf-8", "surrogateescape")
+        head = b"\r\n".join(self._kept_lines[request.trusted][" ".join(headers)](lines))
+        if (options := headers.getall(CONNECTION, None)) and options not in _USUAL_CONNECTION:
+            head = without_fields(head, connection_options(encode(",".join(options))) - {b"host"})
+        if uncompressed:
+            head = without_fields(head, {b"accept-encoding"}) + b"Accept-Encoding: identity\r\n"
+        return head + ours + self._ending

@@ -1,0 +1,109 @@
+"""Reads one whole response head.
+
+httptools checks it. One expression then takes out the few fields that the gateway acts on, and the
+rest is relayed as the bytes that came.
+"""
+
+import contextlib
+import re
+from math import inf
+from typing import NamedTuple
+
+from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
+
+from gateway.http.errors import UpstreamError
+from gateway.http.fields import HOP_BY_HOP, any_name, connection_options, without_fields
+from policies.cache import BoundedCache
+
+_RATELIMIT = "ratelimit(?:-policy|-limit|-remaining|-reset)?"
+_TAKEN_OUT = re.compile(rb"\n(%b:.*)" % any_name([*HOP_BY_HOP, _RATELIMIT]))
+_LENGTH = re.compile(rb"\n%b:[ \t]*+0*(\d+)" % any_name(["content-length"]))
+_TIMEOUT = re.compile(rb"\btimeout=(\d{1,9})")
+
+
+class _TakenOut(NamedTuple):
+    """What the version and the fields that are not relayed say."""
+
+    keep_alive: float  # for how long the upstream keeps the connection open; 0 if it does not
+    chunked: bool
+    upgrade: bool
+    named: set[bytes]  # further fields that end at this hop
+    ratelimit: list[tuple[bytes, bytes]]  # the upstream's own fields
+
+
+def _interpret(text: bytes) -> _TakenOut:
+    version, *lines = text.removesuffix(b"\r").split(b"\r")
+    if version not in (b"HTTP/1.1", b"HTTP/1.0"):
+        raise UpstreamError("the status line is malformed")
+    fields = [(name, value.strip()) for name, _, value in (x.partition(b":") for x in lines)]
+
+    def joined(wanted: bytes) -> bytes:
+        return b",".join(value for name, value in fields if name.lower() == wanted).lower()
+
+    # Any other coding would be relayed with nothing to say that it was applied.
+    if (coding := joined(b"transfer-encoding")) not in (b"", b"chunked"):
+        raise UpstreamError("its Transfer-Encoding is not chunked")
+    options, timeout = (
+        connection_options(joined(b"connection")),
+        _TIMEOUT.search(joined(b"keep-alive")),
+    )
+    stays_open = b"close" not in options and (version == b"HTTP/1.1" or b"keep-alive" in options)
+    return _TakenOut(
+        keep_alive=(int(timeout[1]) if timeout else inf) if stays_open else 0,
+        chunked=bool(coding),
+        upgrade=bool(joined(b"upgrade")),
+        named=options - {b"close", b"keep-alive", b"upgrade"},
+        ratelimit=[field for field in fields if field[0].lower().startswith(b"ratelimit")],
+    )
+
+
+# A server says the same about its connections in every response.
+_INTERPRETED = BoundedCache(1024, _interpret)
+
+
+class ResponseHead:
+    __slots__ = ("chunked", "keep_alive", "length", "lines", "ratelimit", "status", "upgrade")
+
+    def __init__(self, head: bytes) -> None:
+        """Raises UpstreamError."""
+        parser = HttpResponseParser(None)
+        try:
+            parser.feed_data(head)
+        except (HttpParserError, HttpParserUpgrade):
+            head, parser = _repaired(head)
+        self.status = parser.get_status_code()
+        if self.status < 100:
+            raise UpstreamError("the status line is malformed")
+        length = _LENGTH.search(head)
+        self.length = int(length[1]) if length else None
+        parts = _TAKEN_OUT.split(head)
+        taken_out = _INTERPRETED[head[:8] + b"\r" + b"".join(parts[1::2])]
+        self.keep_alive, self.chunked, self.upgrade, named, self.ratelimit = taken_out
+        # From the space before the status to the end of the last field that is relayed.
+        self.lines = b"".join(parts[::2])[8:-2]
+        if self.status == 204 or self.status < 200:  # RFC 9110, section 8.6
+            named = {*named, b"content-length"}
+        if named:
+            self.lines = without_fields(self.lines, named)
+
+    def get(self, name: str) -> str | None:
+        """A field's first value."""
+        start = self.lines.lower().find(b"\n%b:" % name.lower().encode())
+        if start < 0:
+            return None
+        value = self.lines[start + len(name) + 2 : self.lines.index(b"\r", start)]
+        return value.strip().decode(errors="surrogateescape")
+
+
+def _repaired(head: bytes) -> tuple[bytes, HttpResponseParser]:
+    """Mends what RFC 9112 lets a proxy mend: line ends, folds, spaces and control characters."""
+    head = re.sub(rb"\r?\n", b"\r\n", head)
+    head = re.sub(rb"\r\n[ \t]+|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)", b" ", head)
+    head = re.sub(rb"(\n[^\s:]++)[ \t]++:", rb"\1:", head)
+    parser = HttpResponseParser(None)
+    try:
+        with contextlib.suppress(HttpParserUpgrade):
+            parser.feed_data(head)
+    except HttpParserError as error:
+        raise UpstreamError(f"its head is malformed: {error}") from None
+    return head, parser
