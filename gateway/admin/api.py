@@ -12,6 +12,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from gateway.admin.common import SUPERVISOR, AdminError
 from gateway.admin.metrics import exposition
 from gateway.config.problems import ConfigError
 from gateway.http.fields import host_name
@@ -22,6 +23,7 @@ from policies.model import StoreUnavailable
 
 SERVER_NAME = "gateway-admin"  # by which the commands know that they have the right port
 
+_ROUTE_TABLES: list[web.RouteTableDef] = []
 _DASHBOARD = files("gateway.admin").joinpath("dashboard.html").read_text("utf-8")
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline';"
@@ -79,6 +81,9 @@ class Admin:
                 web.post("/api/reload", self._reload),
             ]
         )
+        app[SUPERVISOR] = self._supervisor
+        for routes in _ROUTE_TABLES:
+            app.add_routes(routes)
         runner = web.AppRunner(
             app, access_log=None, keepalive_timeout=_IDLE_TIMEOUT, shutdown_timeout=0.5
         )
@@ -96,6 +101,8 @@ class Admin:
             return _marked(refusal)
         try:
             return _marked(await handler(request))
+        except AdminError as error:
+            return _marked(_error(error.status, error.error, str(error)))
         except StoreUnavailable as cause:
             return _marked(_error(503, "store_unavailable", str(cause)))
 

@@ -5,6 +5,7 @@ import gc
 import resource
 import socket
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from ssl import SSLContext
 from time import monotonic
 from typing import NamedTuple
@@ -153,6 +154,9 @@ class Worker:
 
     async def ping(self) -> None:
         """Answering at all shows that the loop is turning."""
+
+    async def run(self, function: Callable[..., Awaitable[object]], *arguments: object) -> object:
+        return await function(self._limiter, *arguments)
 
     async def report(self) -> Report:
         counters = self._stats.series()

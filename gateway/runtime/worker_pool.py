@@ -40,6 +40,9 @@ class WorkerPool(Protocol):
     async def ask(self, method: str, *arguments: object) -> list[Any]:
         """Call a method of every Worker that is there to answer."""
 
+    async def ask_one(self, method: str, *arguments: object) -> Any:
+        """Call a method of one Worker. Raises ConnectionError if none answers."""
+
     async def report(self) -> Report: ...
 
 
@@ -50,7 +53,10 @@ class OneProcess:
         self.drain, self.report = worker.drain, worker.report
 
     async def ask(self, method: str, *arguments: object) -> list[Any]:
-        return [await getattr(self._worker, method)(*arguments)]
+        return [await self.ask_one(method, *arguments)]
+
+    async def ask_one(self, method: str, *arguments: object) -> Any:
+        return await getattr(self._worker, method)(*arguments)
 
 
 class ProcessPool:
@@ -149,6 +155,9 @@ class ProcessPool:
 
     async def ask(self, method: str, *arguments: object) -> list[Any]:
         return list((await self._ask_each(method, *arguments)).values())
+
+    async def ask_one(self, method: str, *arguments: object) -> Any:
+        return await self._call(min(self._callers, default=0), method, *arguments)
 
     async def report(self) -> Report:
         total = Report(Series(), Series())

@@ -1,0 +1,35 @@
+"""What the modules of admin routes share."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar, cast
+
+from aiohttp import web
+
+from gateway.runtime.supervisor import Supervisor
+
+Result = TypeVar("Result")
+
+SUPERVISOR = web.AppKey("supervisor", Supervisor)
+
+
+class AdminError(Exception):
+    """Raised by a route, and answered as {"error", "message"}."""
+
+    def __init__(self, status: int, error: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.error = error
+
+
+async def in_worker(
+    request: web.Request, function: Callable[..., Awaitable[Result]], *arguments: Any
+) -> Result:
+    """Run `function(limiter, *arguments)` in one worker.
+
+    It travels by name, so it is a module's own function. A worker that takes 10 s is replaced.
+    """
+    try:
+        answer = await request.app[SUPERVISOR].workers.ask_one("run", function, *arguments)
+    except ConnectionError:
+        raise AdminError(503, "overloaded", "no worker answered; try again") from None
+    return cast(Result, answer)
