@@ -1,0 +1,113 @@
+"""How a command reaches a running gateway's admin listener."""
+
+import asyncio
+import json
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import aiohttp
+import click
+from yarl import URL
+
+from gateway.admin.api import SERVER_NAME
+from gateway.cli.common import config_option, json_option
+from gateway.config.loading import load_admin
+from gateway.config.values import Endpoint, parse_listen, parse_server_url
+
+# A reload may have a large file to read.
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=60, sock_read=60)
+_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+Answer = dict[str, Any]
+
+
+def segment(text: str) -> str:
+    """The text as one part of a URL."""
+    return quote(text, safe="", errors="replace")
+
+
+@dataclass
+class AdminClient:
+    endpoint: Endpoint
+    token: str | None
+    as_json: bool
+
+    def call(self, method: str, path: str, body: object = None) -> Answer:
+        """With --json, this also prints the answer."""
+
+        async def exchange() -> Answer:
+            async with self.open(method, path, json=body) as response:
+                answer: Answer = await response.json()
+                return answer
+
+        answer = asyncio.run(exchange())
+        if self.as_json:
+            click.echo(json.dumps(answer, indent=2))
+        return answer
+
+    @asynccontextmanager
+    async def open(
+        self, method: str, path: str, **options: Any
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A refusal is raised, unless it lists a configuration's `errors`."""
+        endpoint = self.endpoint
+        connector = aiohttp.UnixConnector(endpoint.path) if endpoint.path else None
+        url = URL(("http://localhost" if endpoint.path else endpoint.url) + path, encoded=True)
+        headers = {"Authorization": f"Bearer {self.token.strip()}"} if self.token else {}
+        try:
+            async with (
+                aiohttp.ClientSession(connector=connector, timeout=_TIMEOUT) as session,
+                session.request(
+                    method, url, headers=headers, allow_redirects=False, **options
+                ) as response,
+            ):
+                await self._raise_refusal(response)
+                yield response
+        except (aiohttp.ClientError, TimeoutError):
+            raise click.ClickException(f"no answer from {endpoint.url}; is it running?") from None
+
+    async def _raise_refusal(self, response: aiohttp.ClientResponse) -> None:
+        if response.headers.get("Server") != SERVER_NAME:
+            raise click.ClickException(f"{self.endpoint.url} is not a gateway's admin listener")
+        if response.status == 401:
+            raise click.ClickException(
+                "the token is wrong or missing; give the running one with --token"
+            )
+        if not response.ok and "errors" not in (answer := await response.json()):
+            raise click.ClickException(str(answer.get("message", response.reason)))
+
+
+def admin_options(function: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the options that find the listener, and an AdminClient as `admin`."""
+
+    @config_option
+    @click.option("--admin", "url", metavar="URL", help="Instead of the file's [admin] listen.")
+    @click.option("--token", help="Instead of the file's, or of $GATEWAY_ADMIN_TOKEN.")
+    @json_option
+    @wraps(function)
+    def command(path: Path, url: str | None, token: str | None, as_json: bool, **more: Any) -> None:
+        function(admin=AdminClient(*_locate(path, url, token), as_json), **more)
+
+    return command
+
+
+def _locate(path: Path, url: str | None, token: str | None) -> tuple[Endpoint, str | None]:
+    if url:  # the file's token is for the file's listener, and is not sent to any other
+        try:
+            parse = parse_server_url if "://" in url else parse_listen
+            endpoint = parse(url, Path.cwd())
+        except ValueError as error:
+            raise click.BadParameter(str(error), param_hint="--admin") from None
+    else:
+        admin = load_admin(path, with_token=not token)
+        if not admin.listen:
+            raise click.ClickException(f"{path} has no [admin] listen; set it, or give --admin URL")
+        endpoint, token = admin.listen, token or admin.token
+    endpoint = endpoint._replace(host=_WILDCARDS.get(endpoint.host, endpoint.host))
+    return endpoint, token or os.environ.get("GATEWAY_ADMIN_TOKEN")
