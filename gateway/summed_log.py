@@ -30,25 +30,29 @@ class SummedLog:
         self._level = level
         self._show = show
         self._fixed = fixed
-        self._unlogged: Counter[str] = Counter()
+        self._unlogged: Counter[tuple[str, str]] = Counter()  # by value and client
 
-    def add(self, value: str, count: int = 1) -> None:
-        if value in self._unlogged:
-            self._unlogged[value] += count
+    def add(self, value: str, count: int = 1, client: str = "") -> None:
+        """A `client` is named beside the value, and each has a sum of its own."""
+        key = value, client
+        if key in self._unlogged:
+            self._unlogged[key] += count
         elif len(self._unlogged) < MAX_VALUES:
             _unflushed.add(self)
-            self._unlogged[value] = 0
-            self._write(value, count)
+            self._unlogged[key] = 0
+            self._write(value, client, count)
         else:
-            self._unlogged[""] += count
+            self._unlogged["", ""] += count
 
     def flush(self) -> None:
-        for value, count in (+self._unlogged).items():
-            self._write(value, count)
+        for (value, client), count in (+self._unlogged).items():
+            self._write(value, client, count)
         self._unlogged.clear()
 
-    def _write(self, value: str, count: int) -> None:
+    def _write(self, value: str, client: str, count: int) -> None:
         shown = {self._field: self._show(value) if value else "(others)"}
+        if client:
+            shown["client"] = self._show(client)
         getattr(log, self._level)(self._event, **self._fixed, **shown, count=count)
 
 

@@ -12,6 +12,7 @@ _SECONDS = BoundedCache[int, str](
     64, lambda second: time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
 )
 _LONGEST_PATH = 2048
+_LONGEST_USER_AGENT = 512
 
 
 def write(record: Record, status: int, error: str, seconds: float) -> None:
@@ -26,6 +27,8 @@ def write(record: Record, status: int, error: str, seconds: float) -> None:
         f' "host": "{request.host}", "path": {quoted(request.path[:_LONGEST_PATH])},'
         f' "status": {status or CLIENT_LEFT}, "ms": {seconds * 1000:.1f}'
     )
+    if user_agent := request.headers.get("User-Agent"):
+        line += f', "user_agent": {quoted(user_agent[:_LONGEST_USER_AGENT])}'
     if client:
         line += f', "client": {quoted(client.name)}, "tier": {quoted(client.tier)}'
     if record.refused_by:

@@ -3,7 +3,7 @@
 from array import array
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import MutableSequence
+from collections.abc import Mapping, MutableSequence
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -19,10 +19,13 @@ FLUSH_EVERY = 0.2
 _ROWS_HELD = 128
 BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 CLIENT_LEFT = 499  # nginx's status for a client that left before its response
+# Refusals that no limit made: with 503 for want of room, and with 4xx.
+ERROR_EVENTS = ("shed", "denied")
 
 # A metric's name and then its labels' values. Those of several workers simply add up.
 Series = Counter[tuple[str, ...]]
-Rows = list[tuple[str, ...]]  # the subjects of each request
+# The subjects of each request. After those of a refused one comes its client's, or "".
+Rows = list[tuple[str, ...]]
 
 
 class _Decided(NamedTuple):
@@ -42,7 +45,7 @@ class Stats:
         self.top: Top | None = None  # kept only if there is an admin listener to ask for it
         self._decided: defaultdict[tuple[object, ...], Rows] = defaultdict(list)  # by _Decided
         self._finished: defaultdict[tuple[int, str, str], int] = defaultdict(int)
-        self._refusal_logs: dict[tuple[str, str], SummedLog] = {}
+        self._refusal_logs: dict[tuple[str, str, bool], SummedLog] = {}
         self._rejections = SummedLog("request_rejected", "cause")
         self._series = Series()
 
@@ -55,12 +58,19 @@ class Stats:
             shadows = tuple(index for index in plan.shadows if not verdict.charged(index))
         kind = plan, record.tier, record.refused_by, shadows
         rows = self._decided[kind]
-        rows.append(verdict.subjects)
+        if record.refused_by or shadows:
+            rows.append((*verdict.subjects, record.client.subject if record.client else ""))
+        else:
+            rows.append(verdict.subjects)
         if len(rows) == _ROWS_HELD:
             self._count(_Decided(*kind), self._decided.pop(kind))
 
     def record_response(self, record: Record, status: int, error: str, upstream: str) -> None:
         self._finished[status, error, upstream] += 1
+        if error and (status < 500 or status == 503):  # the others are failures, not refusals
+            client = record.client.subject if record.client else ""
+            event = "shed" if status == 503 else "denied"
+            self._count_refusals(event, error, {(client or record.address.subject, client): 1})
         for limit in record.costs_missing:
             self._series["costs_missing", limit] += 1
 
@@ -83,26 +93,31 @@ class Stats:
 
     def _count(self, kind: _Decided, rows: Rows) -> None:
         for index, (rule, _) in enumerate(kind.plan.charges):
+            if self.top:  # whichever limit refused them, these requests were sent
+                self.top.count(rule.limit, "requests", map(itemgetter(index), rows))
             if kind.refused_by not in (None, rule):
                 continue
             outcome = "allowed"
             if kind.refused_by or index in kind.shadow_refusals:
                 outcome = "shadow_refused" if rule.shadow else "refused"
-                self._count_refusals(rule.limit, outcome, Counter(map(itemgetter(index), rows)))
+                self._count_refusals(outcome, rule.limit, Counter(map(itemgetter(index, -1), rows)))
             self._series["decisions", rule.limit, kind.tier, outcome] += len(rows)
-            if self.top:
-                self.top.count(rule.limit, "requests", map(itemgetter(index), rows))
 
-    def _count_refusals(self, limit: str, event: str, subjects: Counter[str]) -> None:
+    def _count_refusals(
+        self, event: str, cause: str, counts: Mapping[tuple[str, str], int]
+    ) -> None:
+        """`cause` is a limit or an error. The counts are by subject and client."""
         if self.top:
-            self.top.count(limit, "refused", subjects)
-        if (event, limit) not in self._refusal_logs:
-            self._refusal_logs[event, limit] = SummedLog(
-                event, "subject", show=display, limit=limit
-            )
-        add = self._refusal_logs[event, limit].add
-        for subject, count in subjects.items():
-            add(subject, count)
+            self.top.count_refusals(cause, event, counts)
+        for (subject, client), count in counts.items():
+            # Clients have a log of their own, so a flood of strangers cannot crowd them out.
+            key = event, cause, bool(client)
+            if key not in self._refusal_logs:
+                named = "error" if event in ERROR_EVENTS else "limit"
+                self._refusal_logs[key] = SummedLog(
+                    event, "subject", "info", display, **{named: cause}
+                )
+            self._refusal_logs[key].add(subject, count, client)
 
     def _observe(self, samples: MutableSequence[float], *series: str) -> None:
         if samples:

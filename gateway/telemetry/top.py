@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import compress
 
 MINUTES = 5
@@ -11,7 +11,7 @@ MINUTES = 5
 _TRACKED = 1000
 _KEPT = 100  # of a minute that is over
 
-Tables = defaultdict[tuple[str, str], Counter[str]]  # by limit and measure
+Tables = defaultdict[tuple[str, str], Counter[str]]  # by limit or error, and measure
 
 
 def _heaviest(counts: Counter[str], how_many: int) -> Counter[str]:
@@ -33,6 +33,20 @@ class Top:
 
     def count(self, limit: str, measure: str, subjects: Iterable[str]) -> None:
         self._current[limit, measure].update(subjects)
+
+    def count_refusals(
+        self, cause: str, measure: str, counts: Mapping[tuple[str, str], int]
+    ) -> None:
+        """`counts` is by subject and client.
+
+        A client that was counted as something else, such as its address, goes in a second table
+        as "SUBJECT CLIENT". Neither of those holds a space.
+        """
+        subjects = self._current[cause, measure]
+        for (subject, client), count in counts.items():
+            subjects[subject] = subjects.get(subject, 0) + count
+            if client and client != subject:
+                self._current[cause, f"{measure}_clients"][f"{subject} {client}"] += count
 
     def trim(self) -> None:
         for key, counts in self._current.items():
