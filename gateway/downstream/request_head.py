@@ -21,12 +21,13 @@ MAX_LINE = 32 * 1024
 MAX_FIELDS = 256
 
 # A method in lower case is refused: Django would read "post" as POST, past a limit on POST.
-_REQUEST_LINE = re.compile(rb"([A-Z][A-Z_-]{0,31}) ([!-~\x80-\xff]++) (HTTP/\d\.\d)\r\n")
-_REQUEST_START = re.compile(rb"\Z|[A-Z][A-Z_-]{0,31}(?: |\Z)")
+METHOD = "[A-Z][A-Z_-]{0,31}"
+_REQUEST_LINE = re.compile(rb"(%b) ([!-~\x80-\xff]++) (HTTP/\d\.\d)\r\n" % METHOD.encode())
+_REQUEST_START = re.compile(rb"\Z|%b(?: |\Z)" % METHOD.encode())
 _BARE_NEWLINE = re.compile(rb"\n(?<!\r\n)")
 _ABSOLUTE = re.compile(r"https?://([^/?#]+)/?(.*)", re.IGNORECASE)
 _HOST = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.~%!$&'()*+;=-]*)(:[0-9]{0,5})?", re.ASCII)
-_HOST_IS_VALID = BoundedCache[str, bool](4096, lambda host: bool(_HOST.fullmatch(host)))
+HOST_IS_VALID = BoundedCache[str, bool](4096, lambda host: bool(_HOST.fullmatch(host)))
 # The fields that aiohttp lets stand only once, and that say nothing of framing or routing.
 _REPEATABLE = re.compile(
     rb"\n(?=(?:content-(?:location|range|type)|etag|max-forwards|server|user-agent):)", re.I
@@ -75,7 +76,7 @@ def parse_head(head: bytes, peer: Address, trusted: bool, secure: bool) -> Reque
         if not absolute:
             raise ClientError("the target is neither a path nor an http URL")
         host, target = absolute[1], "/" + absolute[2]
-    if not _HOST_IS_VALID[host]:
+    if not HOST_IS_VALID[host]:
         raise ClientError("the Host header is not a host")
     has_body = CONTENT_LENGTH in headers or TRANSFER_ENCODING in headers
     length = _body_length(headers, http11) if has_body else 0
