@@ -3,7 +3,8 @@
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
-from ipaddress import IPv4Network, IPv6Network
+from ipaddress import IPv4Network, IPv6Network, ip_network
+from pathlib import Path
 from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
 
 from policies.cache import BoundedCache
@@ -69,10 +70,35 @@ def span_of(network: IPv4Network | IPv6Network) -> Span:
     return first, first + network.num_addresses
 
 
+def parse_span(text: str) -> Span:
+    """An address or a range. Raises ValueError."""
+    address, slash, bits = text.partition("/")
+    if ":" in address or (slash and not (bits.isascii() and bits.isdecimal() and int(bits) <= 32)):
+        return span_of(ip_network(text, strict=False))
+    try:  # five times as fast as ipaddress, for lists of half a million
+        number = _MAPPED | int.from_bytes(inet_pton(AF_INET, address))
+    except OSError:
+        raise ValueError("not an address") from None
+    size = 1 << 32 - int(bits or 32)
+    return number & -size, (number & -size) + size
+
+
+def network_subject(address: Address, bits: int) -> str:
+    """The network of an IPv4 address's first `bits`. IPv6 takes twice as many."""
+    if address.number >> 32 == _MAPPED >> 32:
+        first = address.number & 0xFFFFFFFF & -(1 << 32 - bits)
+        return f"{inet_ntop(AF_INET, first.to_bytes(4))}/{bits}"
+    first = address.number & -(1 << 128 - 2 * bits)
+    return f"{inet_ntop(AF_INET6, first.to_bytes(16))}/{2 * bits}"
+
+
 class Networks:
     """Held in two arrays, so that a reload hands a worker any number of ranges without a pause."""
 
-    def __init__(self, spans: Iterable[Span] = (), text: str = "") -> None:
+    def __init__(
+        self, spans: Iterable[Span] = (), text: str = "", files: Iterable[Path] = ()
+    ) -> None:
+        self.files = list(files)  # those that the ranges were read from
         edges: list[int] = []  # where each run of members begins and ends
         for first, end in sorted(spans):
             if edges and first <= edges[-1]:

@@ -28,9 +28,20 @@ _UNITS = {
 }
 _NUMBER = r"[0-9]{1,15}(?:\.[0-9]{1,9})?"
 _SPAN = re.compile(rf"({_NUMBER})? ?([a-z]+)")
-_RATE = re.compile(
-    r"([0-9]{1,3}(?:[,_][0-9]{3}){1,5}|[0-9]{1,18}) ?(?:r|reqs?|requests?)? ?(?:/|per ) ?(.+)"
-)
+_COUNT = r"(?:[0-9]{1,3}(?:[,_][0-9]{3}){1,5}|[0-9]{1,18})"
+_DOLLARS = rf"\$ ?{_COUNT}(?:\.[0-9]{{1,6}})?"
+_RATE = re.compile(rf"({_COUNT}|{_DOLLARS}) ?(?:r|reqs?|requests?)? ?(?:/|per ) ?(.+)")
+
+DOLLAR = 1_000_000
+
+
+class Dollars(int):
+    """A count of millionths of a dollar, which prints as dollars."""
+
+    def __str__(self) -> str:
+        whole, part = divmod(abs(self), DOLLAR)
+        cents = f".{part:06}".rstrip("0").ljust(3, "0") if part else ""
+        return f"{'-' if self < 0 else ''}${whole}{cents}"
 
 
 class Rate(NamedTuple):
@@ -51,6 +62,15 @@ def parse_duration(text: str) -> int:
     return int(Fraction(span[1]) * _UNITS[span[2]])
 
 
+def parse_dollars(text: str) -> Dollars:
+    if not re.fullmatch(_DOLLARS, text.strip()):
+        raise ValueError('write dollars with up to six decimals, such as "$0.50"')
+    amount = Dollars(Fraction(re.sub(r"[$,_\s]", "", text)) * DOLLAR)
+    if amount > MAX_UNITS:
+        raise ValueError(f"the most is {Dollars(MAX_UNITS)}")
+    return amount
+
+
 def parse_rate(text: str) -> Rate:
     rate = _RATE.fullmatch(_tidy(text))
     span = _SPAN.fullmatch(rate[2]) if rate else None
@@ -61,7 +81,7 @@ def parse_rate(text: str) -> Rate:
         )
     if span[2] not in _UNITS:
         raise ValueError("the period's unit must be ms, s, min, hour, day, week or month")
-    units = int(re.sub("[,_]", "", rate[1]))
+    units = parse_dollars(rate[1]) if rate[1][0] == "$" else int(re.sub("[,_]", "", rate[1]))
     period = Fraction(span[1] or 1) * _UNITS[span[2]]
     if not 1 <= units <= MAX_UNITS:
         raise ValueError(f"the count must be from 1 to {MAX_UNITS:,}")

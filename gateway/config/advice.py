@@ -2,17 +2,23 @@
 
 from collections.abc import Iterator
 
-from gateway.config.limits import ANONYMOUS, DEFAULT_TIER, Limit
+from gateway.config.limits import ANONYMOUS, DEFAULT_TIER, Condition, Limit
 from gateway.config.loading import Config
 from gateway.config.schema import Keys, Route
 from gateway.config.values import CLIENT, IP, Source, is_gateway_header, suggest
 
-_NOT_PATH = ("methods", "host", "ip", "headers")
+_NOT_PATH = Condition.model_fields.keys() - {"path"}
 _LONG_LOG = 20_000
 
 
 def named_tiers(config: Config) -> set[str]:
-    return {tier for limit in config.settings.limits.values() for tier in limit.tiers}
+    settings = config.settings
+    queues = [upstream.queue for upstream in settings.upstreams.values() if upstream.queue]
+    return set().union(
+        *(limit.tiers for limit in settings.limits.values()),
+        *(condition.tier or () for condition in settings.conditions),
+        *(queue.priority for queue in queues),
+    )
 
 
 def warnings(config: Config) -> Iterator[str]:

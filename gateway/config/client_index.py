@@ -4,7 +4,10 @@ import pickle
 from typing import cast
 from zlib import crc32
 
-Listing = tuple[str, str | None, int | None]  # name; tier and billing day, where stated
+from gateway.config.limits import OwnNumbers
+
+# The name; then the tier, billing day and numbers, where it states them.
+Listing = tuple[str, str | None, int | None, OwnNumbers]
 
 _PARTS = 256
 

@@ -1,13 +1,15 @@
 """The shape of [limits.*], and of the conditions that limits and routes share."""
 
+import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
+from urllib.parse import quote
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, field_validator
 
-from gateway.config import values
+from gateway.config import ranges, sources, values
 from gateway.config.section import Conflict, Key, Section
-from gateway.config.values import CLIENT, GLOBAL, Many, Source
+from gateway.config.values import CLIENT, GLOBAL, KEY, LLM, Many, Source
 from policies import rates
 from policies.model import Algorithm, Rule
 from policies.periods import Calendar
@@ -23,24 +25,45 @@ NO_CLIENTS = (
 )
 
 
+_MAY_BE_BANNED = ("ip", "client", "key")
+
+# TOML's `true` and `5` stand for what JSON and a query spell the same way.
+_Value = Annotated[
+    str, BeforeValidator(lambda v: json.dumps(v) if isinstance(v, int | float) else v)
+]
+
+
 class Condition(Section):
     methods: Many[values.Method] | None = None
     host: Many[values.HostPattern] | None = None
     path: Many[values.PathPattern] | None = None
-    ip: values.SomeNetworks | None = None
+    ip: ranges.SomeNetworks | None = None
     headers: dict[values.ConditionHeader, Many[str]] = Field(default_factory=dict)
+    query: dict[values.Label, Many[_Value]] = Field(default_factory=dict)
+    json_body: dict[sources.Pointer, Many[_Value]] = Field(default_factory=dict, alias="json")
+    user_agent: Many[str] | None = None
+    tier: Many[values.Label] | None = None
+    client: Many[values.Label] | None = None
 
     @property
     def holds_always(self) -> bool:
-        return not (self.methods or self.host or self.path or self.ip or self.headers)
+        return not any(getattr(self, name) for name in Condition.model_fields)
 
     def __str__(self) -> str:
-        """Without the headers' values, which may be secret."""
+        """Without the values of headers, queries and bodies, which may be secret."""
         parts = [",".join(given) for given in (self.methods, self.host, self.path) if given]
         if self.ip:
             parts.append(f"from {self.ip}")
-        if self.headers:
-            parts.append("with " + ",".join(self.headers))
+        for words, given in (
+            ("with", self.headers),
+            ("with query", self.query),
+            ("with JSON", self.json_body),
+            ("by user agent", self.user_agent),
+            ("of tier", self.tier),
+            ("of client", self.client),
+        ):
+            if given:
+                parts.append(f"{words} {','.join(given)}")
         return " ".join(parts) or "all"
 
 
@@ -50,14 +73,20 @@ class CostEntry(Condition):
 
 class Numbers(Section):
     rate: values.Rate | None = None
-    burst: values.Count | None = None
+    burst: values.Burst | None = None
     quota: values.Quota | None = None
     in_flight: values.Count | None = None
 
     @property
     def capacity(self) -> int:
         counted = self.rate or self.quota
-        return (self.burst or counted.units) if counted else self.in_flight or 0
+        return int(self.burst or counted.units) if counted else self.in_flight or 0
+
+    @property
+    def in_dollars(self) -> bool:
+        """If so, its units are millionths of a dollar."""
+        counted = self.rate or self.quota
+        return bool(counted and isinstance(counted.units, rates.Dollars))
 
     def __str__(self) -> str:
         if self.rate:
@@ -67,18 +96,23 @@ class Numbers(Section):
         return f"{self.in_flight} in flight"
 
 
-def _tier(value: object, info: ValidationInfo) -> object:
-    """A tier is a table of numbers, "unlimited", or just the limit's one number."""
+def _as_numbers(value: object, kind: str) -> object:
+    """A tier's or a client's numbers are a table, "unlimited", or just the limit's one number."""
     if isinstance(value, str) and value.strip().lower() == "unlimited":
         return None
-    if isinstance(value, dict):
-        return value
+    return value if isinstance(value, dict) else {kind: value}
+
+
+def _tier(value: object, info: ValidationInfo) -> object:
     # A kind that failed its own check is missing here, and one that was not given is None.
-    return {next((kind for kind in _KINDS if (info.data or {}).get(kind, True)), "rate"): value}
+    return _as_numbers(value, next((k for k in _KINDS if (info.data or {}).get(k, True)), "rate"))
+
+
+OwnNumbers = tuple[tuple[str, Numbers | None], ...]  # one client's, by the limit's name
 
 
 class Limit(Numbers):
-    per: Many[values.Per]
+    per: Many[sources.Per]
     algorithm: Literal["token_bucket", "sliding_window", "sliding_log", "fixed_window"] = (
         "token_bucket"
     )
@@ -91,20 +125,43 @@ class Limit(Numbers):
     unless: values.ManyOrNone[Condition] = Field(default_factory=list)
     cost: values.Cost = 1
     costs: values.ManyOrNone[CostEntry] = Field(default_factory=list)
-    cost_from: values.CostSource | None = None
-    refund_status: values.ManyOrNone[Annotated[values.Whole, Field(ge=100, le=599)]] = Field(
-        default_factory=list
-    )
+    cost_from: sources.CostSource | None = None
+    refund_status: values.Statuses = frozenset()
+    count_status: values.Statuses = frozenset()
+    max_wait: values.Delay = 0
+    ban: values.ManyOrNone[values.Timeout] = Field(default_factory=list)
+    overage: values.Overage = 0
+    notify_at: values.ManyOrNone[values.Percent] = Field(default_factory=list)
     shadow: bool = False
 
     @field_validator("per")
     @classmethod
     def _check_per(cls, per: list[Source], info: ValidationInfo) -> list[Source]:
-        if CLIENT in per and not values.surroundings(info).knows_clients:
+        surroundings = values.surroundings(info)
+        if any(source.kind == "claim" for source in per) and not surroundings.has_claims:
+            raise ValueError("a claim comes from a token or a lookup; set keys.jwt or keys.lookup")
+        if (CLIENT in per or KEY in per) and not surroundings.knows_clients:
             raise ValueError(NO_CLIENTS)
         if GLOBAL in per and len(set(per)) > 1:
             raise ValueError('"global" is one bucket for everyone, so it stands alone')
         return sorted(set(per), key=str)
+
+    @property
+    def kind(self) -> str:
+        return self.given(*_KINDS)[0]
+
+    @property
+    def per_client(self) -> bool:
+        """Whether each bucket belongs to one client, so that its tier can set the numbers."""
+        return CLIENT in self.per or KEY in self.per
+
+    @property
+    def conditions(self) -> list[Condition]:
+        return [*(self.match or ()), *self.unless, *self.costs]
+
+    @property
+    def reads_body(self) -> bool:
+        return self.cost_from == LLM or any(each.kind in sources.BODY_KINDS for each in self.per)
 
     def numbers(self, tier: str) -> Numbers | None:
         """None if the tier is unlimited."""
@@ -118,13 +175,13 @@ class Limit(Numbers):
         elif numbers.quota:
             algorithm, period = "fixed_window", rates.LENGTHS[numbers.quota.unit]
             # A bucket that several clients share cannot follow any one's billing day.
-            day = billing_day if CLIENT in self.per else 1
+            day = billing_day if self.per_client else 1
             calendar = Calendar(numbers.quota.unit, self.timezone, day)
         return Rule(
             limit=name,
-            per=",".join(map(str, self.per)),  # no header's name holds a comma
+            per=",".join(_stored_name(source, name) for source in self.per),
             algorithm=algorithm,
-            count=count,
+            count=int(count),
             period=period,
             capacity=numbers.capacity,
             slices=self.slices,
@@ -147,21 +204,64 @@ class Limit(Numbers):
         if kind != "quota" and self.given("timezone"):
             yield ("timezone",), "only a quota follows the calendar; remove it"
         if kind == "in_flight":
-            for name in self.given("cost", "costs", "cost_from", "refund_status"):
+            for name in self.given("cost", "costs", "cost_from", "refund_status", "count_status"):
                 yield (name,), "each request takes one slot until it ends; remove it"
+        if kind == "quota" and self.max_wait:
+            yield ("max_wait",), "a quota comes back too seldom to wait for; remove it"
+        elif kind != "quota":
+            for name in self.given("overage", "notify_at"):
+                yield (name,), f"only a quota has this, and here is a {kind}; remove it"
+        if self.count_status:
+            for name in self.given("refund_status", "cost_from"):
+                yield (name,), "count_status already says what is charged; remove one of the two"
+        if self.ban and (len(self.per) > 1 or self.per[0].kind not in _MAY_BE_BANNED):
+            yield (
+                ("ban",),
+                'it needs per to be "ip", "ip/N", "client" or "key", since a stranger could send'
+                " any other value and get its owner banned",
+            )
+        yield from self._path_conflicts()
         for index, condition in enumerate(self.unless):
             if condition.holds_always:
                 yield ("unless", index), "an empty condition always holds; fill it or remove it"
         yield from self._number_conflicts((), self, kind)
         for tier, numbers in self.tiers.items():
-            if numbers and CLIENT not in self.per:
+            yield from self._replacement_conflicts(("tiers", tier), numbers)
+
+    def _path_conflicts(self) -> Iterator[Conflict]:
+        patterns = [path for each in self.match or [Condition()] for path in each.path or [""]]
+        for name in (source.name for source in self.per if source.kind == "path"):
+            if not any(f"{{{name}}}" in pattern for pattern in patterns):
                 yield (
-                    ("tiers", tier),
-                    'several clients share this bucket, so a tier can only be "unlimited";'
-                    ' for other numbers use per = "client"',
+                    ("per",),
+                    f"path:{name} is the segment that {{{name}}} stands for; put that in this"
+                    f' limit\'s match.path, as in "/repos/{{{name}}}/**"',
                 )
-            elif numbers:
-                yield from self._number_conflicts(("tiers", tier), numbers, kind)
+
+    def own_numbers(self, value: object) -> Numbers | None:
+        """One client's, written as a tier's are. None is unlimited. Raises ValueError."""
+        if (table := _as_numbers(value, self.kind)) is None:
+            return None
+        try:
+            numbers = Numbers.model_validate(table)
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = first.get("ctx", {}).get("error")
+            raise ValueError(cause or f"{first['loc'][0]}: {first['msg'].lower()}") from None
+        for _, fix in self._replacement_conflicts((), numbers):
+            raise ValueError(fix)
+        return numbers
+
+    def _replacement_conflicts(self, key: Key, numbers: Numbers | None) -> Iterator[Conflict]:
+        """For the numbers that a tier or a client has in place of the limit's own."""
+        if numbers and not self.per_client:
+            yield (
+                key,
+                'several clients share this bucket, so a tier or client can only be "unlimited";'
+                ' for other numbers use per = "client"',
+            )
+        elif numbers:
+            yield from self._number_conflicts(key, numbers, self.kind)
 
     def _number_conflicts(self, key: Key, numbers: Numbers, kind: str) -> Iterator[Conflict]:
         if numbers.given(*_KINDS) != [kind]:
@@ -173,7 +273,14 @@ class Limit(Numbers):
             yield (*key, "burst"), "this would take over ten years to fill; lower it"
         costs: dict[Any, int] = {("cost",): self.cost}
         costs |= {("costs", index, "cost"): entry.cost for index, entry in enumerate(self.costs)}
-        whose = f"tier {key[1]}" if key else "the limit"
+        amounts = {key: (numbers.rate or numbers.quota or [0])[0], (*key, "burst"): numbers.burst}
+        amounts |= {
+            where: cost for where, cost in costs.items() if numbers is self and self.given(where[0])
+        }
+        for where, amount in amounts.items():
+            if amount and isinstance(amount, rates.Dollars) != self.in_dollars:
+                yield where, 'write all of a limit\'s amounts in dollars, as in "$0.50", or none'
+        whose = f"tier {key[1]}" if key[:1] == ("tiers",) else "the limit"
         for where, cost in costs.items():
             if cost > numbers.capacity:
                 yield (
@@ -181,3 +288,10 @@ class Limit(Numbers):
                     f"{whose} holds only {numbers.capacity}, so this could never pass;"
                     " lower the cost or raise the limit",
                 )
+
+
+def _stored_name(source: Source, limit: str) -> str:
+    """For a store's keys. Limits whose sources have the same names must have the same subjects."""
+    if source.kind == "path":  # each limit has its own patterns
+        return f"path:{source.name}.{limit}"
+    return str(source if source.kind == "header" else source._replace(name=quote(source.name)))

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -11,10 +12,11 @@ import tomli
 from pydantic import ValidationError
 
 from gateway.config.client_index import ClientIndex, Listing
+from gateway.config.limits import Numbers
 from gateway.config.problems import ConfigError, Document
 from gateway.config.schema import Admin, ClientsFile, Settings
 from gateway.config.section import Key, Section
-from gateway.config.values import MEMORY_URLS, Surroundings
+from gateway.config.values import MEMORY_URLS, Surroundings, suggest
 
 STARTER = files("gateway.config").joinpath("starter.toml").read_text("utf-8")
 
@@ -105,11 +107,11 @@ def build(document: Document, folder: Path, overrides: Overrides | None = None) 
         else:
             more = _validate(extra, _expand(extra, extra.content), ClientsFile, surroundings)
             parts.append((extra, more))
-    by_key, by_name = _index_clients(parts)
+    by_key, by_name = _index_clients(parts, settings)
     if problems := [problem for part, _ in parts for problem in part.problems]:
         raise ConfigError(problems)
     assert settings
-    tiers = frozenset(tier for _, tier, _ in by_name.values() if tier)
+    tiers = frozenset(tier for _, tier, _, _ in by_name.values() if tier)
     empty_files = frozenset(part.name for part, _ in parts if part.zero_bytes)
     return Config(settings, ClientIndex(by_key), ClientIndex(by_name), tiers, empty_files)
 
@@ -157,6 +159,7 @@ def _survey(content: dict[str, Any], folder: Path) -> Surroundings:
             content.get("clients")
             or _table(content, "keys").keys() & {"unlisted", "file", "lookup", "jwt"}
         ),
+        has_claims=bool(_table(content, "keys").keys() & {"lookup", "jwt"}),
     )
 
 
@@ -171,7 +174,7 @@ def _validate(
 
 
 def _index_clients(
-    parts: list[tuple[Document, ClientsFile | None]],
+    parts: list[tuple[Document, ClientsFile | None]], settings: Settings | None
 ) -> tuple[dict[bytes, Listing], dict[bytes, Listing]]:
     by_key: dict[bytes, Listing] = {}
     by_name: dict[bytes, Listing] = {}
@@ -180,10 +183,28 @@ def _index_clients(
         for name, client in part.clients.items() if part else ():
             if name.encode() in by_name:
                 document.report(("clients", name), f"it is in {parts[0][0].name} too; keep one")
-            listing = name, tiers.setdefault(client.tier, client.tier), client.billing_day
+            own = (
+                tuple(_own_numbers(document, name, client.limits, settings))
+                if client.limits and settings
+                else ()
+            )
+            listing = name, tiers.setdefault(client.tier, client.tier), client.billing_day, own
             by_name[name.encode()] = listing
             for index, key in enumerate(client.keys):
                 if (owner := by_key.setdefault(key, listing)[0]) != name:
                     fix = f"client {owner} has this key too; give each its own"
                     document.report(("clients", name, "keys", index), fix)
     return by_key, by_name
+
+
+def _own_numbers(
+    document: Document, client: str, written: dict[str, Any], settings: Settings
+) -> Iterator[tuple[str, Numbers | None]]:
+    for name, value in written.items():
+        try:
+            if name not in settings.limits:
+                known = ", ".join(settings.limits) or "none"
+                raise ValueError(f"{suggest(name, settings.limits)}the limits are {known}")
+            yield name, settings.limits[name].own_numbers(value)
+        except ValueError as error:
+            document.report(("clients", client, "limits", name), str(error))

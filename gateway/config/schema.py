@@ -1,49 +1,33 @@
 """The shape of gateway.toml. docs/configuration.md says what each key means."""
 
-import ssl
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 from gateway.addresses import Networks
-from gateway.config import values
+from gateway.config import ranges, sources, values
+from gateway.config.decide import Decide
+from gateway.config.events import Events
 from gateway.config.limits import NO_CLIENTS, Condition, Limit
+from gateway.config.prices import Price
+from gateway.config.responses import Responses
 from gateway.config.section import Conflict, Section
+from gateway.config.tls import Tls
+from gateway.config.upstreams import Upstream as Upstream
 from gateway.config.values import BEARER, Endpoint, Many, ManyOrNone, Source
-from policies.model import Pace
 
 ANY_AUDIENCE = "*"
 
 # RFC 7518 section 3.2: an HMAC key is at least as long as the hash.
 _SHORTEST_SECRET = 32
 _THIS_MACHINE = {"127.0.0.1", "localhost", "0.0.0.0", "::"}
-_FRAMING = {"connection", "content-length", "transfer-encoding", "upgrade", "expect"}
-
-
-class Tls(Section):
-    listen: Many[values.Listen]
-    cert: values.ReadableFile
-    key: values.ReadableFile
-
-    def context(self) -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.minimum_version = ssl.TLSVersion.TLSv1_2
-        context.set_alpn_protocols(["http/1.1"])
-        context.load_cert_chain(self.cert, self.key, password="")  # never a prompt
-        return context
-
-    def conflicts(self) -> Iterator[Conflict]:
-        try:
-            self.context()
-        except OSError:
-            yield ("cert",), "cert must be a PEM certificate chain, and key its unencrypted PEM key"
 
 
 class Server(Section):
     listen: ManyOrNone[values.Listen] = Field(default=[Endpoint("127.0.0.1", 8080)])
-    trusted_proxies: values.AnyNetworks = Field(default_factory=Networks)
+    trusted_proxies: ranges.AnyNetworks = Field(default_factory=Networks)
     client_ip_header: values.HeaderName = "X-Forwarded-For"
     proxy_protocol: bool = False
     tls: Tls | None = None
@@ -95,51 +79,10 @@ class Log(Section):
     access: bool = False
 
 
-class Queue(Section):
-    rate: values.Rate | None = None
-    in_flight: values.Count | None = None
-    size: Annotated[values.Whole, Field(ge=0, le=1_000_000)] = 100
-    max_wait: values.Timeout = 10
-
-    def pace(self, name: str) -> Pace:
-        interval = -(-self.rate.period // self.rate.units) if self.rate else 0
-        return Pace(name, interval, self.in_flight or 0)
-
-    def conflicts(self) -> Iterator[Conflict]:
-        if not self.rate and not self.in_flight:
-            yield (), 'give rate, in_flight or both, such as rate = "10/s"'
-
-
-class Upstream(Section):
-    url: Many[values.ServerUrl]
-    ca: values.ReadableFile | None = None
-    preserve_host: bool = True
-    set_headers: dict[values.HeaderName, values.HeaderValue] = Field(default={}, repr=False)
-    connect_timeout: values.Timeout = 5
-    read_timeout: values.Timeout = 60
-    idle_timeout: values.Delay = 1.5  # under the 2 s after which gunicorn closes a connection
-    health_path: values.PlainPath | None = None
-    queue: Queue | None = None
-
-    def context(self) -> ssl.SSLContext | None:
-        if any(endpoint.tls for endpoint in self.url):
-            return ssl.create_default_context(cafile=self.ca)
-        return None
-
-    def conflicts(self) -> Iterator[Conflict]:
-        for name, value in self.set_headers.items():
-            if name.lower() in _FRAMING or (name.lower() == "host" and not value):
-                yield ("set_headers", name), "HTTP itself needs this header as it is; remove it"
-        try:
-            if self.ca and not self.context():
-                yield ("ca",), "it is only for an https:// url"
-        except OSError:
-            yield ("ca",), "it must hold PEM certificates"
-
-
 class Route(Condition):
     upstream: str | None = None
     strip_prefix: values.PlainPath | None = None
+    restore_prefix: bool = False
     require_key: bool = False
     exempt: bool = False
     deny: bool = False
@@ -163,6 +106,8 @@ class Route(Condition):
         return required
 
     def conflicts(self) -> Iterator[Conflict]:
+        if self.restore_prefix and not self.strip_prefix:
+            yield ("restore_prefix",), "it puts back what strip_prefix takes off, so set that too"
         if self.deny:
             for name in self.given("strip_prefix", "require_key", "max_body"):
                 yield (name,), "a denied route forwards nothing; remove it"
@@ -206,7 +151,7 @@ class Jwt(Section):
 
 
 class Keys(Section):
-    places: Many[values.KeyPlace] = Field(
+    places: Many[sources.KeyPlace] = Field(
         default=[Source("header", "x-api-key"), BEARER], alias="from"
     )
     unlisted: Literal["anonymous", "accept"] = "anonymous"
@@ -233,6 +178,7 @@ class Client(BaseModel):
     # What is left out comes from the client's token, or from the lookup service.
     tier: values.Label | None = None
     billing_day: Annotated[values.Whole, Field(ge=1, le=31)] | None = None
+    limits: dict[str, Any] | None = None  # read once the limits themselves are known to be right
 
 
 class ClientsFile(Section):
@@ -244,17 +190,24 @@ class Settings(ClientsFile):
     store: Store = Field(default={}, validate_default=True)
     admin: Admin = Admin()
     log: Log = Log()
+    responses: Responses = Responses()
+    events: Events | None = None
+    decide: Decide | None = None
     upstreams: dict[values.Name, Upstream] = Field(default={}, validate_default=True)
     routes: list[Annotated[Route, AfterValidator(_with_upstream)]] = Field(
         default=[], validate_default=True
     )
     keys: Keys = Keys()
+    prices: dict[values.Label, Price] = Field(default_factory=dict)
     limits: dict[values.Name, Limit] = Field(default_factory=dict)
 
     @field_validator("upstreams")
     @classmethod
-    def _check_upstreams(cls, upstreams: dict[str, Upstream]) -> dict[str, Upstream]:
-        if not upstreams:
+    def _check_upstreams(
+        cls, upstreams: dict[str, Upstream], info: ValidationInfo
+    ) -> dict[str, Upstream]:
+        # A [decide] that failed its own check is missing here, and one that was not given is None.
+        if not upstreams and not info.data.get("decide", True):
             raise ValueError('add your service: [upstreams.api] with url = "http://127.0.0.1:9000"')
         return upstreams
 
@@ -264,7 +217,12 @@ class Settings(ClientsFile):
         known = values.surroundings(info).upstreams
         if not routes and len(known) > 1:
             raise ValueError("with several upstreams, add [[routes]] to say which gets what")
-        return routes or [Route.model_construct(upstream=name) for name in known]
+        return routes or [Route.model_construct(upstream=known[0] if known else None)]
+
+    @property
+    def client_endpoints(self) -> list[Endpoint]:
+        """A gateway that only decides for another proxy has none."""
+        return self.server.endpoints if self.upstreams else []
 
     def conflicts(self) -> Iterator[Conflict]:
         own = {
@@ -276,17 +234,33 @@ class Settings(ClientsFile):
                 yield ("upstreams", name, "url"), fix
 
     @property
+    def sources(self) -> set[Source]:
+        """All that name a limit's subject, or choose a sticky upstream's server."""
+        sticky = {upstream.sticky for upstream in self.upstreams.values() if upstream.sticky}
+        return sticky.union(*(limit.per for limit in self.limits.values()))
+
+    @property
+    def conditions(self) -> list[Condition]:
+        return [
+            *self.routes,
+            *(each for limit in self.limits.values() for each in limit.conditions),
+        ]
+
+    @property
     def counted_headers(self) -> set[str]:
         """Those that hold a key or a limit's subject."""
-        places = [*self.keys.places, *(per for limit in self.limits.values() for per in limit.per)]
-        return {place.name for place in places if place.kind == "header"}
+        return {each.name for each in (*self.keys.places, *self.sources) if each.kind == "header"}
 
     @property
     def files(self) -> list[Path]:
         """The other files that these settings draw on."""
         named = [self.keys.file, *(upstream.ca for upstream in self.upstreams.values())]
+        for networks in (self.server.trusted_proxies, *(each.ip for each in self.conditions)):
+            named += networks.files if networks else ()
         if tls := self.server.tls:
-            named += tls.cert, tls.key
+            named += tls.files
         if self.keys.jwt and self.keys.jwt.public_key:
             named.append(self.keys.jwt.public_key.file)
+        if self.responses.page:
+            named.append(self.responses.page.file)
         return [path for path in named if path]

@@ -4,6 +4,7 @@ A ValueError raised here tells the user how to fix the value, and never repeats 
 """
 
 import hashlib
+import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -24,20 +25,19 @@ from pydantic import (
     GetPydanticSchema,
     PlainValidator,
     ValidationInfo,
+    WrapValidator,
 )
 
-from gateway.addresses import Networks, Span, span_of
 from policies import rates
 from policies.model import MAX_UNITS, MILLISECOND, SECOND
 from policies.stores.redis.link import Location, parse_location
 
 Item = TypeVar("Item")
 
-_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _PRIVATE = "10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 127.0.0.0/8 fc00::/7 ::1/128"
 PRIVATE_NETWORKS = [ip_network(network) for network in _PRIVATE.split()]
 MEMORY_URLS = ("memory", "memory://")
-_RANGES_SHOWN = 8
 _METHODS = (
     *HTTPMethod.__members__,
     *("QUERY", "PURGE", "SEARCH", "REPORT", "LINK", "UNLINK"),
@@ -58,6 +58,7 @@ class Surroundings:
     upstreams: list[str] = field(default_factory=list)
     has_redis: bool = False
     knows_clients: bool = False
+    has_claims: bool = False
 
 
 def surroundings(info: ValidationInfo) -> Surroundings:
@@ -71,14 +72,14 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f'did you mean "{spellings[close[0]]}"? ' if close else ""
 
 
-def _text(value: object, example: str) -> str:
+def as_text(value: object, example: str) -> str:
     if not isinstance(value, str):
         raise ValueError(f'write it as text in quotes, such as "{example}"')
     return value.strip()
 
 
-def _from_text(parse: Callable[[str], Any], example: str) -> PlainValidator:
-    return PlainValidator(lambda value: parse(_text(value, example)))
+def from_text(parse: Callable[[str], Any], example: str) -> PlainValidator:
+    return PlainValidator(lambda value: parse(as_text(value, example)))
 
 
 def as_list(value: object) -> object:
@@ -93,8 +94,33 @@ def _not_boolean(value: object) -> object:
     return value
 
 
+def _or_dollars(value: object, as_number: Callable[[object], int]) -> int:
+    if not (isinstance(value, str) and value.strip().startswith("$")):
+        return as_number(value)
+    as_number(amount := rates.parse_dollars(value))
+    return amount
+
+
+def _statuses(value: object) -> range:
+    status = re.fullmatch(r"([1-5])([0-9]{2}|xx)", str(value).strip().lower())
+    if not status:
+        raise ValueError('write a status from 100 to 599, or a class such as "5xx"')
+    first = int(status[0].replace("x", "0"))
+    return range(first, first + (100 if status[2] == "xx" else 1))
+
+
+def _percent(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,4}(\.[0-9]{1,2})? ?%", text):
+        raise ValueError('write a percentage, such as "80%"')
+    return float(text[:-1])
+
+
+def _overage(text: str) -> float:
+    return math.inf if text.lower() == "unlimited" else _percent(text)
+
+
 def _seconds(value: object) -> float:
-    duration = 0 if value in (0, "0") else rates.parse_duration(_text(value, "10s"))
+    duration = 0 if value in (0, "0") else rates.parse_duration(as_text(value, "10s"))
     if duration > rates.MAX_PERIOD:
         raise ValueError("the longest is 366 days")
     return duration / SECOND
@@ -114,8 +140,8 @@ def _size(value: object) -> int:
     return int(float(size[1]) * base ** " kmgt".index(size[2] or " "))
 
 
-def _file(value: object, info: ValidationInfo) -> Path:
-    return surroundings(info).folder / Path(_text(value, "name.ext")).expanduser()
+def as_file(value: object, info: ValidationInfo) -> Path:
+    return surroundings(info).folder / Path(as_text(value, "name.ext")).expanduser()
 
 
 def _readable(path: Path) -> Path:
@@ -133,6 +159,7 @@ class Endpoint(NamedTuple):
     port: int = 0
     path: str = ""
     tls: bool = False
+    base_path: str = ""  # of an upstream, without a final slash
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
@@ -174,28 +201,28 @@ def _web_url(text: str) -> str:
 
 
 def parse_server_url(value: object, folder: Path) -> Endpoint:
-    text = _text(value, "http://127.0.0.1:9000")
+    text = as_text(value, "http://127.0.0.1:9000")
     if text.startswith("unix:"):
         return _unix_socket(text, folder)
     url = urlsplit(_web_url(text))
-    if url.path.strip("/") or url.query or url.fragment:
-        raise ValueError("give only the scheme, host and port: a request keeps its own path")
+    if url.query or url.fragment or not re.fullmatch(r"[!-~]*", url.path):
+        raise ValueError("give the scheme, host, port and an ASCII base path, with no query")
     if url.username or url.password:
         raise ValueError("leave out the credentials, and send them with set_headers")
     tls = url.scheme == "https"
     host = (url.hostname or "").encode("idna").decode()
-    return Endpoint(host, url.port or (443 if tls else 80), tls=tls)
+    return Endpoint(host, url.port or (443 if tls else 80), tls=tls, base_path=url.path.rstrip("/"))
 
 
 def _location(value: object, info: ValidationInfo) -> Location | None:
-    text = _text(value, "redis://127.0.0.1:6379/0")
+    text = as_text(value, "redis://127.0.0.1:6379/0")
     if not text:  # most likely a variable that was meant to name a Redis
         raise ValueError('it is empty; give the URL of a Redis, or write "memory"')
     if text in MEMORY_URLS:
         return None
     location = parse_location(text)
     for option in location.options.keys() & {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile"}:
-        location.options[option] = str(_readable(_file(location.options[option], info)))
+        location.options[option] = str(_readable(as_file(location.options[option], info)))
     return location
 
 
@@ -206,8 +233,8 @@ class PublicKey(NamedTuple):
 
 def _public_key(value: object, info: ValidationInfo) -> PublicKey:
     """From PEM text, or from the name of a file of it."""
-    text = _text(value, "key.pem")
-    file = None if "-----BEGIN" in text else _file(text, info)
+    text = as_text(value, "key.pem")
+    file = None if "-----BEGIN" in text else as_file(text, info)
     try:
         pem = file.read_text("utf-8-sig") if file else text
         load_pem_public_key(pem.encode())
@@ -231,23 +258,7 @@ def _sent_by_clients(name: str) -> str:
     return name
 
 
-def _ranges(text: str) -> tuple[str, list[Span]]:
-    try:
-        private = text.lower() == "private"
-        networks = PRIVATE_NETWORKS if private else [ip_network(text, strict=False)]
-    except ValueError:
-        raise ValueError('write an address, a range such as "10.0.0.0/8", or "private"') from None
-    return text, [*map(span_of, networks)]
-
-
-def _networks(items: list[tuple[str, list[Span]]]) -> Networks:
-    shown = [text for text, _ in items[:_RANGES_SHOWN]]
-    if len(items) > _RANGES_SHOWN:
-        shown.append(f"and {len(items) - _RANGES_SHOWN:,} more")
-    return Networks((span for _, spans in items for span in spans), ",".join(shown))
-
-
-def _read_as(parts: Any, join: Callable[[Any], Any]) -> GetPydanticSchema:
+def read_as(parts: Any, join: Callable[[Any], Any]) -> GetPydanticSchema:
     """For a value that is joined from a list, so that an error names the item at fault."""
     return GetPydanticSchema(lambda _, handler: handler(Annotated[parts, AfterValidator(join)]))
 
@@ -268,25 +279,13 @@ class Source(NamedTuple):
     name: str = ""
 
     def __str__(self) -> str:
-        return f"{self.kind}:{self.name}" if self.name else self.kind
+        separator = "/" if self.kind == "ip" else ":"
+        return f"{self.kind}{separator}{self.name}" if self.name else self.kind
 
 
-IP, CLIENT, GLOBAL, BEARER = map(Source, ("ip", "client", "global", "bearer"))
-
-
-def _source(bare: list[str], named: list[str]) -> Callable[[str], Source]:
-    choices = [*bare, *(f"{kind}:NAME" for kind in named)]
-
-    def parse(text: str) -> Source:
-        kind, _, name = (part.strip() for part in text.partition(":"))
-        kind = kind.lower()
-        if kind in bare and not name:
-            return Source(kind)
-        if kind in named and _TOKEN.fullmatch(name):
-            return Source(kind, name.lower() if kind == "header" else name)
-        raise ValueError(f"{suggest(kind, choices)}the choices are {', '.join(choices)}")
-
-    return parse
+IP, CLIENT, KEY, GLOBAL, BEARER, LLM = map(
+    Source, ("ip", "client", "key", "global", "bearer", "llm")
+)
 
 
 def _method(text: str) -> str:
@@ -294,15 +293,6 @@ def _method(text: str) -> str:
         hint = suggest(text, _METHODS)
         raise ValueError(f'{hint}write a method or a list, such as ["GET", "PUT"]; none means all')
     return text.upper()
-
-
-def _cost_source(text: str) -> Source:
-    kind, _, name = text.partition(":")
-    if kind == "json" and name.startswith("/"):
-        return Source(kind, name)
-    if kind == "header" and _TOKEN.fullmatch(name.strip()):
-        return Source(kind, name.strip())
-    raise ValueError('write "header:NAME", or a JSON pointer such as "json:/usage/total_tokens"')
 
 
 def _timezone(text: str) -> str:
@@ -340,37 +330,44 @@ Many = Annotated[list[Item], BeforeValidator(as_list)]
 ManyOrNone = Annotated[list[Item], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
 
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
-Cost = Annotated[Whole, Field(ge=0, le=MAX_UNITS)]
 Count = Annotated[Whole, Field(ge=1, le=MAX_UNITS)]
+Cost = Annotated[Whole, Field(ge=0, le=MAX_UNITS), WrapValidator(_or_dollars)]
+Burst = Annotated[Count, WrapValidator(_or_dollars)]
+Percent = Annotated[float, from_text(_percent, "80%")]
+Overage = Annotated[float, from_text(_overage, "20%")]  # a percentage, or infinity
+Statuses = Annotated[
+    frozenset[int],
+    read_as(
+        ManyOrNone[Annotated[range, PlainValidator(_statuses)]],
+        lambda ranges: frozenset().union(*ranges),
+    ),
+]
 Delay = Annotated[float, PlainValidator(_seconds)]
 Timeout = Annotated[Delay, AfterValidator(_at_least_a_millisecond)]
 Size = Annotated[int, PlainValidator(_size)]
-Rate = Annotated[rates.Rate, _from_text(rates.parse_rate, "100/min")]
-Quota = Annotated[rates.Quota, _from_text(rates.parse_quota, "100000/month")]
-Timezone = Annotated[str, _from_text(_timezone, "Europe/Berlin")]
+Rate = Annotated[rates.Rate, from_text(rates.parse_rate, "100/min")]
+Quota = Annotated[rates.Quota, from_text(rates.parse_quota, "100000/month")]
+Timezone = Annotated[str, from_text(_timezone, "Europe/Berlin")]
 
-File = Annotated[Path, PlainValidator(_file)]
+File = Annotated[Path, PlainValidator(as_file)]
 ReadableFile = Annotated[File, AfterValidator(_readable)]
 Listen = Annotated[Endpoint, PlainValidator(lambda v, i: parse_listen(v, surroundings(i).folder))]
 ServerUrl = Annotated[
     Endpoint, PlainValidator(lambda v, i: parse_server_url(v, surroundings(i).folder))
 ]
-WebUrl = Annotated[str, _from_text(_web_url, "https://example.com/path")]
+WebUrl = Annotated[str, from_text(_web_url, "https://example.com/path")]
 StoreUrl = Annotated[Location | None, PlainValidator(_location)]
 PemKey = Annotated[PublicKey, PlainValidator(_public_key)]
-_Ranges = Annotated[tuple[str, list[Span]], _from_text(_ranges, "10.0.0.0/8")]
-SomeNetworks = Annotated[Networks, _read_as(Many[_Ranges], _networks)]
-AnyNetworks = Annotated[Networks, _read_as(ManyOrNone[_Ranges], _networks)]
-Origin = Annotated[str, _from_text(_origin, "https://app.example.com")]
+Origin = Annotated[str, from_text(_origin, "https://app.example.com")]
 
 Name = Annotated[str, _matching(_NAME, "use up to 64 letters, digits, dots, dashes or underscores")]
 Label = Annotated[str, _matching(r".{1,200}", "use 1 to 200 characters on one line")]
-HeaderName = Annotated[str, _matching(_TOKEN, "write a header's name alone, such as X-Tenant")]
+HeaderName = Annotated[str, _matching(TOKEN, "write a header's name alone, such as X-Tenant")]
 ConditionHeader = Annotated[HeaderName, AfterValidator(_sent_by_clients)]
 HeaderValue = Annotated[
     str, _matching(r"[^\x00-\x08\x0a-\x1f\x7f]*", "a header's value must be one line of text")
 ]
-Method = Annotated[str, _from_text(_method, "GET")]
+Method = Annotated[str, from_text(_method, "GET")]
 HostPattern = Annotated[
     str,
     _matching(
@@ -382,7 +379,10 @@ PathPattern = Annotated[
     str,
     _matching(r"/[^?#]*", 'begin with "/", and leave out the query: it is never matched'),
     _matching(r"(?!.*, ?/).*", 'write several paths as a list, such as ["/a", "/b"]'),
-    _matching(r"(?!.*/:\w)[^{}<>]*", 'write "*" for a segment that varies, as in "/users/*"'),
+    _matching(
+        r"(/(\{\w+\}|(?!:\w)[^/{}<>]*))+",
+        'write "*" or "{NAME}" for a whole segment that varies, as in "/users/{id}"',
+    ),
     _matching(
         r"(/(\*\*|([^/*]|\*(?!\*))*))+",
         '"**" must be a whole segment, as in "/api/**" or "/**/*.php"',
@@ -391,9 +391,4 @@ PathPattern = Annotated[
 PlainPath = Annotated[
     str, _matching(r"/[!-\"$-)+-~]*", 'write an ASCII path that begins with "/", with no "*"')
 ]
-KeyPlace = Annotated[
-    Source, _from_text(_source(["bearer"], ["header", "query", "cookie"]), "header:X-API-Key")
-]
-Per = Annotated[Source, _from_text(_source(["ip", "client", "global"], ["header"]), "ip")]
-CostSource = Annotated[Source, _from_text(_cost_source, "header:X-Cost")]
-KeyDigest = Annotated[bytes, _from_text(_key_digest, "sha256:...")]
+KeyDigest = Annotated[bytes, from_text(_key_digest, "sha256:...")]

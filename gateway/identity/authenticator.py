@@ -111,7 +111,7 @@ class Authenticator:
 
     def _with_listing(self, claimed: tuple[str, str, int]) -> Client:
         name, tier, billing_day = claimed
-        _, listed_tier, listed_day = self._config.listed(name) or (name, None, None)
+        _, listed_tier, listed_day, _ = self._config.listed(name) or (name, None, None, ())
         return Client(name, listed_tier or tier, listed_day or billing_day)
 
     def provider_for(self, key: str) -> IdentityProvider:

@@ -95,7 +95,7 @@ def test_sizes(loaded, text, size):
         (UPSTREAM + "upstreams.b.url = 'http://b'", "routes", "several upstreams"),
         (UPSTREAM + "routes = [{ upstream = 'apo' }]", 'routes[0].upstream = "apo"', 'mean "api"'),
         (UPSTREAM + "routes = [{ path = '/a**' }]", 'routes[0].path = "/a**"', "whole segment"),
-        (UPSTREAM + "routes = [{ path = '/a/{id}' }]", "routes[0].path", '"/users/*"'),
+        (UPSTREAM + "routes = [{ path = '/a/x{id}' }]", "routes[0].path", '"/users/{id}"'),
         (
             UPSTREAM + "routes = [{ require_key = true }]",
             "routes[0].require_key = true",
@@ -108,7 +108,7 @@ def test_sizes(loaded, text, size):
         (UPSTREAM + "admin.token = '$TOKEN'", "admin.token", "needs braces"),
         (UPSTREAM + "listen = 80", "listen = 80", "under [server]"),
         (UPSTREAM + "log.access = True", "is not valid TOML", "look at log.access"),
-        (UPSTREAM + "routes = [{ path = '/a/:id' }]", "routes[0].path", '"/users/*"'),
+        (UPSTREAM + "routes = [{ path = '/a/:id' }]", "routes[0].path", '"/users/{id}"'),
         (UPSTREAM + "routes = [{ path = '/a, /b' }]", "routes[0].path", "as a list"),
         (UPSTREAM + "routes = [{ methods = 'PSOT' }]", "routes[0].methods", 'mean "POST"'),
         ("upstreams.api.url = 'http://localhost:8080'", "upstreams.api.url", "own address"),
