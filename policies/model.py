@@ -3,7 +3,7 @@
 Times and durations are whole microseconds. They count from the epoch on the store's clock.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -14,6 +14,8 @@ SECOND = 1_000_000
 
 # Above any real plan, and small enough that sums of units stay exact in Lua's doubles.
 MAX_UNITS = 10**12
+# An overage that no use reaches, and that is still exact there.
+UNLIMITED = 2**52
 
 Algorithm = Literal["token_bucket", "sliding_window", "sliding_log", "fixed_window", "slots"]
 
@@ -44,7 +46,13 @@ class Rule:
     calendar: Calendar | None = None
     shadow: bool = False
     settles: bool = False  # a refund can make room at any time, so refusals are not cached
+    overage: int = 0  # units that are served past the capacity
+    unlimited: bool = False  # a quota that only counts: it never refuses, and is not reported
+    charged_after: bool = False  # admitted at no cost, but only while a unit remains
+    recorded: bool = False  # a verified client's quota: never evicted, and kept once it has ended
+    tier: str = ""  # for that record
     family: str = field(init=False)  # with a subject, names a bucket
+    ceiling: int = field(init=False)  # no charge is admitted that would take the use past this
 
     def __post_init__(self) -> None:
         # Only what gives a stored state its meaning is in the name, so other edits keep it.
@@ -55,6 +63,12 @@ class Rule:
         else:
             shape = f"{self.algorithm}-{self.period // MILLISECOND}-{self.slices}"
         object.__setattr__(self, "family", f"{self.limit}:{self.per}:{shape}")
+        ceiling = UNLIMITED if self.unlimited else min(self.capacity + self.overage, UNLIMITED)
+        object.__setattr__(self, "ceiling", ceiling)
+
+    def room(self, cost: int) -> int:
+        """The most that may be in use for this cost to be admitted."""
+        return self.ceiling - (cost or self.charged_after)
 
     @property
     def keeps_end(self) -> bool:
@@ -75,13 +89,24 @@ class Charge(NamedTuple):
 class Plan:
     """The charges that a kind of request meets. Built once, and compared by identity."""
 
-    __slots__ = ("charges", "families", "shadows", "slots")
+    __slots__ = ("base", "charges", "families", "shadows", "slots")
 
     def __init__(self, charges: list[Charge]) -> None:
+        self.base: Plan | None = None  # set if this is that plan, with one request's own costs
         self.charges = tuple(charges)
         self.families = [(i, rule.family) for i, (rule, _) in enumerate(charges)]
         self.shadows = [i for i, (rule, _) in enumerate(charges) if rule.shadow]
         self.slots = [i for i, (rule, _) in enumerate(charges) if rule.algorithm == "slots"]
+
+    def with_costs(self, costs: Mapping[int, int]) -> "Plan":
+        """For one request: the charges at these indexes cost so much. Stores do not cache it."""
+        plan = Plan.__new__(Plan)
+        plan.base = self.base or self
+        plan.charges = tuple(
+            [Charge(c.rule, costs[i]) if i in costs else c for i, c in enumerate(self.charges)]
+        )
+        plan.families, plan.shadows, plan.slots = self.families, self.shadows, self.slots
+        return plan
 
 
 class LimitStatus(NamedTuple):
@@ -90,6 +115,7 @@ class LimitStatus(NamedTuple):
     wait: int  # until this cost fits; 0 if it did
     remaining: int
     reset: int  # until the allowance is whole again
+    used: int = 0  # above the capacity in overage or in debt
 
 
 @dataclass(slots=True)
@@ -107,6 +133,12 @@ class Verdict:
     at: int = 0
     ticket: str = ""  # names the slots that it holds
     shared: bool = False  # whether Redis was charged, rather than this process
+    # If any bucket is past its capacity, what remains of each: there, less than nothing.
+    balances: Sequence[int] = ()
+
+    def used(self, index: int) -> int:
+        """The units in use after this decision."""
+        return self.plan.charges[index].rule.capacity - (self.balances or self.remaining)[index]
 
     def charged(self, index: int) -> bool:
         """A shadow limit that would have refused is not charged, though the request passed."""
@@ -114,7 +146,12 @@ class Verdict:
 
     @property
     def statuses(self) -> list[LimitStatus]:
-        return list(map(LimitStatus, self.waits, self.remaining, self.resets))
+        used = map(self.used, range(len(self.waits)))
+        return list(map(LimitStatus, self.waits, self.remaining, self.resets, used))
+
+
+def never_negative(balances: Sequence[int]) -> list[int]:
+    return [left if left > 0 else 0 for left in balances]
 
 
 class Pace(NamedTuple):

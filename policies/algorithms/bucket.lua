@@ -6,6 +6,7 @@
 --
 -- A bucket with more than `room` in use has a `wait`. Otherwise `units`, if given, are added, or
 -- given back if negative. `receipt` is when those were charged, or else the ticket of a slot.
+-- `remaining` is negative past the capacity.
 -- A step stores nothing, for another rule may yet refuse. `ttl` is how long the new state must
 -- be kept, or 0 if that has been asked for already. A state begins with the time when that ends.
 --

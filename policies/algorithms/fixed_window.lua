@@ -29,7 +29,7 @@ function algorithms.fixed_window(rule, room, now)
     end
     if used <= 0 then return 0, capacity, 0, changed and FRESH or state, 0 end
 
-    local remaining = used < capacity and capacity - used or 0
+    local remaining = capacity - used
     if not changed then return wait, remaining, ends - now, state, 0 end
     local ttl = stored_end == ends and 0 or ends - now
     return wait, remaining, ends - now, pack('<ddd', ends, stamp, used), ttl

@@ -117,7 +117,7 @@ function algorithms.sliding_log(rule, room, now)
     local changed = units or lapsed or trimmed
     if used == 0 then return 0, capacity, 0, changed and function() call('UNLINK', key) end end
 
-    return wait, max(0, capacity - used), newest + period - now, changed and function()
+    return wait, capacity - used, newest + period - now, changed and function()
       if lapsed then call('UNLINK', key) end
       local kept = min(head, first + DELETED_AT_ONCE)
       for number = first, kept - 1 do call('HDEL', key, number) end

@@ -43,7 +43,7 @@ function algorithms.sliding_window(rule, room, now)
     end
     if used == 0 then return 0, capacity, 0, units and FRESH or state, 0 end
 
-    local remaining, reset = used < capacity and capacity - used or 0, wait_for(0, stamp)
+    local remaining, reset = capacity - used, wait_for(0, stamp)
     if not units then return wait, remaining, reset, state, 0 end
     local ttl = 0
     if expires < now + reset then expires, ttl = now + reset, reset end

@@ -23,6 +23,6 @@ function algorithms.slots(rule, room, now)
     elseif units and units > 0 then
       used, save = used + 1, function() lease(key, ticket, now) end
     end
-    return wait, max(0, rule.capacity - used), used > 0 and LOOK_AGAIN or 0, save
+    return wait, rule.capacity - used, used > 0 and LOOK_AGAIN or 0, save
   end
 end

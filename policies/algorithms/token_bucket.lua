@@ -40,7 +40,7 @@ function algorithms.token_bucket(rule, room, now)
     end
     if used <= 0 then return 0, capacity, 0, changed and FRESH or state, 0 end
 
-    local remaining = used < capacity and capacity - used or 0
+    local remaining = capacity - used
     local reset, ttl = stamp - now + time_to_earn(used, credit), 0
     if not changed then return wait, remaining, reset, state, 0 end
     if expires < now + reset then

@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any, Protocol
 
-from policies.model import Claim, LimitStatus, Pace, Plan, StoreError, Verdict
+from policies.model import Claim, LimitStatus, Pace, Plan, Rule, StoreError, Verdict
 from policies.stores.faults import Faults
 
 Clock = Callable[[], int]
 OnVerdict = Callable[[Verdict | StoreError], None]
+# A quota's rule and subject, the units just added, all that it has used now, and its period's end.
+OnAdded = Callable[[Rule, str, int, int, int], None]
 
 _PROCESS = secrets.token_hex(6)
 _tickets = count()
@@ -27,6 +29,8 @@ def wall_clock() -> int:
 
 
 class LimitStore(Protocol):
+    on_added: OnAdded | None  # told of units that reach a quota other than through a verdict
+
     def check(self, plan: Plan, subjects: tuple[str, ...], then: OnVerdict) -> None:
         """Check every charge, and make all of them or none. Calls `then` once, perhaps at once."""
 

@@ -8,8 +8,8 @@ from policies.algorithms import ALGORITHMS
 from policies.algorithms.bucket import Bucket, State
 from policies.algorithms.pace import first_departure
 from policies.background import repeat
-from policies.model import Claim, LimitStatus, Overloaded, Pace, Plan, Rule, Verdict
-from policies.stores import Clock, OnVerdict, new_ticket, wall_clock
+from policies.model import Claim, LimitStatus, Overloaded, Pace, Plan, Rule, Verdict, never_negative
+from policies.stores import Clock, OnAdded, OnVerdict, new_ticket, wall_clock
 from policies.stores.faults import Faults
 from policies.stores.table import NEVER, PINNED, Table, label
 
@@ -27,6 +27,7 @@ class MemoryStore:
         self.available = True  # unless its quota file cannot be written; it decides either way
         self.clock = clock
         self.faults = Faults()
+        self.on_added: OnAdded | None = None
         # Rates follow the clock plus the sum of its backward steps, so a step changes nothing for
         # them. Quotas follow the calendar, and so the clock itself.
         self._skew = self._last_reading = 0
@@ -80,8 +81,8 @@ class MemoryStore:
             state = states.get(subject)
             bucket = ALGORITHMS[rule.algorithm](rule, state, now)
             wait = 0
-            if bucket.used + cost > rule.capacity:
-                wait = bucket.until(rule.capacity - cost)
+            if bucket.used + (cost or rule.charged_after) > rule.ceiling:
+                wait = bucket.until(rule.room(cost))
                 allowed = allowed and rule.shadow
             elif state is None and table.size >= table.capacity:
                 crowded = table, now
@@ -89,7 +90,8 @@ class MemoryStore:
         if crowded and allowed:
             self._make_room(*crowded)
 
-        waits, remaining, resets = [], [], []
+        waits, balances, resets = [], [], []
+        overdrawn = False
         for rule, cost, subject, states, bucket, now, wait in opened:
             if allowed and not wait:
                 bucket.add(cost)
@@ -99,10 +101,15 @@ class MemoryStore:
             else:
                 reset = bucket.until(0)
             left = rule.capacity - bucket.used
+            if left < 0:
+                overdrawn = True
             waits.append(wait)
-            remaining.append(left if left > 0 else 0)
+            balances.append(left)
             resets.append(reset)
-        return Verdict(plan, subjects, allowed, waits, remaining, resets, wall)
+        verdict = Verdict(plan, subjects, allowed, waits, balances, resets, wall)
+        if overdrawn:
+            verdict.balances, verdict.remaining = balances, never_negative(balances)
+        return verdict
 
     def _make_room(self, table: Table, now: int) -> None:
         try:
@@ -150,7 +157,9 @@ class MemoryStore:
             bucket.add(units)
         else:
             bucket.refund(-units, self._on_clock_of(rule, charged_at))
-        self._save(rule, subject, states, bucket, now)
+        reset = self._save(rule, subject, states, bucket, now)
+        if self.on_added and rule.calendar and units > 0:
+            self.on_added(rule, subject, units, bucket.used, now + reset)
 
     def restore(self, rule: Rule, subject: str, used: int, at: int, reset: int = 0) -> None:
         """Make a bucket one with `used` units at `at`, charged early enough to meet its `reset`."""
@@ -181,8 +190,8 @@ class MemoryStore:
         for (rule, cost), subject in zip(plan.charges, subjects, strict=True):
             now = self._on_clock_of(rule, wall)
             bucket = ALGORITHMS[rule.algorithm](rule, self._states(rule, subject).get(subject), now)
-            wait, remaining = bucket.until(rule.capacity - cost), rule.capacity - bucket.used
-            statuses.append(LimitStatus(wait, max(0, remaining), bucket.until(0)))
+            wait, remaining = bucket.until(rule.room(cost)), max(0, rule.capacity - bucket.used)
+            statuses.append(LimitStatus(wait, remaining, bucket.until(0), bucket.used))
         return statuses
 
     async def reset(self, plan: Plan, subjects: tuple[str, ...]) -> None:

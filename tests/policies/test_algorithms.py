@@ -45,7 +45,7 @@ async def test_a_fast_rate_refills_between_milliseconds(store, clock):
 async def test_extreme_rates_are_exact(store, clock, text, wait):
     rule = rate(text)
     assert await passes(store, 1, (rule, rule.count))
-    assert (await admit(store, rule)).statuses[0] == (wait, 0, rule.period)
+    assert (await admit(store, rule)).statuses[0] == (wait, 0, rule.period, rule.count)
     clock.now += rule.period - 1
     assert (await admit(store, (rule, rule.count))).statuses[0].wait == 1
 

@@ -32,7 +32,7 @@ def rate(text, algorithm="token_bucket", burst=None, name="limit", per="client",
     return Rule(name, per, algorithm, count, period, burst or count, **more)
 
 
-def quota(text, timezone="UTC", billing_day=1, name="quota", shadow=False):
+def quota(text, timezone="UTC", billing_day=1, name="quota", shadow=False, **more):
     count, unit = parse_quota(text)
     calendar = Calendar(unit, timezone, billing_day)
     return Rule(
@@ -46,6 +46,7 @@ def quota(text, timezone="UTC", billing_day=1, name="quota", shadow=False):
         calendar,
         shadow,
         settles=True,
+        **more,
     )
 
 

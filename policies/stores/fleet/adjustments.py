@@ -11,17 +11,18 @@ from itertools import islice
 from typing import NamedTuple
 
 from policies.model import Plan, Rule
-from policies.stores import Clock
+from policies.stores import Clock, OnAdded
 from policies.stores.faults import Faults
 from policies.stores.redis.channel import (
     MAX_BATCH,
+    UNPACK,
     CallId,
     Channel,
     NoReply,
     OperationFailed,
     Reply,
 )
-from policies.stores.redis.store import RedisStore
+from policies.stores.redis.store import ADJUST_ANSWERS, RedisStore
 
 MAX_PENDING = 1_000_000
 # Enough to use a distant Redis well, and little enough that requests never wait long behind it.
@@ -50,7 +51,9 @@ class Unconfirmed(NamedTuple):
 
 
 class PendingAdjustments:
-    def __init__(self, redis: RedisStore, channel: Channel, clock: Clock, faults: Faults) -> None:
+    def __init__(
+        self, redis: RedisStore, channel: Channel, clock: Clock, faults: Faults, on_added: OnAdded
+    ) -> None:
         self.unconfirmed: list[Unconfirmed] = []
         # By rule and the last instant of their window, and then by subject.
         self.pending: dict[tuple[Rule, int], Counter[str]] = {}
@@ -59,6 +62,7 @@ class PendingAdjustments:
         self._channel = channel
         self._clock = clock
         self._faults = faults
+        self._on_added = on_added
 
     def __iter__(self) -> Iterator[Adjustment]:
         for (rule, at), subjects in self.pending.items():
@@ -69,11 +73,18 @@ class PendingAdjustments:
         self._channel.submit(*self._redis.adjustment(*adjustment), self._sent, adjustment)
 
     def _sent(self, reply: Reply, adjustment: Adjustment) -> None:
+        rule, subject, units, _ = adjustment
+        if isinstance(reply, bytes):
+            if rule.calendar and units > 0:
+                balance, reset, now = UNPACK[len(reply)](reply)
+                if reset:
+                    self._on_added(rule, subject, units, rule.capacity - balance, now + reset)
         # Sending it again would not mend an operation that failed, and that has been reported.
-        if isinstance(reply, NoReply) and not isinstance(reply, OperationFailed):
+        elif not isinstance(reply, OperationFailed):
             self.keep(adjustment)
-            if reply.call and (adjustment.rule.calendar or adjustment.units > 0):  # see `keep`
-                self.unconfirmed.append(Unconfirmed(adjustment, reply.call, reply.offset))
+            if reply.call and (rule.calendar or units > 0):  # see `keep`
+                time_offset = reply.offset + ADJUST_ANSWERS
+                self.unconfirmed.append(Unconfirmed(adjustment, reply.call, time_offset))
 
     def keep(self, adjustment: Adjustment) -> None:
         rule, subject, units, at = adjustment

@@ -69,7 +69,8 @@ class LocalFallback:
         return Snapshot(plan.charges[index].rule.capacity - remaining, wait, reset, at)
 
     def decide(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict:
-        share = self._shares[plan, self.processes, self.index]
+        fleet = plan, self.processes, self.index
+        share = self._share_of(fleet) if plan.base else self._shares[fleet]
         for charge, subject in zip(share.charges, subjects, strict=True):
             snapshot = self.take_snapshot(charge.rule, subject)
             if snapshot and charge.rule.algorithm != "slots":
@@ -86,7 +87,7 @@ class LocalFallback:
             reset = 0  # it ends when it ends
         elif rule.algorithm != "token_bucket" and 0 < wait <= self.memory.clock() - at:
             # We do not know when each unit was used, but we did promise room by now.
-            used = min(used, rule.capacity - cost)
+            used = min(used, rule.room(cost))
         self.memory.restore(rule, subject, used, at, reset)
 
     def correct(self, rule: Rule, subject: str, units: int, charged_at: int) -> None:
@@ -109,7 +110,8 @@ class LocalFallback:
             return Charge(
                 replace(rule, capacity=capacity, period=rule.period * self.processes), cost
             )
-        return Charge(replace(rule, capacity=capacity, count=capacity), cost)
+        overage = self._portion(rule.overage)
+        return Charge(replace(rule, capacity=capacity, count=capacity, overage=overage), cost)
 
     def _portion(self, whole: int) -> int:
         """Portions add up to the whole: the first few processes take the odd ones."""

@@ -21,6 +21,8 @@ class Refusals:
         self._refusers.clear()
 
     def remember(self, verdict: Verdict, asked: float) -> None:
+        if verdict.plan.base:  # no other request has this plan
+            return
         if max(len(self.verdicts), len(self._refusers)) >= MAX_REFUSALS:
             self.clear()
         longest = 0
@@ -44,8 +46,9 @@ class Refusals:
         for wait, reset in zip(verdict.waits, verdict.resets):  # noqa: B905 - strict is slow
             waits.append(wait - passed if wait > passed else 0)
             resets.append(reset - passed if reset > passed else 0)
+        remaining, balances = verdict.remaining, verdict.balances
         return Verdict(
-            plan, subjects, False, waits, verdict.remaining, resets, verdict.at, "", True
+            plan, subjects, False, waits, remaining, resets, verdict.at, "", True, balances
         )
 
     def note_refund(self, rule: Rule, subject: str) -> None:

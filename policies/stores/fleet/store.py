@@ -15,11 +15,13 @@ from policies.model import (
     Overloaded,
     Pace,
     Plan,
+    Rule,
     StoreError,
     StoreUnavailable,
     Verdict,
+    never_negative,
 )
-from policies.stores import Clock, OnVerdict, new_ticket, wall_clock
+from policies.stores import Clock, OnAdded, OnVerdict, new_ticket, wall_clock
 from policies.stores.fleet.adjustments import Adjustment, PendingAdjustments
 from policies.stores.fleet.fallback import LocalFallback
 from policies.stores.fleet.leases import Leases
@@ -56,6 +58,7 @@ class FleetStore:
     ) -> None:
         """`processes` and `index` are what to assume of the fleet until Redis has told us."""
         self.available = False
+        self.on_added: OnAdded | None = None
         self._channel = channel
         self._on_failure = on_failure
         self._clock = clock
@@ -80,7 +83,11 @@ class FleetStore:
         )
 
     def _new_adjustments(self) -> PendingAdjustments:
-        return PendingAdjustments(self._redis, self._channel, self._clock, self.faults)
+        return PendingAdjustments(self._redis, self._channel, self._clock, self.faults, self._added)
+
+    def _added(self, rule: Rule, subject: str, units: int, used: int, end: int) -> None:
+        if self.on_added:
+            self.on_added(rule, subject, units, used, end)
 
     async def start(self) -> None:
         await self._local.start()
@@ -148,6 +155,8 @@ class FleetStore:
         numbers = UNPACK[len(reply)](reply)
         waits, remaining, resets, at = numbers[0:-1:3], numbers[1::3], numbers[2::3], numbers[-1]
         verdict = Verdict(plan, subjects, at > 0, waits, remaining, resets, abs(at), ticket, True)
+        if min(remaining) < 0:
+            verdict.balances, verdict.remaining = remaining, never_negative(remaining)
         self._fallback.observe(plan, subjects, reply)
         if at < 0:
             self._refusals.remember(verdict, self._channel.last_sent_at)
@@ -164,7 +173,7 @@ class FleetStore:
                 return full
             verdict.ticket = new_ticket() if plan.slots else ""
             self._leases.hold(self._leases_of(verdict))
-        elif self._on_failure == "allow" or all(rule.shadow for rule, _ in plan.charges):
+        elif self._on_failure == "allow" or all(r.shadow or r.unlimited for r, _ in plan.charges):
             verdict = Verdict(plan, subjects, True, at=self._clock())
         else:
             return StoreUnavailable("Redis is away")

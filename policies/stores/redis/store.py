@@ -5,12 +5,16 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from policies.cache import BoundedCache
 from policies.model import SECOND, Claim, LimitStatus, Pace, Plan, Rule
 from policies.stores import Clock, new_ticket
 from policies.stores.redis.channel import Channel, Numbers, Operation, Reply, Request
 
 # Encoded operations hold a calendar's next boundaries, so they are not kept for long.
 _REENCODE_AFTER = 60 * SECOND
+
+_MAX_ENCODED = 16_384
+ADJUST_ANSWERS = 2  # what remains, and the reset
 
 # Their states grow with the traffic, so they cannot be a field of the subject's hash.
 _OWN_KEY = ("sliding_log", "slots")
@@ -42,8 +46,8 @@ class RedisStore:
         self._channel = channel
         self._prefix = channel.prefix
         self._clock = clock
-        self._admissions: dict[Plan, _Admission] = {}
-        self._adjustments: dict[Rule, Operation] = {}
+        self._admissions = BoundedCache(_MAX_ENCODED, self._encode_admission)
+        self._adjustments = BoundedCache(_MAX_ENCODED, self._encode_adjustment)
         self._encoded_at = clock()
 
     def key(self, rule: Rule, subject: str) -> str:
@@ -61,8 +65,10 @@ class RedisStore:
         )
         indexes = [group[0]["index"] for group in groups.values()]
         prefixes = [(self.key(plan.charges[index].rule, ""), index) for index in indexes]
-        self._admissions[plan] = admission = operation, prefixes
-        return admission
+        return operation, prefixes
+
+    def _encode_adjustment(self, rule: Rule) -> Operation:
+        return _encode("adjust", answers=ADJUST_ANSWERS, ticketed=True, rule=self._describe(rule))
 
     def _describe(self, rule: Rule, cost: int | None = None) -> dict[str, Any]:
         described: dict[str, Any] = {
@@ -74,7 +80,7 @@ class RedisStore:
         if rule.algorithm not in _OWN_KEY:
             described["field"] = rule.family
         if cost is not None:
-            described["cost"] = cost
+            described |= {"cost": cost, "ceiling": rule.ceiling, "least": int(rule.charged_after)}
         if rule.algorithm == "sliding_window":
             described["slices"] = rule.slices
         if rule.shadow:
@@ -101,15 +107,18 @@ class RedisStore:
         context: object,
     ) -> None:
         """Replies with each wait, remaining and reset; then the time, negated if refused."""
-        operation, prefixes = self._admissions.get(plan) or self._encode_admission(plan)
+        operation, prefixes = self._admissions[plan.base or plan]
+        if plan.base:
+            costs = ",".join([str(cost) for _, cost in plan.charges]).encode()
+            operation = Operation(
+                b'{"costs":[%b],%b' % (costs, operation.text[1:]), operation.width
+            )
         keys = []
         for prefix, index in prefixes:
             keys.append(prefix + subjects[index])
         self._channel.submit(operation, keys, ticket, on_reply, context)
 
     def adjustment(self, rule: Rule, subject: str, units: int, charged_at: int) -> Request:
-        if rule not in self._adjustments:
-            self._adjustments[rule] = _encode("adjust", ticketed=True, rule=self._describe(rule))
         return self._adjustments[rule], [self.key(rule, subject)], f"{units} {charged_at}"
 
     async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[LimitStatus]:
@@ -117,7 +126,12 @@ class RedisStore:
         keys = [*map(self.key, (rule for rule, _ in plan.charges), subjects)]
         operation = _encode("peek", len(keys), 3 * len(keys), rules=rules)
         numbers = await self._channel.ask(operation, keys, "")
-        return list(map(LimitStatus, numbers[0:-1:3], numbers[1::3], numbers[2::3]))
+        return [
+            LimitStatus(wait, max(0, balance), reset, rule.capacity - balance)
+            for (rule, _), wait, balance, reset in zip(
+                plan.charges, numbers[0:-1:3], numbers[1::3], numbers[2::3], strict=True
+            )
+        ]
 
     def reset(self, rule: Rule, subject: str) -> Answer:
         operation = _encode("reset", rule=self._describe(rule))

@@ -7,7 +7,7 @@ local function skew_of(rule)
 end
 
 local function step_of(rule)
-  local room = rule.cost and rule.capacity - rule.cost or math.huge
+  local room = rule.cost and rule.ceiling - max(rule.cost, rule.least) or math.huge
   return algorithms[rule.algorithm](rule, room, now + skew_of(rule))
 end
 
@@ -32,8 +32,9 @@ function operations.adjust(operation)
   return function(ticket)
     local key, units, charged_at = own_key(1), string.match(ticket, '(%S+) (%S+)')
     local state = state_of(rule, key)
-    local _, _, _, change, ttl = step(state, tonumber(units), charged_at + skew_of(rule))
+    local _, remaining, reset, change, ttl = step(state, tonumber(units), charged_at + skew_of(rule))
     if rule.field then save_state(key, rule.field, change, ttl) else change() end
+    answer(0, remaining, reset)
   end
 end
 
