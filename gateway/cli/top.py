@@ -5,13 +5,17 @@ from itertools import zip_longest
 
 import click
 
-from gateway.cli.admin import Answer, _admin_command
+from gateway.cli.client import AdminClient, Answer, admin_options
 from gateway.cli.common import print_table
 
 
-@_admin_command("GET", "/api/top")
-def top(answer: Answer) -> None:
+@click.command()
+@admin_options
+def top(admin: AdminClient) -> None:
     """Show the most refused and the busiest subjects."""
+    answer = admin.call("GET", "/api/top")
+    if admin.as_json:
+        return
     limits = answer["limits"]
     shadows = {name: lists["shadow_refused"] for name, lists in limits.items()}
     tables = [
