@@ -1,1 +1,1 @@
-"""A leaky bucket before one upstream: whose turn it is (fair_queue), and when (dispatcher)."""
+"""A leaky bucket before one upstream: who is next (priority_queue, fair_queue), and when."""

@@ -10,12 +10,12 @@ import contextlib
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from policies.algorithms.pace import GRANT_AHEAD
 from policies.model import SECOND, Claim, Pace, StoreUnavailable
-from policies.queue.fair_queue import FairQueue
+from policies.queue.priority_queue import PriorityQueue, fingerprint
 from policies.stores import QueueStore
 
 # A claim covers this long besides the round trip, so a fast queue needs none for each request.
@@ -35,6 +35,8 @@ _POLL = 0.01
 _LONGEST_SLEEP = 0.2
 # The loop's timers count whole milliseconds; a shorter sleep would spin.
 _SHORTEST_SLEEP = 0.001
+# In the fleet's line, the rank of a process where only demoted clients wait.
+_LAST_RANK = 1 << 16
 
 Reason = Literal["queue_full", "queue_timeout", "store_unavailable"]
 
@@ -74,31 +76,35 @@ class Queue:
     ) -> None:
         self._store = store
         self._clock = clock
-        self._waiters: FairQueue[asyncio.Future[Permit | Shed]] = FairQueue()
+        self._waiters: PriorityQueue[asyncio.Future[Permit | Shed]] = PriorityQueue()
         self._departures: deque[_Departure] = deque()
         self._round_trips: deque[float] = deque(maxlen=_ROUND_TRIPS_KEPT)
         self._claimer: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._nudged = asyncio.Event()
         self._denied = False  # whether the store granted nothing when it was last asked
-        self._last_due = self._last_departure = -math.inf
+        self._last_due = self._last_departure = self._paused_until = -math.inf
         self._usual_gap = 0.0
         self.configure(pace, size, max_wait)
 
     def __len__(self) -> int:
         return len(self._waiters)
 
-    def configure(self, pace: Pace, size: int, max_wait: float) -> None:
+    def configure(
+        self, pace: Pace, size: int, max_wait: float, priority: Sequence[str] = ()
+    ) -> None:
+        """`priority` lists tiers, first served first. Those already waiting keep their ranks."""
+        self._ranks = {tier: rank for rank, tier in enumerate(dict.fromkeys(priority))}
         self._pace = pace
         self._size = size
         self._max_wait = max_wait
         self._nudged.set()
 
-    async def enter(self, client: str) -> Permit:
+    async def enter(self, client: str, tier: str = "") -> Permit:
         """Wait for a turn. Raises Shed."""
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[Permit | Shed] = loop.create_future()
-        self._waiters.add(client, waiter)
+        self._waiters.add(client, self._ranks.get(tier, len(self._ranks)), waiter)
         if self._denied or self._departures:  # otherwise, all may be about to leave
             self._trim()
         if not self._claimer:
@@ -112,7 +118,7 @@ class Queue:
             raise
         finally:
             timer.cancel()
-            self._waiters.discard(client, waiter)
+            self._waiters.discard(waiter)
         if isinstance(outcome, Shed):
             raise outcome
         return outcome
@@ -120,6 +126,18 @@ class Queue:
     def vacate(self, pace: Pace, ticket: str) -> None:
         self._store.vacate(pace, ticket)
         self._nudged.set()
+
+    def pause(self, seconds: float, client: str) -> None:
+        """Hold the whole fleet's queue. Afterwards this client, which caused it, goes last."""
+        if seconds > 0:
+            self._hold(seconds, fingerprint(client))
+            self._store.pause(self._pace, round(seconds * SECOND), fingerprint(client))
+
+    def _hold(self, seconds: float, caused_by: int) -> None:
+        self._paused_until = max(self._paused_until, self._clock() + seconds)
+        self._last_departure = -math.inf  # a pause says nothing about the usual gap
+        self._waiters.demote(caused_by)
+        self._give_back()
 
     def shed_all(self, reason: Reason) -> None:
         while self._waiters:
@@ -132,7 +150,9 @@ class Queue:
     def _shed(self, waiter: asyncio.Future[Permit | Shed], reason: Reason) -> None:
         if not waiter.done():
             gap = max(self._pace.interval, int(self._usual_gap * SECOND))
-            waiter.set_result(Shed(reason, max(SECOND, gap * max(1, len(self._waiters)))))
+            pause = int(max(0, self._paused_until - self._clock()) * SECOND)
+            wait = pause + gap * max(1, len(self._waiters))
+            waiter.set_result(Shed(reason, max(SECOND, wait)))
 
     # Claiming departures
 
@@ -170,11 +190,13 @@ class Queue:
         backlog = bool(last and last.tickets)
         next_due = self._schedule_end() + interval
         earliest = max(next_due - _CATCH_UP - asked - one_way, one_way - _CATCH_UP * backlog)
+        paused_until, (rank, waiting) = self._paused_until, self._next_in_line()
         claim = await self._store.claim(
             pace,
-            min(wanted, _MAX_CLAIM, len(self._waiters)),
-            round(earliest * SECOND),
+            min(wanted, _MAX_CLAIM, waiting),
+            round(max(earliest, paused_until - asked - one_way) * SECOND),
             GRANT_AHEAD + round(2 * lead * SECOND),
+            rank,
         )
         self._round_trips.append(self._clock() - asked)
         first = asked + min(self._round_trips) / 2 + claim.delay / SECOND
@@ -184,11 +206,22 @@ class Queue:
             _Departure(first + number * claim.pace.interval / SECOND, claim, number)
             for number in range(len(claim.tickets))
         )
+        if claim.pause:
+            self._hold(claim.pause / SECOND - one_way, claim.paused_by)
+        elif self._paused_until != paused_until:  # it began while the store was answering
+            self._give_back()
         self._denied = not claim.tickets
         self._send_due()
         if self._denied or self._departures:
             self._trim()
         return claim
+
+    def _next_in_line(self) -> tuple[int, int]:
+        """This process's rank in the fleet's line, and how many departures it may ask for at it."""
+        (demoted, rank), waiting = self._waiters.next_group()
+        # Other processes may never run out of waiters, so giving way to them has to end.
+        gives_way = demoted and self._clock() < self._paused_until + self._max_wait / 2
+        return _LAST_RANK if gives_way else rank, waiting
 
     def _schedule_end(self) -> float:
         """When the last departure that has been granted leaves, or left."""
@@ -215,7 +248,7 @@ class Queue:
                 Permit(self, claim.pace, claim.tickets[number]).release()
                 continue
             # One that left late pushes the rest back, so that none bunch.
-            due = max(due, self._last_due + claim.pace.interval / SECOND)
+            due = max(due, self._last_due + claim.pace.interval / SECOND, self._paused_until)
             if due > now:
                 delay = max(due - now, _SHORTEST_SLEEP)
                 self._timer = asyncio.get_running_loop().call_later(delay, self._send_due)

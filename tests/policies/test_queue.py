@@ -10,11 +10,12 @@ from itertools import pairwise
 
 import pytest
 
+from policies.algorithms.pace import GRANT_AHEAD
 from policies.model import SECOND, Pace
 from policies.queue.dispatcher import Queue, Shed
 from policies.queue.fair_queue import FairQueue
 from policies.stores.memory import MemoryStore
-from tests.support.stores import EPOCH
+from tests.support.stores import EPOCH, claim
 
 
 class JumpingLoop(asyncio.SelectorEventLoop):
@@ -57,14 +58,16 @@ class Scene:
 
     def queue(self, rate=0, in_flight=0, size=100, max_wait=1000):
         pace = Pace("upstream", SECOND // rate if rate else 0, in_flight)
-        return Queue(self.store, pace, size, max_wait, self.loop.time)
+        queue = Queue(self.store, pace, size, max_wait, self.loop.time)
+        queue.configure(pace, size, max_wait, ["pro", "team"])
+        return queue
 
     def send(self, queue, client="a", count=1, takes=0):
         return [asyncio.create_task(self._request(queue, client, takes)) for _ in range(count)]
 
     async def _request(self, queue, client, takes):
         try:
-            turn = await queue.enter(client)
+            turn = await queue.enter(client, tier=client.partition("-")[0])
         except Shed as shed:
             return shed
         self.departures.append((round(self.loop.now, 3), client))
@@ -77,6 +80,10 @@ class Scene:
     @property
     def times(self):
         return [time for time, _ in self.departures]
+
+    @property
+    def order(self):
+        return [client for _, client in self.departures]
 
 
 def on_a_fake_clock(test):
@@ -213,3 +220,95 @@ def test_turns_go_round_and_excess_comes_from_the_longest_line():
         turns.add(waiter[0], waiter)
     assert [turns.pop_excess(), turns.pop_excess()] == ["a3", "a2"]
     assert [turns.pop_next() for _ in range(len(turns))] == ["a1", "b1", "c1", "b2"]
+
+
+# Priority
+
+
+@pytest.mark.parametrize("numbers", [{"rate": 1}, {"in_flight": 1}])
+@on_a_fake_clock
+async def test_tiers_leave_in_their_order_and_clients_take_turns_within_one(scene, numbers):
+    queue = scene.queue(**numbers)
+    sent = [scene.send(queue, f"free-{number}", takes=1)[0] for number in range(31)]
+    await asyncio.sleep(0.5)
+    for client in ("team-a", "pro-a", "pro-b"):
+        sent += scene.send(queue, client, 2, takes=1)
+    await asyncio.gather(*sent)
+    assert scene.order[1:8] == ["pro-a", "pro-b", "pro-a", "pro-b", "team-a", "team-a", "free-1"]
+
+
+@on_a_fake_clock
+async def test_a_full_queue_sheds_from_the_lowest_tier_however_few_it_has(scene):
+    queue = scene.queue(rate=1, size=5)
+    sent = scene.send(queue, "first") + scene.send(queue, "free") + scene.send(queue, "team", 2)
+    await asyncio.sleep(0.5)
+    sent += scene.send(queue, "pro", 4)
+    shed = [bool(outcome) for outcome in await asyncio.gather(*sent)]
+    assert scene.order == ["team", "pro", "pro", "pro", "pro", "team"]
+    assert shed == [True, True, *[False] * 6]
+
+
+async def test_a_process_gives_way_to_one_whose_waiter_has_a_better_rank(join):
+    free, paying, pace = await join(), await join(), Pace("upstream", 0, 2)
+
+    async def granted(store, rank):
+        return len((await store.claim(pace, 1, 0, GRANT_AHEAD, rank)).tickets)
+
+    held = await claim(free, pace, 2)
+    assert [await granted(free, 1), await granted(paying, 0)] == [0, 0]
+    for ticket in held.tickets:
+        free.vacate(pace, ticket)
+    assert [await granted(free, 1), await granted(paying, 0), await granted(free, 1)] == [0, 1, 1]
+
+
+# Pauses
+
+
+@pytest.mark.parametrize("round_trip", [0, 0.05])
+@pytest.mark.parametrize("rate", [10, 1000])
+@on_a_fake_clock
+async def test_nothing_leaves_during_a_pause_and_no_burst_follows_it(scene, rate, round_trip):
+    scene.store.round_trip = round_trip
+    queue = scene.queue(rate, size=9999)
+    sent = scene.send(queue, count=3 * rate)
+    await asyncio.sleep(0.9805)
+    queue.pause(5, "other")
+    queue.pause(1, "other")
+    await asyncio.gather(*sent)
+    later = [time for time in scene.times if time > 0.981]
+    assert 5.98 <= later[0] < 6 + 2 * round_trip
+    assert bisect_left(later, later[0] + 0.5) <= 0.51 * rate + 1
+
+
+@on_a_fake_clock
+async def test_who_caused_a_pause_goes_behind_all_who_wait_but_not_behind_later_ones(scene):
+    queue = scene.queue(rate=1)
+    queue.pause(2, "pro-a")
+    sent = scene.send(queue, "pro-a", 2) + scene.send(queue, "free", 2)
+    await asyncio.sleep(1)
+    sent += scene.send(queue, "pro-b")
+    await asyncio.sleep(1.5)
+    await asyncio.gather(*sent, *scene.send(queue, "free", 2))
+    assert scene.order == ["pro-b", "free", "free", "pro-a", "pro-a", "free", "free"]
+
+
+@on_a_fake_clock
+async def test_a_pause_changes_nobodys_turn_to_be_shed_and_is_in_the_stated_wait(scene):
+    queue = scene.queue(rate=1, size=2)
+    queue.pause(30, "pro")
+    *served, shed = await asyncio.gather(*scene.send(queue, "pro", 2), *scene.send(queue, "free"))
+    assert (served, shed.reason, shed.retry_after) == ([None, None], "queue_full", 32 * SECOND)
+
+
+async def test_a_pause_holds_other_processes_and_tells_them_who_caused_it(shared, clock):
+    pace = Pace("upstream", 0, 2)
+    shared.pause(pace, 5 * SECOND, 2**32 - 1)
+    shared.pause(pace, SECOND, 7)
+    assert (await claim(shared, Pace("another", 0, 2), 1)).tickets
+    clock.set(2)
+    denied = await claim(shared, pace, 1)
+    assert (denied.tickets, denied.pause, denied.paused_by) == ([], 3 * SECOND, 2**32 - 1)
+    clock.set(-100)
+    assert (await claim(shared, pace, 1)).pause == 3 * SECOND
+    clock.set(-97)
+    assert (await claim(shared, pace, 1)).tickets
