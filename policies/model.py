@@ -171,6 +171,8 @@ class Claim(NamedTuple):
     first: int  # the first departure, on the store's clock
     previous: int  # the one before it, for giving these back
     shared: bool = False
+    pause: int = 0  # how long the fleet's queue is still paused
+    paused_by: int = 0  # the fingerprint of the client that caused that
 
     def last_of(self, used: int) -> int:
         """The store's last departure, if only the first `used` of these take place."""

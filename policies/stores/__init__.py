@@ -51,11 +51,17 @@ class LimitStore(Protocol):
 
 
 class QueueStore(Protocol):
-    async def claim(self, pace: Pace, wanted: int, earliest: int, horizon: int) -> Claim:
+    async def claim(
+        self, pace: Pace, wanted: int, earliest: int, horizon: int, rank: int = 0
+    ) -> Claim:
         """Reserve up to `wanted` departures, with their slots; none if the first is too far off.
 
         `earliest` and `horizon` bound the first departure, and count from when the store decides.
+        None is granted while another process waits with a lower `rank`.
         """
+
+    def pause(self, pace: Pace, length: int, caused_by: int) -> None:
+        """Have other processes' claims denied for this long."""
 
     def give_back(self, claim: Claim, used: int) -> None:
         """Return the departures after the first `used`, with their slots."""

@@ -201,7 +201,9 @@ class MemoryStore:
     def forget_refusals(self) -> None:
         """Deciding is as cheap here as remembering would be."""
 
-    async def claim(self, pace: Pace, wanted: int, earliest: int, horizon: int) -> Claim:
+    async def claim(
+        self, pace: Pace, wanted: int, earliest: int, horizon: int, rank: int = 0
+    ) -> Claim:
         now = self.clock()
         if pace.in_flight:
             wanted = min(wanted, pace.in_flight - len(self._in_flight[pace.name]))
@@ -221,6 +223,9 @@ class MemoryStore:
             self._departures[claim.pace.name] = last, now
             if claim.pace.in_flight:
                 self._in_flight[claim.pace.name].update(claim.tickets)
+
+    def pause(self, pace: Pace, length: int, caused_by: int) -> None:
+        """No other process uses this store, and the queue itself keeps to its pause."""
 
     def give_back(self, claim: Claim, used: int) -> None:
         if claim.tickets:

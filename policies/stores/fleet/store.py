@@ -236,7 +236,9 @@ class FleetStore:
 
     # Queues
 
-    async def claim(self, pace: Pace, wanted: int, earliest: int, horizon: int) -> Claim:
+    async def claim(
+        self, pace: Pace, wanted: int, earliest: int, horizon: int, rank: int = 0
+    ) -> Claim:
         claim = None
         if self.available and self._regrouping:
             share = await self._fallback.claim(pace, 1, earliest, horizon)
@@ -246,7 +248,7 @@ class FleetStore:
             wanted, earliest = 1, share.delay
         if self.available:
             with contextlib.suppress(StoreUnavailable):
-                claim = await self._redis.claim(pace, wanted, earliest, horizon)
+                claim = await self._redis.claim(pace, wanted, earliest, horizon, rank)
                 self._local.note_claim(claim)
         if not claim:
             if self._on_failure == "deny":
@@ -255,6 +257,10 @@ class FleetStore:
         if pace.in_flight:
             self._leases.hold(self._queue_lease(pace, ticket) for ticket in claim.tickets)
         return claim
+
+    def pause(self, pace: Pace, length: int, caused_by: int) -> None:
+        if self.available:
+            self._redis.pause(pace, length, caused_by)
 
     def give_back(self, claim: Claim, used: int) -> None:
         if not claim.shared:

@@ -153,30 +153,41 @@ class RedisStore:
     def queue_key(self, pace: Pace, part: str) -> str:
         return f"{self._prefix}{pace.name}:queue:{part}"
 
-    async def claim(self, pace: Pace, wanted: int, earliest: int, horizon: int) -> Claim:
-        granted, delay, first, previous, _ = await self._ask_claim(
-            pace, ticket := new_ticket(), wanted, earliest, horizon
+    async def claim(self, pace: Pace, wanted: int, earliest: int, horizon: int, rank: int) -> Claim:
+        granted, delay, first, previous, pause, paused_by, _ = await self._ask_claim(
+            pace, ticket := new_ticket(), wanted, earliest, horizon, rank
         )
         tickets = [f"{ticket}.{number}" for number in range(granted)]
-        return Claim(pace, tickets, delay, first, previous, shared=True)
+        return Claim(pace, tickets, delay, first, previous, True, pause, paused_by)
 
     def _ask_claim(
-        self, pace: Pace, ticket: str, wanted: int = 0, earliest: int = 0, horizon: int = 0
+        self,
+        pace: Pace,
+        ticket: str,
+        wanted: int = 0,
+        earliest: int = 0,
+        horizon: int = 0,
+        rank: int = 0,
     ) -> Answer:
         operation = _encode(
             "claim",
-            keys=3,
-            answers=4,
+            keys=4,
+            answers=6,
             ticketed=True,
             interval=pace.interval,
             in_flight=pace.in_flight,
             wanted=wanted,
             earliest=earliest,
             horizon=horizon,
+            rank=rank,
             process=self._process,
         )
-        keys = [self.queue_key(pace, part) for part in ("pace", "slots", "line")]
+        keys = [self.queue_key(pace, part) for part in ("pace", "slots", "line", "pause")]
         return self._channel.ask(operation, keys, ticket)
+
+    def pause(self, pace: Pace, length: int, caused_by: int) -> Answer:
+        operation = _encode("pause", length=length, caused_by=caused_by)
+        return self._channel.ask(operation, [self.queue_key(pace, "pause")], "")
 
     def give_back(self, claim: Claim, used: int) -> Answer:
         pace = claim.pace
