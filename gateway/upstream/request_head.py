@@ -132,7 +132,10 @@ class RequestHeads:
         lines = request.head.splitlines()
         text = f"{request.method} {target} HTTP/1.1\r\nHost: {host}"
         lines[0] = text.encode("utf-8", "surrogateescape")
-        head = b"\r\n".join(self._kept_lines[request.trusted][" ".join(headers)](lines))
+        names = " ".join(headers)
+        if names.count(" ") + 1 < len(headers):  # since multidict 7, a repeated name comes once
+            names = " ".join([name for name, _ in headers.items()])
+        head = b"\r\n".join(self._kept_lines[request.trusted][names](lines))
         if (options := headers.getall(CONNECTION, None)) and options not in _USUAL_CONNECTION:
             head = without_fields(head, connection_options(encode(",".join(options))) - {b"host"})
         if uncompressed:
