@@ -77,9 +77,10 @@ class Listeners:
         if not self.turned_away:
             log.warning("connections_turned_away", fix="raise the descriptor limit (ulimit -n)")
         self.turned_away += 1
+        reply = self._server.service.reject(NO_DESCRIPTORS)  # which counts it, sent or not
         with client, contextlib.suppress(OSError):
             if not secure:
-                client.send(self._server.service.reject(NO_DESCRIPTORS))
+                client.send(reply)
                 client.recv(65536)  # unread data would turn the close into a reset
 
     async def _open(self, client: socket.socket, connection: ClientConnection) -> bool:
