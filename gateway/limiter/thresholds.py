@@ -1,0 +1,225 @@
+"""Notices when a quota's use reaches one of its `notify_at` percentages.
+
+Any process may notice, and more than once, since a refund can take the use back under a threshold.
+The one that reports it is the first to take the threshold's mark: a quota of one unit in the store,
+which ends with the period. A request only leaves a note; a task does the rest.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
+
+import structlog
+
+from gateway.config.limits import Limit
+from gateway.subjects import display
+from policies import receipts
+from policies.cache import BoundedCache
+from policies.model import SECOND, Charge, Plan, Rule, StoreError, Verdict
+from policies.periods import Calendar
+from policies.rates import DOLLAR, LENGTHS
+from policies.stores import Clock, LimitStore, admit, wall_clock
+from policies.stores.memory import MemoryStore
+
+# Takes an event, and what to call if it is dropped unsent.
+Send = Callable[[dict[str, Any], Callable[[], None]], None]
+
+# Past either bound nothing is lost: the bucket's next request is looked at afresh.
+MAX_PENDING = 100_000
+MAX_REMEMBERED = 100_000
+
+_BATCH = 256
+_BETWEEN_BATCHES = 0.05
+_RETRY_AFTER = 1.0
+_LAST_REPORT = 1.0
+# Every time zone's midnight falls on one, which corrects for the store's clock and its distance.
+_QUARTER_HOUR = 900 * SECOND
+
+log = structlog.get_logger()
+
+_Bucket = tuple[str, str]  # a rule's family, and a subject
+
+
+class _Use(NamedTuple):
+    """How a quota stood after a request."""
+
+    limit: Limit
+    rule: Rule
+    subject: str
+    used: int
+    period_end: int
+
+    @property
+    def bucket(self) -> _Bucket:
+        return self.rule.family, self.subject
+
+
+class _Reported(NamedTuple):
+    """The highest threshold that is known to be marked, and what it was a threshold of."""
+
+    percent: float
+    allowance: int
+    period_end: int
+
+
+class Thresholds:
+    def __init__(self, store: LimitStore, send: Send, clock: Clock = wall_clock) -> None:
+        self._store = store
+        self._send = send
+        self._clock = clock
+        self._limits: dict[str, Limit] = {}
+        self._reported = BoundedCache[_Bucket, _Reported](MAX_REMEMBERED)
+        self._reached: dict[_Bucket, _Use] = {}
+        self._unsure: dict[_Bucket, _Use] = {}  # reached, but with units that may have come back
+        self._reporter: asyncio.Task[None] | None = None
+        self._noted = asyncio.Event()
+        self._mark_plans = BoundedCache(4096, _mark_plan)
+
+    def configure(self, limits: Mapping[str, Limit]) -> bool:
+        """Returns whether any has a threshold."""
+        self._limits = {name: limit for name, limit in limits.items() if limit.notify_at}
+        return bool(self._limits)
+
+    def on_finished(self, verdict: Verdict, status: int) -> None:
+        """Call it once a request's charges are settled."""
+        if not (verdict.shared or isinstance(self._store, MemoryStore)):
+            return  # Redis was away; `on_added` is called when it gets these units
+        for index, (rule, _) in enumerate(verdict.plan.charges):
+            if (limit := self._limits.get(rule.limit)) and verdict.waits:
+                period_end = _nearest_quarter_hour(verdict.at + verdict.resets[index])
+                use = _Use(limit, rule, verdict.subjects[index], verdict.used(index), period_end)
+                if self._unreported(use):
+                    exact = not (limit.cost_from or status in limit.refund_status)
+                    self._note(self._reached if exact else self._unsure, use)
+
+    def on_added(self, rule: Rule, subject: str, _units: int, used: int, period_end: int) -> None:
+        """For units that the store gets after admission, such as a settlement's."""
+        if limit := self._limits.get(rule.limit):
+            use = _Use(limit, rule, subject, used, _nearest_quarter_hour(period_end))
+            if self._unreported(use):
+                self._note(self._reached, use)
+
+    async def close(self) -> None:
+        """Reports what the last requests reached, if the store answers in time."""
+        if self._reporter:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_LAST_REPORT):
+                    while self._reached or self._unsure:
+                        await asyncio.sleep(_BETWEEN_BATCHES)
+            self._reporter.cancel()
+
+    def _highest_reported(self, use: _Use) -> float:
+        reported = self._reported.get(use.bucket)
+        if reported and reported[1:] == (use.rule.capacity, use.period_end):
+            return reported.percent
+        return -1
+
+    def _unreported(self, use: _Use) -> list[float]:
+        if use.rule.unlimited or not (use.rule.calendar and use.used):
+            return []
+        # In hundredths of a percent, which is all that the file can state, so that it is exact.
+        reached = use.used * 10_000 // max(use.rule.capacity, 1)
+        percents = [percent for percent in use.limit.notify_at if round(percent * 100) <= reached]
+        return percents and sorted({p for p in percents if p > self._highest_reported(use)})
+
+    def _note(self, pending: dict[_Bucket, _Use], use: _Use) -> None:
+        if len(pending) < MAX_PENDING or use.bucket in pending:
+            pending[use.bucket] = use
+        self._noted.set()
+        if not self._reporter:
+            self._reporter = asyncio.create_task(self._report_for_ever())
+
+    async def _report_for_ever(self) -> None:
+        while await self._noted.wait():
+            try:
+                await self._report_batch()
+            except StoreError:
+                await asyncio.sleep(_RETRY_AFTER)
+            except Exception:
+                log.exception("background_step_failed")
+                await asyncio.sleep(_RETRY_AFTER)
+            await asyncio.sleep(_BETWEEN_BATCHES)
+            if not (self._reached or self._unsure):
+                self._noted.clear()
+
+    async def _report_batch(self) -> None:
+        """Raises StoreError. What was not dealt with stays pending."""
+        reached = list(islice(self._reached.values(), _BATCH))
+        outcomes = await asyncio.gather(*map(self._report, reached), return_exceptions=True)
+        for outcome in filter(None, outcomes):
+            raise outcome
+        await self._read_unsure()
+
+    async def _read_unsure(self) -> None:
+        if not (uses := list(islice(self._unsure.values(), _BATCH))):
+            return
+        plan = Plan([Charge(use.rule, 0) for use in uses])
+        statuses = await self._store.peek(plan, tuple(use.subject for use in uses))
+        for use, status in zip(uses, statuses, strict=True):
+            _discard(self._unsure, use)
+            period_end = _nearest_quarter_hour(self._clock() + status.reset)
+            now = use._replace(used=status.used, period_end=period_end)
+            if self._unreported(now):
+                self._note(self._reached, now)
+
+    async def _report(self, use: _Use) -> None:
+        for percent in self._unreported(use) if use.period_end > self._clock() else ():
+            event = _event(use, percent)
+            mark = await admit(self._store, self._mark_plans[_calendar(use)], (event["id"],))
+            self._reported.put(use.bucket, _Reported(percent, use.rule.capacity, use.period_end))
+            if mark.allowed:
+                log.info(event["type"], **{k: v for k, v in event.items() if k != "type"})
+                self._send(event, partial(self._unmark, use.bucket, mark))
+        _discard(self._reached, use)
+
+    def _unmark(self, bucket: _Bucket, mark: Verdict) -> None:
+        """So that the subject's next request, at whichever gateway, reports it again."""
+        self._reported.pop(bucket, None)
+        receipts.settle(self._store, mark, {0: 0})
+
+
+def _discard(pending: dict[_Bucket, _Use], use: _Use) -> None:
+    """A later request's note stays, and goes to the back so that a busy bucket starves none."""
+    if (latest := pending.pop(use.bucket, use)) is not use:
+        pending[use.bucket] = latest
+
+
+def _nearest_quarter_hour(time: int) -> int:
+    return round(time / _QUARTER_HOUR) * _QUARTER_HOUR
+
+
+def _calendar(use: _Use) -> Calendar:
+    """One whose present period ends with the quota's, even if the billing day is not known here."""
+    assert use.rule.calendar
+    unit, timezone, _ = use.rule.calendar
+    end = datetime.fromtimestamp(use.period_end // SECOND, ZoneInfo(timezone))
+    return Calendar(unit, timezone, end.day)
+
+
+def _mark_plan(calendar: Calendar) -> Plan:
+    # No limit in a file can have this name.
+    period = LENGTHS[calendar.unit]
+    rule = Rule("!notified", "event", "fixed_window", 1, period, 1, calendar=calendar, settles=True)
+    return Plan([Charge(rule, 1)])
+
+
+def _event(use: _Use, percent: float) -> dict[str, Any]:
+    """Every gateway gives a threshold the same id, so a receiver can tell a repeat."""
+    allowance, in_dollars = use.rule.capacity, use.limit.in_dollars
+    identity = repr((use.bucket, percent, allowance, use.period_end))
+    return {
+        "id": "evt_" + hashlib.sha256(identity.encode()).hexdigest()[:32],
+        "type": "quota_threshold",
+        "limit": use.rule.limit,
+        "subject": display(use.subject),
+        "percent": int(percent) if percent.is_integer() else percent,
+        "used": use.used / DOLLAR if in_dollars else use.used,
+        "allowance": allowance / DOLLAR if in_dollars else allowance,
+        "period_end": f"{datetime.fromtimestamp(use.period_end // SECOND, UTC):%Y-%m-%dT%H:%M:%SZ}",
+    }
