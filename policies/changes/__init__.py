@@ -1,0 +1,1 @@
+"""Bans, overrides and grants: made while the gateway runs, stored, and followed by the fleet."""

@@ -1,0 +1,83 @@
+"""One process's copy of the changes, which requests read without a round trip."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from policies.changes.model import PROBATION, Change, Kind
+from policies.stores import Clock, wall_clock
+
+# Automatic bans that the store has yet to take. Beyond this the oldest is lifted.
+MAX_UNSTORED = 20_000
+
+Table = dict[str, Change]  # by subject
+
+
+class Changes:
+    """A change stays here a while after its end, so whoever reads one compares that with `now`.
+
+    With no Follower to keep it, this is the whole store, as for a simulation.
+    """
+
+    def __init__(self, clock: Clock = wall_clock) -> None:
+        self.clock = clock
+        self.skew = 0  # how far the store's clock is ahead of ours
+        self.tables: defaultdict[tuple[Kind, str], Table] = defaultdict(dict)  # by kind and limit
+        self.ban_count = 0
+        # Each client's overrides and grants. The tuple is replaced, so it can be a cache's key.
+        self.by_client: dict[str, tuple[Change, ...]] = {}
+        self.unstored: dict[str, Change] = {}  # by id
+        self.unannounced: dict[str, Change] = {}  # those of them that nobody has been told of
+        # Called with a subject and its manual ban, or None when that goes.
+        self.on_manual_ban: Callable[[str, Change | None], None] = lambda subject, ban: None
+
+    def now(self) -> int:
+        return self.clock() + self.skew
+
+    def __iter__(self) -> Iterator[Change]:
+        """Safe to use while the copy changes."""
+        for table in list(self.tables.values()):
+            yield from list(table.values())
+
+    def put(self, change: Change) -> None:
+        self._set(change.kind, change.limit, change.subject, change)
+
+    def remove(self, id: str) -> None:
+        kind, limit, subject = id.split(" ", 2)
+        self._set(kind, limit, subject, None)  # type: ignore[arg-type]
+
+    def _set(self, kind: Kind, limit: str, subject: str, change: Change | None) -> None:
+        table = self.tables[kind, limit]
+        old = table.pop(subject, None)
+        if change:
+            table[subject] = change
+        if kind == "ban":
+            self.ban_count += bool(change) - bool(old)
+            if not limit:
+                self.on_manual_ban(subject, change)
+            return
+        own = [each for each in self.by_client.pop(subject, ()) if each is not old]
+        if own := [*own, change] if change else own:
+            self.by_client[subject] = tuple(own)
+
+    def ban(self, limit: str, subject: str, lengths: list[int], wait: int, reason: str) -> Change:
+        """An automatic ban, in force here at once. `wait` is that of the limit's refusal."""
+        now = self.now()
+        last = self.tables["ban", limit].get(subject)
+        if last and last.end > now:  # the request was already on its way
+            return last
+        count = last.amount + 1 if last and now < last.end + PROBATION else 1
+        length = lengths[min(count, len(lengths)) - 1]
+        refused_until = now + wait if wait > length else 0
+        ban = Change("ban", limit, subject, now, now + length, reason, count, "", refused_until)
+        self.put(ban)
+        self.forget_unstored(ban.id)
+        self.unstored[ban.id] = self.unannounced[ban.id] = ban
+        if len(self.unstored) > MAX_UNSTORED:
+            oldest = next(iter(self.unstored))
+            self.forget_unstored(oldest)
+            self.remove(oldest)
+        return ban
+
+    def forget_unstored(self, id: str) -> None:
+        self.unstored.pop(id, None)
+        self.unannounced.pop(id, None)

@@ -1,0 +1,145 @@
+"""Changes in a table of the SQLite file, for a gateway without Redis.
+
+Rows travel as one JSON value. SQLite gives up the interpreter's lock for each row and each
+statement, and winning it back from a busy event loop is slow.
+"""
+
+import asyncio
+import json
+import sqlite3
+from collections.abc import AsyncIterator, Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any, TypeVar
+
+from policies.changes.model import MAX_CHANGES, PAGE, Change, Entry, Full, News, Swap
+from policies.model import StoreUnavailable
+from policies.stores import Clock, wall_clock
+
+Result = TypeVar("Result")
+
+_APPLICATION_ID = 0x47545759
+_BUSY_TIMEOUT = 2.0  # the quotas have a connection of their own
+_SCHEMA = f"""
+    PRAGMA journal_mode = WAL;
+    BEGIN IMMEDIATE;
+    PRAGMA application_id = {_APPLICATION_ID};
+    CREATE TABLE IF NOT EXISTS changes (
+        id TEXT PRIMARY KEY, record TEXT, automatic INTEGER, kept_until_us INTEGER
+    ) WITHOUT ROWID;
+    CREATE INDEX IF NOT EXISTS changes_by_end ON changes (automatic, kept_until_us);
+    COMMIT;
+"""
+
+
+class FileChanges:
+    """The file is made by the first change, so a gateway that has none needs no disk."""
+
+    def __init__(self, path: Path, clock: Clock = wall_clock, capacity: int = MAX_CHANGES) -> None:
+        self._path = path
+        self._clock = clock
+        self._capacity = capacity
+        self._unread: list[Entry] = []  # only this process writes, so its writes are all the news
+
+    async def since(self, cursor: str | None) -> News:
+        entries, self._unread = self._unread[:PAGE], self._unread[PAGE:]
+        return News("", None if cursor is None else entries, self._clock())
+
+    async def scan(self) -> AsyncIterator[list[Entry]]:
+        last = ""
+        while page := await self._in_thread(_page_after, last):
+            yield page
+            last = max(page)[0]
+
+    async def swap(self, swaps: list[Swap]) -> list[str]:
+        outcome = await self._in_thread(_swap, swaps, self._capacity, create=True)
+        assert outcome
+        found, written = outcome
+        self._unread += written
+        return found
+
+    async def sweep(self) -> int:
+        removed = await self._in_thread(_sweep, self._clock()) or []
+        self._unread += removed
+        return len(removed)
+
+    async def close(self) -> None:
+        """No connection is kept."""
+
+    async def _in_thread(
+        self, work: Callable[..., Result], *arguments: object, create: bool = False
+    ) -> Result | None:
+        """In one transaction. None if there is no table."""
+
+        def transact() -> Result | None:
+            if not (create or self._path.exists()):
+                return None
+            with closing(sqlite3.connect(self._path, _BUSY_TIMEOUT)) as database:
+                if not _has_table(database, create):
+                    return None
+                with database:
+                    database.execute("BEGIN IMMEDIATE")
+                    result = work(database, *arguments)
+                if database.total_changes:  # people back up the main file alone
+                    database.execute("PRAGMA wal_checkpoint")
+                return result
+
+        try:
+            return await asyncio.to_thread(transact)
+        except (sqlite3.Error, OSError) as error:
+            raise StoreUnavailable(f"{self._path} cannot be used: {error}") from None
+
+
+def _has_table(database: sqlite3.Connection, create: bool) -> bool:
+    names = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
+    if names and database.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
+        raise sqlite3.DatabaseError("it is another program's; set [store] file to another path")
+    if create and "changes" not in names:
+        database.executescript(_SCHEMA)
+    return create or "changes" in names
+
+
+def _select(database: sqlite3.Connection, rest: str, *parameters: object) -> list[Entry]:
+    query = f"SELECT json_group_object(id, record) FROM (SELECT * FROM changes {rest})"
+    return list(json.loads(database.execute(query, parameters).fetchone()[0]).items())
+
+
+def _page_after(database: sqlite3.Connection, last: str) -> list[Entry]:
+    return _select(database, "WHERE id > ? ORDER BY id LIMIT ?", last, PAGE)
+
+
+def _remove(database: sqlite3.Connection, entries: list[Entry]) -> list[Entry]:
+    ids = [id for id, _ in entries]
+    database.execute(
+        "DELETE FROM changes WHERE id IN (SELECT value FROM json_each(?))", [json.dumps(ids)]
+    )
+    return [(id, "") for id in ids]
+
+
+def _insert(database: sqlite3.Connection, changes: list[Change]) -> list[Entry]:
+    rows: list[Any] = [(c.id, c.encode(), c.automatic, c.kept_until) for c in changes]
+    columns = ", ".join(f"json_extract(value, '$[{index}]')" for index in range(4))
+    database.execute(f"REPLACE INTO changes SELECT {columns} FROM json_each(?)", [json.dumps(rows)])
+    return [row[:2] for row in rows]
+
+
+def _sweep(database: sqlite3.Connection, now: int) -> list[Entry]:
+    due = "WHERE automatic IN (0, 1) AND kept_until_us <= ? LIMIT ?"  # so that the index serves
+    return _remove(database, _select(database, due, now, PAGE))
+
+
+def _swap(
+    database: sqlite3.Connection, swaps: list[Swap], capacity: int
+) -> tuple[list[str], list[Entry]]:
+    ids = json.dumps([swap.id for swap in swaps])
+    found = dict(_select(database, "WHERE id IN (SELECT value FROM json_each(?))", ids))
+    valid = [swap for swap in swaps if found.get(swap.id, "") == swap.expected]
+    written = _remove(database, [(id, old) for id, old, new in valid if old and not new])
+    written += _insert(database, [new for _, old, new in valid if new and new.encode() != old])
+    (size,) = database.execute("SELECT count(*) FROM changes").fetchone()
+    if (excess := size - capacity) > 0:
+        first = _select(database, "WHERE automatic = 1 ORDER BY kept_until_us LIMIT ?", excess)
+        if len(first) < excess:
+            raise Full
+        written += _remove(database, first)
+    return [found.get(swap.id, "") for swap in swaps], written

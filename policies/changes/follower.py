@@ -1,0 +1,162 @@
+"""Keeps a process's copy equal to the store, and writes changes to that."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import islice
+from time import monotonic
+
+import structlog
+
+from policies.background import repeat
+from policies.changes.copy import Changes
+from policies.changes.model import PAGE, Change, ChangeStore, Entry, Swap, change_id
+from policies.model import StoreError, StoreUnavailable
+
+# An automatic ban waits one pause to be stored and one to be read, and is promised within 2 s.
+_PAUSE = 0.4
+_SWEEP_EVERY = 10.0
+_MAX_ATTEMPTS = 10
+
+log = structlog.get_logger()
+
+Edit = Callable[[Change | None], Change | None]  # from what is stored to what should be
+
+
+class Follower:
+    def __init__(self, changes: Changes, store: ChangeStore) -> None:
+        self.changes = changes
+        # Called once in the fleet for each automatic ban, or by its process if the store is away.
+        self.on_ban: Callable[[Change], None] = lambda ban: None
+        self._store = store
+        self._cursor: str | None = None
+        self._failing = False
+        self._sweep_due = 0.0
+        self._busy = asyncio.Lock()
+
+    async def start(self) -> None:
+        """Returns with all changes in force, unless the store is away."""
+        await self._step()
+        self._task = repeat(self._step, _PAUSE)
+
+    async def close(self) -> None:
+        async with self._busy:
+            self._task.cancel()
+        if self.changes.unstored:
+            await self._step()
+        await self._store.close()
+
+    async def catch_up(self) -> None:
+        async with self._busy:
+            await self._read_news()
+
+    async def edit(self, edits: Mapping[str, Edit]) -> list[tuple[Change | None, Change | None]]:
+        """For each id, what the store held and now holds. No other gateway's write is lost."""
+        async with self._busy:
+            await self._read_news()
+            await self._store_bans()  # first, or one could be stored after its own end
+            outcomes = await self._apply(edits)
+            await self._read_news()
+            return outcomes
+
+    async def _step(self) -> None:
+        async with self._busy:
+            try:
+                await self._read_news()
+                await self._store_bans()
+                await self._sweep()
+            except StoreError as error:
+                self._report(error)
+            else:
+                if self._failing:
+                    log.info("changes_available")
+                self._failing = False
+
+    def _report(self, error: StoreError) -> None:
+        if not self._failing:
+            effect = (
+                "no stored ban, override or grant is in force until the store answers"
+                if self._cursor is None
+                else "those in force stay; new automatic bans hold in this process only"
+            )
+            log.warning("changes_unavailable", cause=str(error), effect=effect)
+        self._failing = True
+        while self.changes.unannounced:
+            self.on_ban(self.changes.unannounced.popitem()[1])
+
+    async def _read_news(self) -> None:
+        while True:
+            cursor, entries, now = await self._store.since(self._cursor)
+            self.changes.skew = now - self.changes.clock()
+            if entries is None:
+                await self._read_all()
+            else:
+                self._take(entries)
+            self._cursor = cursor
+            if entries is not None and len(entries) < PAGE:
+                return
+
+    async def _read_all(self) -> None:
+        """The old copy stays in force meanwhile."""
+        tables = self.changes.tables
+        gone = {key: set(table) for key, table in tables.items()}
+        async for entries in self._store.scan():
+            for change in self._take(entries):
+                gone.get((change.kind, change.limit), set()).discard(change.subject)
+        ids = (change_id(*key, subject) for key, subjects in gone.items() for subject in subjects)
+        while page := [(id, "") for id in islice(ids, PAGE)]:
+            self._take(page)
+            await asyncio.sleep(0)
+
+    def _take(self, entries: list[Entry]) -> list[Change]:
+        changes, taken = self.changes, []
+        for id, record in entries:
+            if id in changes.unstored:  # ours is newer
+                continue
+            if record:
+                taken.append(Change.decode(record))
+                changes.put(taken[-1])
+            else:
+                changes.remove(id)
+        return taken
+
+    async def _apply(self, edits: Mapping[str, Edit]) -> list[tuple[Change | None, Change | None]]:
+        """Compare and swap, at first supposing that nothing is stored."""
+        expected = dict.fromkeys(edits, "")
+        outcomes = {}
+        for _ in range(_MAX_ATTEMPTS):
+            swaps = [Swap(id, old, edits[id](_decode(old))) for id, old in expected.items()]
+            for swap, found in zip(swaps, await self._store.swap(swaps), strict=True):
+                if found == swap.expected:
+                    outcomes[swap.id] = _decode(expected.pop(swap.id)), swap.new
+                else:
+                    expected[swap.id] = found
+            if not expected:
+                return [outcomes[id] for id in edits]
+        raise StoreUnavailable("other gateways keep changing the same thing; try again")
+
+    async def _store_bans(self) -> None:
+        changes = self.changes
+        for _ in range(0, len(changes.unstored), PAGE):  # not those that come meanwhile
+            bans = dict(islice(changes.unstored.items(), PAGE))
+            outcomes = await self._apply({id: partial(_first_of, bans[id]) for id in bans})
+            for (id, ban), (_, stored) in zip(bans.items(), outcomes, strict=True):
+                if changes.unstored.get(id) is ban:
+                    if stored == ban and id in changes.unannounced:
+                        self.on_ban(ban)
+                    changes.forget_unstored(id)
+                    changes.put(stored or ban)
+
+    async def _sweep(self) -> None:
+        due = monotonic() >= self._sweep_due and any(self.changes.tables.values())
+        if due and await self._store.sweep() < PAGE:
+            self._sweep_due = monotonic() + _SWEEP_EVERY
+
+
+def _decode(record: str) -> Change | None:
+    return Change.decode(record) if record else None
+
+
+def _first_of(ban: Change, stored: Change | None) -> Change:
+    """Several processes may ban a subject at the same moment. That is one ban."""
+    return stored if stored and stored.end > ban.start else ban

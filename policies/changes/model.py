@@ -1,0 +1,105 @@
+"""A change, and what a store of changes can do."""
+
+import json
+from collections.abc import AsyncIterator
+from sys import intern
+from typing import Literal, NamedTuple, Protocol, Self
+
+from policies.model import StoreError
+from policies.rates import DAY
+
+Kind = Literal["ban", "override", "grant"]
+
+MAX_CHANGES = 120_000
+PAGE = 1000  # changes in one call to a store, which neither it nor our loop should feel
+FOREVER = 2**53 - 1  # exact in Lua, and in whatever reads a backup's JSON
+# An automatic ban is remembered for this long after its end, so that the next one can be longer.
+PROBATION = DAY
+
+
+class Full(StoreError):
+    """No automatic ban is left to give way."""
+
+    def __str__(self) -> str:
+        return "the store holds as many bans, overrides and grants as it can; end some first"
+
+
+class Change(NamedTuple):
+    """Its fields, in this order, are the stored format. New ones go last, with a default."""
+
+    kind: Kind
+    limit: str  # empty for a manual ban
+    subject: str
+    start: int
+    end: int = FOREVER
+    reason: str = ""
+    # A grant's units, an override's burst, or which automatic ban in a row this is.
+    amount: int = 0
+    number: str = ""  # an override's, as in the file
+    refused_until: int = 0  # if the limit behind an automatic ban goes on refusing after it
+
+    @property
+    def id(self) -> str:
+        """A store holds one change for each."""
+        return change_id(self.kind, self.limit, self.subject)
+
+    @property
+    def automatic(self) -> bool:
+        return self.kind == "ban" and bool(self.limit)
+
+    @property
+    def kept_until(self) -> int:
+        return self.end + PROBATION if self.automatic else self.end
+
+    def encode(self) -> str:
+        return json.dumps(self, separators=(",", ":"))
+
+    @classmethod
+    def decode(cls, record: str) -> Self:
+        kind, limit, subject, start, end, reason, *rest = json.loads(record)[: len(cls._fields)]
+        # Thousands of bans have the same words.
+        return cls(intern(kind), intern(limit), subject, start, end, intern(reason), *rest)  # type: ignore[arg-type]
+
+
+def change_id(kind: Kind, limit: str, subject: str) -> str:
+    return f"{kind} {limit} {subject}"
+
+
+Entry = tuple[str, str]  # an id, and its record; that is empty if it has none
+
+
+class Swap(NamedTuple):
+    """Store `new`, or remove the id if that is None, provided that its record is `expected`."""
+
+    id: str
+    expected: str
+    new: Change | None
+
+
+class News(NamedTuple):
+    """What has been written since a cursor."""
+
+    cursor: str
+    entries: list[Entry] | None  # None if the store cannot say, and all must be read again
+    now: int  # the store's clock
+
+
+class ChangeStore(Protocol):
+    """Its methods raise StoreUnavailable."""
+
+    async def since(self, cursor: str | None) -> News:
+        """At most PAGE entries. A reader that has read nothing has no cursor."""
+
+    def scan(self) -> AsyncIterator[list[Entry]]:
+        """Everything, by pages. What is written meanwhile may be missed, but `since` has it."""
+
+    async def swap(self, swaps: list[Swap]) -> list[str]:
+        """Returns the records that it found. Raises Full, and then has changed nothing.
+
+        Past the store's capacity, the automatic bans that end first are removed.
+        """
+
+    async def sweep(self) -> int:
+        """Remove up to PAGE changes that are past `kept_until`, and return how many."""
+
+    async def close(self) -> None: ...
