@@ -2,7 +2,7 @@
 
 import click
 
-from gateway.cli import admin, explain, files, serve, simulate
+from gateway.cli import admin, explain, files, serve, simulate, top
 from gateway.config.problems import ConfigError
 
 
@@ -30,7 +30,7 @@ main = _Group(
         files.key,
         explain.explain,
         simulate.simulate,
-        admin.top,
+        top.top,
         admin.usage,
         admin.reset,
         admin.reload,

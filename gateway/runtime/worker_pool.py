@@ -25,6 +25,8 @@ _EXIT_MARGIN = 5.0
 # A worker that does not answer still gets its share of new connections, so it is replaced.
 _PING_EVERY = 2.0
 _STUCK_AFTER = 10.0
+# Reports leave out a worker that takes longer, so that a frozen one cannot hold up a scrape.
+_PATIENCE = {"report": 1.0, "top": 1.0}
 
 log = structlog.get_logger()
 
@@ -142,13 +144,16 @@ class ProcessPool:
 
     async def _ask_each(self, method: str, *arguments: object) -> dict[int, Any]:
         indexes = list(self._callers)
-        calls = (self._call(index, method, *arguments) for index in indexes)
+        calls = (
+            asyncio.wait_for(self._call(index, method, *arguments), _PATIENCE.get(method))
+            for index in indexes
+        )
         answers = dict(
             zip(indexes, await asyncio.gather(*calls, return_exceptions=True), strict=True)
         )
         for index, answer in list(answers.items()):
-            if isinstance(answer, ConnectionError):  # it has died, and its keeper knows
-                del answers[index]
+            if isinstance(answer, ConnectionError | TimeoutError):
+                del answers[index]  # its keeper or a ping sees to it
             elif isinstance(answer, BaseException):
                 raise answer
         return answers

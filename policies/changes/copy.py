@@ -59,12 +59,14 @@ class Changes:
         if own := [*own, change] if change else own:
             self.by_client[subject] = tuple(own)
 
-    def ban(self, limit: str, subject: str, lengths: list[int], wait: int, reason: str) -> Change:
+    def ban(
+        self, limit: str, subject: str, lengths: list[int], wait: int, reason: str
+    ) -> Change | None:
         """An automatic ban, in force here at once. `wait` is that of the limit's refusal."""
         now = self.now()
         last = self.tables["ban", limit].get(subject)
         if last and last.end > now:  # the request was already on its way
-            return last
+            return None
         count = last.amount + 1 if last and now < last.end + PROBATION else 1
         length = lengths[min(count, len(lengths)) - 1]
         refused_until = now + wait if wait > length else 0

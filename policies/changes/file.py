@@ -7,7 +7,7 @@ statement, and winning it back from a busy event loop is slow.
 import asyncio
 import json
 import sqlite3
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
@@ -45,11 +45,9 @@ class FileChanges:
         entries, self._unread = self._unread[:PAGE], self._unread[PAGE:]
         return News("", None if cursor is None else entries, self._clock())
 
-    async def scan(self) -> AsyncIterator[list[Entry]]:
-        last = ""
-        while page := await self._in_thread(_page_after, last):
-            yield page
-            last = max(page)[0]
+    async def scan(self, position: str) -> tuple[list[Entry], str]:
+        page = await self._in_thread(_page_after, position) or []
+        return page, max(page)[0] if page else ""
 
     async def swap(self, swaps: list[Swap]) -> list[str]:
         outcome = await self._in_thread(_swap, swaps, self._capacity, create=True)

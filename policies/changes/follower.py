@@ -28,7 +28,7 @@ class Follower:
         self.changes = changes
         # Called once in the fleet for each automatic ban, or by its process if the store is away.
         self.on_ban: Callable[[Change], None] = lambda ban: None
-        self._store = store
+        self.store = store
         self._cursor: str | None = None
         self._failing = False
         self._sweep_due = 0.0
@@ -44,7 +44,7 @@ class Follower:
             self._task.cancel()
         if self.changes.unstored:
             await self._step()
-        await self._store.close()
+        await self.store.close()
 
     async def catch_up(self) -> None:
         async with self._busy:
@@ -86,7 +86,7 @@ class Follower:
 
     async def _read_news(self) -> None:
         while True:
-            cursor, entries, now = await self._store.since(self._cursor)
+            cursor, entries, now = await self.store.since(self._cursor)
             self.changes.skew = now - self.changes.clock()
             if entries is None:
                 await self._read_all()
@@ -100,7 +100,9 @@ class Follower:
         """The old copy stays in force meanwhile."""
         tables = self.changes.tables
         gone = {key: set(table) for key, table in tables.items()}
-        async for entries in self._store.scan():
+        position = None
+        while position != "":
+            entries, position = await self.store.scan(position or "")
             for change in self._take(entries):
                 gone.get((change.kind, change.limit), set()).discard(change.subject)
         ids = (change_id(*key, subject) for key, subjects in gone.items() for subject in subjects)
@@ -126,7 +128,7 @@ class Follower:
         outcomes = {}
         for _ in range(_MAX_ATTEMPTS):
             swaps = [Swap(id, old, edits[id](_decode(old))) for id, old in expected.items()]
-            for swap, found in zip(swaps, await self._store.swap(swaps), strict=True):
+            for swap, found in zip(swaps, await self.store.swap(swaps), strict=True):
                 if found == swap.expected:
                     outcomes[swap.id] = _decode(expected.pop(swap.id)), swap.new
                 else:
@@ -149,7 +151,7 @@ class Follower:
 
     async def _sweep(self) -> None:
         due = monotonic() >= self._sweep_due and any(self.changes.tables.values())
-        if due and await self._store.sweep() < PAGE:
+        if due and await self.store.sweep() < PAGE:
             self._sweep_due = monotonic() + _SWEEP_EVERY
 
 

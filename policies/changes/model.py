@@ -1,7 +1,6 @@
 """A change, and what a store of changes can do."""
 
 import json
-from collections.abc import AsyncIterator
 from sys import intern
 from typing import Literal, NamedTuple, Protocol, Self
 
@@ -90,8 +89,11 @@ class ChangeStore(Protocol):
     async def since(self, cursor: str | None) -> News:
         """At most PAGE entries. A reader that has read nothing has no cursor."""
 
-    def scan(self) -> AsyncIterator[list[Entry]]:
-        """Everything, by pages. What is written meanwhile may be missed, but `since` has it."""
+    async def scan(self, position: str) -> tuple[list[Entry], str]:
+        """A page of everything, and the next one's position. That is empty at both ends.
+
+        What is written meanwhile may be missed, but `since` has it.
+        """
 
     async def swap(self, swaps: list[Swap]) -> list[str]:
         """Returns the records that it found. Raises Full, and then has changed nothing.

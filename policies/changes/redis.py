@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import hashlib
 import json
-from collections.abc import AsyncIterator
 from importlib.resources import files
 from typing import Any
 
@@ -41,12 +40,10 @@ class RedisChanges:
         still_empty = cursor == "" and not latest
         return News(latest.decode(), [] if still_empty else None, now)
 
-    async def scan(self) -> AsyncIterator[list[Entry]]:
-        cursor = None
-        while cursor != b"0":
-            cursor, flat = await self._call(("HSCAN", self._keys[0], cursor or 0, "COUNT", PAGE))
-            texts = [each.decode() for each in flat]
-            yield list(zip(texts[::2], texts[1::2], strict=True))
+    async def scan(self, position: str) -> tuple[list[Entry], str]:
+        following, flat = await self._call(("HSCAN", self._keys[0], position or 0, "COUNT", PAGE))
+        texts = [each.decode() for each in flat]
+        return list(zip(texts[::2], texts[1::2], strict=True)), following.decode().lstrip("0")
 
     async def swap(self, swaps: list[Swap]) -> list[str]:
         encoded = json.dumps([_arguments(swap) for swap in swaps])

@@ -1,0 +1,34 @@
+"""A short hash of a configuration, by which a fleet's gateways see whether they agree."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+# These may rightly differ from one machine to the next.
+_LOCAL = {
+    "server": ("listen", "tls", "workers"),
+    "store": ("url", "file"),
+    "admin": ("listen", "token"),
+    "decide": ("listen",),
+}
+
+
+def config_hash(content: dict[str, Any], files: Iterable[Path]) -> str:
+    """Of the settings as they were read, so comments and layout make no difference.
+
+    Tables keep their order, since that of [prices] has a meaning.
+    """
+    shared = {
+        name: {key: value for key, value in table.items() if key not in _LOCAL.get(name, ())}
+        if isinstance(table, dict)
+        else table
+        for name, table in sorted(content.items())
+    }
+    digest = hashlib.sha256(json.dumps({k: v for k, v in shared.items() if v}).encode())
+    for path in files:
+        with contextlib.suppress(OSError):  # it has just been read, and a watch sees it go
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
