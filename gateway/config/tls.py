@@ -1,8 +1,10 @@
-"""The shape of [server.tls]."""
+"""The shape of [server.tls], and the choice among its certificates."""
 
 import ssl
 from collections.abc import Iterator
 from pathlib import Path
+
+from cryptography import x509
 
 from gateway.config import values
 from gateway.config.section import Conflict, Section
@@ -11,22 +13,60 @@ from gateway.config.values import Many
 
 class Tls(Section):
     listen: Many[values.Listen]
-    cert: values.ReadableFile
-    key: values.ReadableFile
+    cert: Many[values.ReadableFile]
+    key: Many[values.ReadableFile]
+    redirect: bool = False
 
     @property
     def files(self) -> list[Path]:
-        return [self.cert, self.key]
+        return [*self.cert, *self.key]
 
     def context(self) -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.minimum_version = ssl.TLSVersion.TLSv1_2
-        context.set_alpn_protocols(["http/1.1"])
-        context.load_cert_chain(self.cert, self.key, password="")  # never a prompt
-        return context
+        """That of the first certificate. It hands a client over to the one that has its name."""
+        contexts = list(map(_context, self.cert, self.key))
+        if len(contexts) == 1:
+            return contexts[0]
+        by_name: dict[str, ssl.SSLContext] = {}
+        for cert, context in zip(self.cert, contexts, strict=True):
+            for name in _names(cert):
+                by_name.setdefault(name, context)
+
+        def choose(connection: ssl.SSLObject, asked: str | None, _: object) -> None:
+            name = (asked or "").lower().rstrip(".")
+            if chosen := by_name.get(name) or by_name.get("*." + name.partition(".")[2]):
+                connection.context = chosen
+
+        contexts[0].sni_callback = choose
+        return contexts[0]
 
     def conflicts(self) -> Iterator[Conflict]:
-        try:
-            self.context()
-        except OSError:
-            yield ("cert",), "cert must be a PEM certificate chain, and key its unencrypted PEM key"
+        if len(self.cert) != len(self.key):
+            yield ("key",), "give one key for each cert, in the same order"
+            return
+        for index, (cert, key) in enumerate(zip(self.cert, self.key, strict=True)):
+            where = ("cert", index) if len(self.cert) > 1 else ("cert",)
+            try:
+                _context(cert, key)
+                if index and not _names(cert):
+                    yield where, "no client could ask for it: it has no DNS name in subjectAltName"
+            except OSError:
+                yield where, "cert must be a PEM certificate chain, and key its unencrypted PEM key"
+
+
+def _context(cert: Path, key: Path) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context.set_alpn_protocols(["http/1.1"])
+    context.load_cert_chain(cert, key, password="")  # never a prompt
+    return context
+
+
+def _names(cert: Path) -> list[str]:
+    try:
+        extensions = x509.load_pem_x509_certificate(cert.read_bytes()).extensions
+        names = extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    except x509.ExtensionNotFound:
+        return []
+    except ValueError as error:
+        raise OSError(f"{cert} is not a PEM certificate") from error
+    return [name.lower() for name in names.get_values_for_type(x509.DNSName)]

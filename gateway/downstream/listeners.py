@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 import ssl
+import sys
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from gateway.addresses import ADDRESSES, LOOPBACK
 from gateway.downstream import proxy_protocol
 from gateway.downstream.connection import ClientConnection, HttpServer
 from gateway.downstream.eviction import Evictor
+from gateway.downstream.sockets import Role, Sockets, endpoint_of
 from gateway.http.errors import NO_DESCRIPTORS
 
 _ACCEPTS_A_TURN = 64
@@ -25,30 +27,37 @@ log = structlog.get_logger()
 
 
 class Listeners:
-    def __init__(self, server: HttpServer, sockets: list[tuple[socket.socket, bool]]) -> None:
+    def __init__(self, server: HttpServer, sockets: Sockets) -> None:
         self.tls: ssl.SSLContext | None = None
         self.turned_away = 0
+        ports = (endpoint_of(listener).port for listener, role in sockets if role is Role.TLS)
+        self.tls_port = next(filter(None, ports), 443)
+        # Calls to [decide] have another service, under the same cap and in the same drain.
+        self.deciding = HttpServer(server.watchdog)
+        self.deciding.clients = server.clients
         self._server = server
         self._sockets = sockets
         self._loop = asyncio.get_running_loop()
         self._evictor = Evictor(server.clients)
         self._warned = False
+        sys.unraisablehook = _report_unraisable
 
     def start(self) -> None:
-        for listener, secure in self._sockets:
-            self._loop.add_reader(listener.fileno(), self._accept, listener, secure)
+        for listener, role in self._sockets:
+            self._loop.add_reader(listener.fileno(), self._accept, listener, role)
 
     def stop(self) -> None:
         sockets, self._sockets = self._sockets, []
-        for listener, secure in sockets:
+        self.deciding.draining = True
+        for listener, role in sockets:
             self._loop.remove_reader(listener.fileno())
-            while self._accept(listener, secure):  # closing would reset those that wait
+            while self._accept(listener, role):  # closing would reset those that wait
                 pass
             listener.close()
 
-    def _accept(self, listener: socket.socket, secure: bool) -> bool:
+    def _accept(self, listener: socket.socket, role: Role) -> bool:
         """Whether more may be waiting."""
-        server = self._server
+        server, secure = self.deciding if role is Role.DECIDE else self._server, role is Role.TLS
         for _ in range(_ACCEPTS_A_TURN):
             try:
                 client, source = listener.accept()
@@ -65,7 +74,7 @@ class Listeners:
             if not server.watchdog.has_room_for_client():
                 trusted = peer in server.settings.trusted_proxies
                 if not self._evictor.make_room(peer, trusted):
-                    self._turn_away(client, secure)
+                    self._turn_away(client, server, secure)
                     continue
             connection = ClientConnection(server, client.fileno(), peer, secure)
             opening = self._loop.create_task(self._open(client, connection))
@@ -73,11 +82,11 @@ class Listeners:
             connection.stop_opening = opening.cancel
         return True
 
-    def _turn_away(self, client: socket.socket, secure: bool) -> None:
+    def _turn_away(self, client: socket.socket, server: HttpServer, secure: bool) -> None:
         if not self.turned_away:
             log.warning("connections_turned_away", fix="raise the descriptor limit (ulimit -n)")
         self.turned_away += 1
-        reply = self._server.service.reject(NO_DESCRIPTORS)  # which counts it, sent or not
+        reply = server.service.reject(NO_DESCRIPTORS)  # which counts it, sent or not
         with client, contextlib.suppress(OSError):
             if not secure:
                 client.send(reply)
@@ -94,7 +103,7 @@ class Listeners:
                 "ssl_shutdown_timeout": _TLS_SHUTDOWN,
             }
         try:
-            if settings.proxy_protocol and connection.trusted:
+            if settings.proxy_protocol and connection.trusted and connection.server is self._server:
                 connection.set_peer(await proxy_protocol.read(client) or connection.peer)
             await self._loop.connect_accepted_socket(lambda: connection, client, **options)
         except proxy_protocol.BadHeader as error:
@@ -105,6 +114,12 @@ class Listeners:
         except OSError:
             return False
         return True
+
+
+def _report_unraisable(failure: "sys.UnraisableHookArgs") -> None:
+    """`ssl` refuses a server name that is not ASCII, and would print a traceback for each."""
+    if failure.exc_type is not UnicodeDecodeError:
+        sys.__unraisablehook__(failure)
 
 
 def _opened(client: socket.socket, connection: ClientConnection, task: asyncio.Task[bool]) -> None:

@@ -1,10 +1,12 @@
 """Binds the listening sockets, or says in one line why not."""
 
 import contextlib
+import enum
 import errno
 import os
 import socket
 import stat
+from collections.abc import Sequence
 
 from gateway.config.values import Endpoint
 
@@ -15,16 +17,29 @@ class ListenError(Exception):
     pass
 
 
-def bind(endpoints: list[Endpoint], workers: int = 1) -> list[list[tuple[socket.socket, bool]]]:
-    """For each worker, its sockets and whether each is for TLS."""
-    shares: list[list[tuple[socket.socket, bool]]] = [[] for _ in range(workers)]
-    for endpoint in endpoints:
+class Role(enum.Enum):
+    PLAIN = enum.auto()
+    TLS = enum.auto()
+    DECIDE = enum.auto()
+
+
+Sockets = list[tuple[socket.socket, Role]]
+
+
+def bind(
+    endpoints: list[Endpoint], workers: int = 1, deciding: Sequence[Endpoint] = ()
+) -> list[Sockets]:
+    """For each worker, its sockets. `deciding` are the endpoints of [decide]."""
+    shares: list[Sockets] = [[] for _ in range(workers)]
+    roles = [(endpoint, Role.TLS if endpoint.tls else Role.PLAIN) for endpoint in endpoints]
+    roles += [(endpoint, Role.DECIDE) for endpoint in deciding]
+    for endpoint, role in roles:
         try:
             if endpoint.path:
                 groups = [[_bind_unix(endpoint.path)] * workers]
             else:
                 # "[::]" takes IPv4 too, unless another endpoint asks for that by itself.
-                alone = sum(other.port == endpoint.port for other in endpoints) == 1
+                alone = sum(other.port == endpoint.port for other, _ in roles) == 1
                 groups = _bind_tcp(endpoint, workers, dual=alone and endpoint.host == "::")
         except OSError as error:
             reason = (error.strerror or str(error)).partition(" (while")[0].lower()
@@ -33,7 +48,7 @@ def bind(endpoints: list[Endpoint], workers: int = 1) -> list[list[tuple[socket.
         for group in groups:
             for share, listener in zip(shares, group, strict=True):
                 listener.setblocking(False)
-                share.append((listener, endpoint.tls))
+                share.append((listener, role))
     return shares
 
 
@@ -79,8 +94,8 @@ def _bind_unix(path: str) -> socket.socket:
     return socket.create_server(path, family=socket.AF_UNIX, backlog=_BACKLOG)
 
 
-def endpoint_of(listener: socket.socket, tls: bool = False) -> Endpoint:
-    address = listener.getsockname()
+def endpoint_of(listener: socket.socket, role: Role = Role.PLAIN) -> Endpoint:
+    address, tls = listener.getsockname(), role is Role.TLS
     if isinstance(address, str):
         return Endpoint(path=address, tls=tls)
     return Endpoint(address[0], address[1], tls=tls)

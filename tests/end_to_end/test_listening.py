@@ -85,6 +85,51 @@ async def test_tls_with_a_certificate_that_a_reload_renews(start_gateway, origin
         assert b"HTTP" not in await plain.read_to_end()
 
 
+async def test_the_name_that_a_client_asks_for_picks_the_certificate(start_gateway):
+    authority, client = trustme.CA(), ssl.create_default_context()
+    authority.configure_trust(client)
+    client.check_hostname = False
+
+    def pem(*names):
+        return authority.issue_cert(*names).private_key_and_cert_chain_pem.bytes().decode()
+
+    files = {"a.pem": pem("a.test"), "any.pem": pem("*.b.test"), "www.pem": pem("www.b.test")}
+    gateway = await start_gateway(
+        f'[server.tls]\nlisten = "127.0.0.1:0"\ncert = {[*files]}\nkey = {[*files]}', files=files
+    )
+
+    async def shown(*names):
+        seen = []
+        for name in names:
+            with await Wire.to(tls_port(gateway), ssl=client, server_hostname=name) as wire:
+                assert (await wire.request()).status == 200
+                seen.append(wire.writer.get_extra_info("peercert")["subjectAltName"][0][1])
+        return seen
+
+    assert await shown("WWW.b.test", "x.b.test") == ["www.b.test", "*.b.test"]
+    assert await shown("a.test", "b.test", "y.x.b.test", "127.0.0.1") == ["a.test"] * 4
+    (gateway.folder / "www.pem").write_text(pem("new.test"))
+    (gateway.folder / "any.pem").write_text("half written")
+    assert "cert[1]" in str((await gateway.reload())["errors"])
+    assert await shown("new.test", "x.b.test") == ["a.test", "*.b.test"]
+    (gateway.folder / "any.pem").write_text(pem("*.c.test"))
+    await gateway.reload()
+    assert await shown("new.test", "x.c.test") == ["new.test", "*.c.test"]
+
+    (gateway.folder / "www.pem").write_text(pem("192.0.2.1"))
+    assert "no DNS name" in str((await gateway.reload())["errors"])
+    failed = await gateway.reload("key = ['a.pem', ", "key = [")
+    assert "one key for each cert" in str(failed["errors"])
+
+    hello = ssl.MemoryBIO()
+    with contextlib.suppress(ssl.SSLWantReadError):
+        client.wrap_bio(ssl.MemoryBIO(), hello, server_hostname="odd.test").do_handshake()
+    with await Wire.to(tls_port(gateway)) as wire:
+        wire.send(hello.read().replace(b"odd.test", b"\xff\xff\xff.test"))
+        await wire.read_to_end()
+    assert all(line.startswith("{") for line in gateway.log.splitlines())
+
+
 async def test_the_proxy_protocol_names_the_client_also_before_tls(start_gateway, origin):
     site = Site()
     gateway = await start_gateway(
