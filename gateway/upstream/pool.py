@@ -2,16 +2,23 @@
 
 import asyncio
 import ssl
+from hashlib import blake2b
 from math import inf
 from time import monotonic
 
-from gateway.config.schema import Upstream
+from gateway.config.upstreams import Upstream
 from gateway.http.errors import NO_DESCRIPTORS, HttpError, UpstreamError
+from gateway.http.fields import encode
 from gateway.net.watchdog import Watchdog
 from gateway.upstream import backend as backends
 from gateway.upstream.connection import UpstreamConnection
 
 Backend = backends.Backend[UpstreamConnection]
+
+
+def _rank(backend: Backend, subject: str) -> bytes:
+    """Rendezvous hashing: every gateway agrees, and a lost server moves only its own subjects."""
+    return blake2b(encode(f"{backend.endpoint} {subject}"), digest_size=8).digest()
 
 
 class Pool:
@@ -34,17 +41,29 @@ class Pool:
     def open(self) -> int:
         return sum(backend.open for backend in self.backends)
 
-    def _choose(self, avoid: list[Backend]) -> Backend:
-        """The healthy one with fewest open requests. If none is healthy, any may be by now."""
+    def _choose(self, avoid: list[Backend], subject: str) -> Backend:
+        """The subject's own server, or without a subject the one with fewest open requests.
+
+        A healthy one comes first. If none is healthy, any may be by now.
+        """
+        if subject:
+            return min(
+                self.backends,
+                key=lambda backend: (
+                    backend in avoid,
+                    not backend.healthy,
+                    _rank(backend, subject),
+                ),
+            )
         first = self._turn % len(self.backends)
         return min(
             self.backends[first:] + self.backends[:first],
             key=lambda backend: (backend in avoid, not backend.healthy, backend.open),
         )
 
-    def take_idle(self) -> UpstreamConnection | None:
-        """A kept connection to the server whose turn it is."""
-        backend = self._only or self._choose([])
+    def take_idle(self, subject: str = "") -> UpstreamConnection | None:
+        """A kept connection to the server whose turn it is. A sticky pool is given a `subject`."""
+        backend = self._only or self._choose([], subject)
         while backend.idle:
             connection = backend.idle.popitem()[0]
             if connection.deadline > monotonic():
@@ -54,21 +73,25 @@ class Pool:
             connection.close()
         return None
 
-    def take_pinned(self, connection: UpstreamConnection) -> UpstreamConnection | None:
+    def take_pinned(
+        self, connection: UpstreamConnection, subject: str = ""
+    ) -> UpstreamConnection | None:
         """Another, if that one has closed: the origin will ask the client to sign in again."""
         if not connection.transport:
-            return self.take_idle()
+            return self.take_idle(subject)
         connection.backend.open += 1
         self._turn += 1
         return connection
 
-    async def connect(self, avoid: Backend | None = None) -> UpstreamConnection:
+    async def connect(self, avoid: Backend | None = None, subject: str = "") -> UpstreamConnection:
         """A new connection to the best server that takes one. Raises HttpError."""
+        if subject:  # one closed connection is no reason to leave the subject's server
+            avoid = None
         tried: list[Backend] = []
         while True:
             if not self._watchdog.has_room_for_upstream(0 if self._alone else self.open):
                 raise HttpError(NO_DESCRIPTORS)
-            backend = self._choose(tried or ([avoid] if avoid else []))
+            backend = self._choose(tried or ([avoid] if avoid else []), subject)
             backend.open += 1
             self._turn += 1
             try:

@@ -12,7 +12,7 @@ from aiohttp.hdrs import (
     X_FORWARDED_PROTO,
 )
 
-from gateway.config.schema import Upstream
+from gateway.config.upstreams import Upstream
 from gateway.config.values import Endpoint
 from gateway.http.fields import (
     CHUNKED,
@@ -43,6 +43,12 @@ def signs_in_connection(request: RequestInfo) -> bool:
         if credentials[:9].lower().startswith(_CONNECTION_SCHEMES):
             return True
     return False
+
+
+def public_prefix(request: RequestInfo, strip_prefix: str) -> str:
+    """All that was stripped from the path, by a trusted proxy and then by us."""
+    outer = request.headers.get("X-Forwarded-Prefix", "") if request.trusted else ""
+    return outer.rstrip("/") + strip_prefix
 
 
 def _host_of(endpoint: Endpoint) -> str:
@@ -80,6 +86,10 @@ class RequestHeads:
             for trusted in (False, True)
         ]
 
+    def own_hosts(self, endpoint: Endpoint) -> set[str]:
+        """What the server may call itself, other than the host that the client asked for."""
+        return {self._fixed_host.lower(), _host_of(endpoint).lower(), str(endpoint).lower()}
+
     def _line_picker(self, names: str, trusted: bool) -> _Picker:
         """Of a head's lines, picks the first, the fields that go on, and the last."""
         fields = enumerate(names.lower().split(), 1)
@@ -105,6 +115,7 @@ class RequestHeads:
         endpoint: Endpoint,
         strip_prefix: str,
         uncompressed: bool,
+        restore_prefix: bool = False,
     ) -> bytes:
         headers, host, target = request.headers, request.host, request.target
         hops, proto, their_host = request.peer.text, _PROTO[request.secure], ""
@@ -117,6 +128,8 @@ class RequestHeads:
             their_host = f"X-Forwarded-Host: {host}\r\n"
         via, identity = _VIA[request.http11], client.fields if client else ""
         text = f"X-Forwarded-For: {hops}\r\n{proto}{their_host}{via}{identity}"
+        if restore_prefix:
+            text += f"X-Forwarded-Prefix: {public_prefix(request, strip_prefix)}\r\n"
         ours = text.encode("utf-8", "surrogateescape")
         if self._replaced:
             ours = without_fields(b"\r\n" + ours, {*map(str.encode, self._replaced)})[2:]
@@ -127,6 +140,8 @@ class RequestHeads:
 
         if strip_prefix:
             target = "/" + target[len(strip_prefix) :].removeprefix("/")
+        if endpoint.base_path and target != "*":
+            target = endpoint.base_path + target
         if not (self._preserve_host and host):
             host = self._fixed_host or _host_of(endpoint)
         lines = request.head.splitlines()
@@ -138,6 +153,8 @@ class RequestHeads:
         head = b"\r\n".join(self._kept_lines[request.trusted][names](lines))
         if (options := headers.getall(CONNECTION, None)) and options not in _USUAL_CONNECTION:
             head = without_fields(head, connection_options(encode(",".join(options))) - {b"host"})
+        if restore_prefix and request.trusted:  # ours includes it
+            head = without_fields(head, {b"x-forwarded-prefix"})
         if uncompressed:
             head = without_fields(head, {b"accept-encoding"}) + b"Accept-Encoding: identity\r\n"
         return head + ours + self._ending

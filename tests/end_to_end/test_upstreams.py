@@ -84,3 +84,14 @@ async def test_health_path_takes_a_server_out_and_back(start_gateway, start_orig
     await until(lambda: gateway.events("upstream_recovered"))
     await gateway.statuses(2)
     assert "/" in {request.target for request in ill.requests}
+
+
+async def test_a_base_path_goes_before_the_requests_own(start_gateway, origin):
+    gateway = await start_gateway("""
+        routes = [{ path = "/llm/**", strip_prefix = "/llm" }, {}]
+        upstreams.api.url = "$ORIGIN/openai/"
+    """)
+    for target in "/v1/models?a=b", "/llm/v1/models", "/":
+        await gateway.request(target)
+    seen = [request.target for request in origin.requests]
+    assert seen == ["/openai/v1/models?a=b", "/openai/v1/models", "/openai/"]
