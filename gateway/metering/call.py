@@ -1,0 +1,107 @@
+"""What a request to an LLM asks for: which model, and how many tokens at most."""
+
+import re
+from typing import Any, NamedTuple
+
+from gateway.http.errors import ClientError, ErrorReply, HttpError
+from gateway.metering.tokens import Tokens, tokens_in
+
+DEFAULT_OUTPUT = 1024
+# Past this many values a body is not looked through, and its whole length counts as text.
+MAX_VALUES = 50_000
+
+BACKGROUND = ErrorReply(
+    400,
+    "bad_request",
+    "a background response reports no usage, so it cannot be metered; leave background out",
+)
+
+# Gemini's and Azure's. They go by the path, whatever the body says.
+_MODEL_IN_PATH = re.compile(r"/(?:tuned)?models/([^/]+):\w+$|/deployments/([^/]+)/")
+_NOT_TEXT = frozenset({"model", "role", "type", "file_data", "encrypted_content", "signature"})
+_URLS = frozenset({"url", "image_url", "audio_url", "video_url"})
+_FALSE = (None, False, "", "false")
+
+
+class Call(NamedTuple):
+    model: str
+    most: Tokens  # its text, and its maximum output
+    withholds_usage: bool  # a stream that reports usage only if asked, and was not
+    has_stream_options: bool
+
+
+def read_call(path: str, document: Any, body_length: int) -> Call:
+    """`path` is the normalised one. Raises HttpError for a call that cannot be metered."""
+    fields = _folded(document)
+    if fields.get("background") not in _FALSE:
+        raise HttpError(BACKGROUND)
+    in_path = _MODEL_IN_PATH.search(path)
+    model = in_path[1] or in_path[2] if in_path else fields.get("model")
+    withholds_usage = False
+    if fields.get("stream") not in _FALSE and path.endswith("/completions"):
+        options = document.get("stream_options")
+        withholds_usage = not (isinstance(options, dict) and options.get("include_usage") is True)
+    return Call(
+        model if isinstance(model, str) else "",
+        Tokens(_input(document, body_length), _output(fields)),
+        withholds_usage,
+        "stream_options" in fields,
+    )
+
+
+def _folded(value: Any) -> dict[str, Any]:
+    """Servers written in Go take a name in any letter case."""
+    if not isinstance(value, dict):
+        return {}
+    fields = {name.casefold(): each for name, each in value.items()}
+    if len(fields) < len(value):
+        raise ClientError("the body has two fields whose names differ only in letter case")
+    return fields
+
+
+def _output(fields: dict[str, Any]) -> int:
+    gemini = _folded(fields.get("generationconfig") or fields.get("generation_config"))
+    each = _largest(
+        *map(fields.get, ("max_tokens", "max_completion_tokens", "max_output_tokens")),
+        *map(gemini.get, ("maxoutputtokens", "max_output_tokens")),
+        _folded(fields.get("options")).get("num_predict"),
+    )
+    answers = _largest(
+        *map(fields.get, ("n", "best_of")), *map(gemini.get, ("candidatecount", "candidate_count"))
+    )
+    prompts = fields.get("prompt")
+    several = isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)
+    return (each or DEFAULT_OUTPUT) * (answers or 1) * (len(prompts or ()) if several else 1)
+
+
+def _largest(*values: Any) -> int:
+    stated = [int(value) for value in values if type(value) in (int, float) and 0 < value < 2**63]
+    return max(stated, default=0)
+
+
+def _input(document: Any, body_length: int) -> int:
+    """Media count for nothing: what they cost has little to do with their size."""
+    text_bytes = token_ids = 0
+    values = [document]
+    for value in values:
+        if isinstance(value, str):
+            text_bytes += len(value if value.isascii() else value.encode(errors="replace"))
+        elif isinstance(value, list) and value and type(value[0]) is int:
+            token_ids += len(value)
+        elif isinstance(value, list | dict):
+            if len(values) + len(value) > MAX_VALUES:
+                return tokens_in(body_length)
+            values += value if isinstance(value, list) else _text_members(value)
+    return tokens_in(text_bytes) + token_ids
+
+
+def _text_members(fields: dict[str, Any]) -> list[Any]:
+    return [
+        value
+        for name, value in fields.items()
+        if not (
+            (isinstance(value, str) and (name in _NOT_TEXT or name in _URLS))
+            or (name == "data" and isinstance(value, str) and fields.get("type") != "text")
+            or name == "images"
+        )
+    ]
