@@ -1,5 +1,6 @@
 """Tries a configuration on past traffic."""
 
+import contextlib
 import gc
 import gzip
 import heapq
@@ -13,12 +14,14 @@ from pathlib import Path
 from typing import IO, Any
 
 import click
+import structlog
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
 from gateway.cli.common import config_option, json_option, print_table
-from gateway.config.loading import load
+from gateway.config.loading import Config, load
+from gateway.net.watchdog import raise_descriptor_limit
 from gateway.simulation.reading import Log, by_time
 from gateway.simulation.replay import Replay
 from policies.model import Overloaded
@@ -27,6 +30,7 @@ _GZIP = b"\x1f\x8b"
 # A longer line is read in pieces, and those are skipped.
 _LONGEST_LINE = 128 * 1024
 _TOP_SHOWN = 3
+_LESS = "replay a shorter span, or fewer limits"
 
 
 @click.command()
@@ -42,28 +46,40 @@ _TOP_SHOWN = 3
 def simulate(path: Path, as_json: bool, logs: tuple[str, ...]) -> None:
     """Replay access logs through the limits, and show who would be refused.
 
-    A LOG is in common or combined format or the gateway's own, plain or gzipped; - is standard
-    input. Several are merged by time.
+    A LOG is in common or combined format, nginx's `main`, AWS ALB's, or the JSON of the gateway,
+    Caddy, Traefik or nginx. It may be gzipped; - is standard input. Several are merged by time.
     """
-    replay = Replay(load(path))
-    gc.disable()  # nothing here makes cycles, and looking for them would take a tenth of the time
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        sources = [Log(_lines(name, progress)) for name in logs]
-        try:
-            replay.run(heapq.merge(*sources, key=by_time))
-        except Overloaded as bound:
-            raise click.ClickException(f"{bound}; replay a shorter span") from None
-    summary = {"skipped": sum(source.skipped for source in sources)} | replay.summary()
+    config = load(path)
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())  # the report says it all
+    raise_descriptor_limit()  # an ALB writes a file every five minutes, and all are open at once
+    summary = None
+    with contextlib.suppress(MemoryError):  # reported below, once the replay's tables are freed
+        summary = _replay(config, logs)
+    if not summary:
+        gc.collect()
+        raise click.ClickException(f"these logs need more memory than there is; {_LESS}")
     if summary["skipped"] and not summary["requests"]:
         raise click.ClickException(
-            f"none of the {summary['skipped']:,} lines is a request in common or combined format,"
-            " or in the gateway's own, as UTF-8 text"
+            f"none of the {summary['skipped']:,} lines is a request in a known format, as UTF-8"
+            " text; `gateway simulate --help` lists the formats"
         )
     if as_json:
         click.echo(json.dumps(summary, indent=2))
     else:
         _show(summary)
+
+
+def _replay(config: Config, logs: tuple[str, ...]) -> dict[str, Any]:
+    replay = Replay(config)
+    gc.disable()  # a request makes no cycles, and looking for them would take a tenth of the time
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        sources = [Log(_lines(name, progress), replay.reader) for name in logs]
+        try:
+            replay.run(heapq.merge(*sources, key=by_time))
+        except Overloaded as bound:
+            raise click.ClickException(f"{bound}; {_LESS}") from None
+    return {"skipped": sum(source.skipped for source in sources)} | replay.summary()
 
 
 def _lines(name: str, progress: Progress) -> Iterator[str]:
@@ -89,6 +105,8 @@ def _show(summary: dict[str, Any]) -> None:
         f"{requests:,} requests, of which {refused:,} ({refused / (requests or 1):.1%}) would be"
         f" refused. {summary['skipped']:,} other lines were skipped.\n"
     )
+    for warning in summary["warnings"]:
+        click.echo(f"Warning: {warning}.\n")
     limits = summary["limits"]
     print_table(
         ["limit", "requests", "refused", "subjects affected", "burst for 99%", "most refused"],
@@ -97,8 +115,8 @@ def _show(summary: dict[str, Any]) -> None:
                 name + " (shadow)" * limit["shadow"],
                 limit["requests"],
                 limit["refused"],
-                f"{limit['subjects_refused']:,} of {limit['subjects']:,}"
-                f" ({limit['share_of_subjects']:.1%})",
+                f"{limit['subjects_refused']:,} of {'about ' * limit['subjects_estimated']}"
+                f"{limit['subjects']:,} ({limit['share_of_subjects']:.1%})",
                 limit.get("burst_for_99_percent", ""),
                 ", ".join(f"{t['subject']} ({t['refused']:,})" for t in limit["top"][:_TOP_SHOWN]),
             ]

@@ -1,0 +1,232 @@
+"""`gateway simulate`, on the logs that people have."""
+
+import gzip
+import json
+import resource
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from gateway.simulation import findings
+from policies.model import SECOND, Rule
+from tests.support.gateway import command
+
+UPSTREAM = 'upstreams.api.url = "http://127.0.0.1:9000"\n'
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def report(toml, lines):
+    Path("gateway.toml").write_text(UPSTREAM + toml)
+    return json.loads(command("simulate", "--json", "-", input="".join(lines)).stdout)
+
+
+def line(address, second, request="GET / HTTP/1.1", tail=' "-" "agent/1.0"'):
+    return f'{address} - - [29/Jan/2025:10:00:{second:02} +0100] "{request}" 200 5{tail}\n'
+
+
+LOG = "".join(
+    [
+        *[line("192.0.2.1", 5)] * 4,
+        line("2001:db8:1::1", 20, tail=""),
+        line("2001:db8:1::2", 10, "OPTIONS * HTTP/1.0"),
+        "site.test:443 " + line("2001:db8:1::3", 20, "GET http://site.test/a HTTP/1.1"),
+        line("192.0.2.9", 7, r"\x16\x03\x01"),
+        "\n",
+        "garbage\n",
+    ]
+)
+
+
+@pytest.mark.parametrize("form", ["plain", "gzip", "windows", "stdin", "split"])
+def test_simulate(form):
+    Path("gateway.toml").write_text(f"""{UPSTREAM}
+        limits.edge = {{ per = "ip", rate = "1/5s", burst = 2 }}
+        limits.parallel = {{ per = "header:X-Tenant", in_flight = 1 }}
+    """)
+    saved = {
+        "gzip": gzip.compress(LOG.encode()),
+        "windows": LOG.replace("\n", "\r\n").encode("utf-8-sig"),
+    }
+    Path("log").write_bytes(saved.get(form, LOG.encode()))
+    for index in 0, 1:
+        Path(f"part{index}").write_text("".join(LOG.splitlines(keepends=True)[index::2]))
+    names = {"stdin": ["-"], "split": ["part1", "part0"]}.get(form, ["log"])
+    found = json.loads(command("simulate", "--json", *names, input=LOG).stdout)
+    assert [found[key] for key in ("requests", "skipped", "refused")] == [7, 2, 2]
+    edge = found["limits"]["edge"]
+    assert edge["top"] == [{"subject": "192.0.2.1", "refused": 2}]
+    assert (edge["share_of_subjects"], edge["burst_for_99_percent"], edge["cannot_evaluate"]) == (
+        0.5,
+        4,
+        [],
+    )
+    assert len(found["limits"]["parallel"]["cannot_evaluate"]) == 2
+
+
+def test_simulate_says_when_it_can_read_nothing():
+    Path("gateway.toml").write_text(UPSTREAM)
+    Path("cut.gz").write_bytes(gzip.compress(LOG.encode())[:-20])
+    assert "cannot read cut.gz" in command("simulate", "cut.gz").stderr
+    assert "none of the 2 lines" in command("simulate", "-", input="a\nb\n").stderr
+
+
+class Visit(NamedTuple):
+    address: str
+    second: int
+    method: str
+    target: str
+    status: int
+    agent: str
+
+    @property
+    def at(self):
+        return datetime(2025, 1, 29, 9, 0, self.second, tzinfo=UTC)
+
+    @property
+    def request(self):
+        return f"{self.method} {self.target} HTTP/1.1"
+
+
+def combined(visit, peer=None, more="", quote='\\"'):
+    tail = ' "-" "{}"{}'.format(visit.agent.replace('"', quote), more)
+    text = line(peer or visit.address, visit.second, visit.request, tail)
+    return text.replace('" 200 ', f'" {visit.status} ')
+
+
+def alb(visit):
+    agent = visit.agent.replace('"', '\\"')
+    return (
+        f"h2 {visit.at:%FT%T.%fZ} app/lb/1 {visit.address}:4711 10.0.0.1:80 0.000 0.001 0.000"
+        f' {visit.status} - 34 366 "{visit.method} https://site.test:443{visit.target} HTTP/2.0"'
+        f' "{agent}" - - arn:tg "Root=1-2" "-" "-" 0 {visit.at:%FT%T.%fZ} "forward" "-" "-"\n'
+    )
+
+
+def caddy(visit, ts):
+    headers = {"User-Agent": [visit.agent], "X-Forwarded-For": [visit.address]}
+    request = {"remote_ip": "10.0.0.7", "method": visit.method, "uri": visit.target}
+    request |= {"host": "site.test", "headers": headers}
+    return {"logger": "http.log.access.log0", "ts": ts, "request": request, "status": visit.status}
+
+
+FORMATS = {
+    "main": lambda v: combined(v, "10.0.0.7", f' "198.51.100.66, {v.address}"', quote=r"\x22"),
+    "main, direct": lambda v: combined(v, more=' "198.51.100.66"'),
+    "main, with more": lambda v: combined(v, "10.0.0.7", f' 0.1 "{v.address}" "site.test"'),
+    "host first": lambda v: "site.test " + combined(v),
+    "address as host": lambda v: "198.51.100.1 " + combined(v),
+    "alb": alb,
+    "caddy": lambda v: caddy(v, v.at.timestamp()),
+    "caddy, milliseconds": lambda v: caddy(v, v.at.timestamp() * 1000),
+    "traefik": lambda v: {
+        "ClientHost": v.address,
+        "StartUTC": f"{v.at:%FT%T}.000000000Z",
+        "RequestMethod": v.method,
+        "RequestPath": v.target,
+        "RequestHost": "site.test",
+        "DownstreamStatus": v.status,
+        "request_User-Agent": v.agent,
+        "msg": "",
+    },
+    "nginx json": lambda v: {
+        "remote_addr": "10.0.0.7",
+        "http_x_forwarded_for": v.address,
+        "time_iso8601": v.at.isoformat(),
+        "request": v.request,
+        "status": str(v.status),
+        "http_user_agent": v.agent,
+    },
+    "nginx json, in parts": lambda v: {
+        "remote_addr": v.address,
+        "msec": f"{v.at.timestamp():.3f}",
+        "request_method": v.method,
+        "request_uri": v.target,
+        "status": v.status,
+        "http_user_agent": v.agent,
+    },
+    "own": lambda v: {
+        "event": "request",
+        "timestamp": f"{v.at:%FT%T}.000Z",
+        "ip": v.address,
+        "method": v.method,
+        "host": "site.test",
+        "path": v.target.partition("?")[0],
+        "status": v.status,
+        "user_agent": v.agent,
+    },
+}
+VISITS = [
+    *(Visit("192.0.2.1", 5 + n // 3, "GET", f"/a?n={n}", 200, 'a "bot"') for n in range(9)),
+    *(Visit("2001:db8::1", 20 + n, "POST", "/login", 401 if n else 200, "app") for n in range(4)),
+]
+LIMITS = """
+    server.trusted_proxies = "private"
+    limits.edge = { per = "ip", rate = "1/s", burst = 6 }
+    limits.login = { per = "ip", rate = "2/h", match.path = "/login", refund_status = 200 }
+    limits.agents = { per = "header:User-Agent", rate = "8/h", shadow = true }
+"""
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_gives_the_same_report(name):
+    written = map(FORMATS[name], VISITS)
+    lines = [each if isinstance(each, str) else json.dumps(each) + "\n" for each in written]
+    found = report(LIMITS, lines)
+    assert found == report(LIMITS, map(combined, VISITS))
+    assert (found["requests"], found["skipped"], found["warnings"]) == (13, 0, [])
+    assert {name: limit["top"] for name, limit in found["limits"].items()} == {
+        "edge": [{"subject": "192.0.2.1", "refused": 1}],
+        "login": [{"subject": "2001:db8::/64", "refused": 1}],
+        "agents": [{"subject": 'a "bot"', "refused": 1}],
+    }
+
+
+@pytest.mark.parametrize("trusted, more", [("[]", ' "192.0.2.1"'), ('"private"', "")])
+def test_a_log_of_one_balancer_is_pointed_out(trusted, more):
+    lines = [combined(visit, "10.0.0.7", more) for visit in VISITS]
+    (warning,) = report(f"server.trusted_proxies = {trusted}", lines)["warnings"]
+    assert "private address 10.0.0.7" in warning
+    assert ("trusted_proxies" in warning) == (trusted == "[]")
+    assert warning in command("simulate", "-", input="".join(lines)).stdout
+
+
+def test_a_broken_record_is_skipped_and_another_event_is_ignored():
+    good = [record for write in FORMATS.values() if isinstance(record := write(VISITS[0]), dict)]
+    odd = [None, [], {}, {"a": 1}, [1], 1.5, "", "9" * 400, True]
+    broken = [record | {key: value} for record in good for key in record for value in odd]
+    found = report(LIMITS, [json.dumps(record) + "\n" for record in broken])
+    assert found["skipped"] > 100 and found["requests"] > 10
+    others = [{"msg": "serving"}, caddy(VISITS[0], 1) | {"logger": "http.log.error"}, good[0]]
+    found = report(LIMITS, [json.dumps(record) + "\n" for record in others])
+    assert (found["requests"], found["skipped"]) == (1, 0)
+
+
+def test_long_urls_are_not_all_held_at_once():
+    Path("gateway.toml").write_text(UPSTREAM)
+    megabyte = gzip.compress(line("192.0.2.1", 5, f"GET /{'a' * 100_000} HTTP/1.1").encode() * 10)
+    Path("log.gz").write_bytes(megabyte * 300)
+    cap = 250 << 20
+    result = command(
+        "simulate",
+        "log.gz",
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap)),
+    )
+    assert result.stdout.startswith("3,000 requests")
+
+
+def test_very_many_subjects_are_estimated_from_a_sample(monkeypatch):
+    monkeypatch.setattr(findings, "MAX_SUBJECTS", 1000)
+    rule = Rule(limit="a", per="ip", algorithm="token_bucket", count=1, period=SECOND, capacity=1)
+    found = findings.Findings()
+    for n in range(10_000):
+        for _ in range(3 if n % 10 else 7):
+            found.count(rule, 1, f"10.0.{n >> 8}.{n & 255}", 0)
+    summary = found.summary()
+    assert summary["subjects_estimated"] and 9000 < summary["subjects"] < 11_000
+    assert (summary["requests"], summary["burst_for_99_percent"]) == (34_000, 7)
