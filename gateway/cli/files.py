@@ -3,34 +3,57 @@
 import json
 import re
 import secrets
+from importlib.resources import files
 from pathlib import Path
 
 import click
+import tomli
 
 from gateway.cli.common import config_option, print_table
 from gateway.config.advice import named_tiers, warnings
+from gateway.config.json_schema import json_schema
 from gateway.config.limits import Limit
 from gateway.config.loading import STARTER, load
 from gateway.config.values import digest
 
+_RECIPES = ("saas", "llm", "website")
+
 
 @click.command()
 @config_option
-def init(path: Path) -> None:
-    """Write a commented starter gateway.toml."""
+@click.argument("recipe", type=click.Choice(_RECIPES), required=False)
+def init(path: Path, recipe: str | None) -> None:
+    """Write a commented gateway.toml: the starter, or a recipe.
+
+    The recipes are for an API with plans (saas), budgets for an LLM API (llm), and a website.
+    """
+    text = (
+        (files("gateway") / "recipes" / f"{recipe}.toml").read_text("utf-8") if recipe else STARTER
+    )
     try:
-        with path.open("x") as file:
-            file.write(STARTER)
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
     except FileExistsError:
         raise click.ClickException(f"{path} already exists, and was left as it is") from None
     except OSError as error:
         raise click.ClickException(f"cannot write {path}: {error.strerror}") from None
-    click.echo(f"Wrote {path}. Point its [upstreams.api] at your service, then: gateway run")
+    upstream = next(iter(tomli.loads(text)["upstreams"]))
+    variables = sorted(set(re.findall(r"^[^#\n]*\$\{(\w+)\}", text, re.MULTILINE)))
+    setting = f" set {' and '.join(variables)}," if variables else ""
+    steps = f"Point its [upstreams.{upstream}] at your service,{setting} then: gateway run"
+    click.echo(f"Wrote {path}. {steps}")
+
+
+@click.command()
+def schema() -> None:
+    """Print the file's JSON Schema, for editors."""
+    click.echo(json.dumps(json_schema(), indent=2))
 
 
 @click.command()
 @config_option
-def check(path: Path) -> None:
+@click.option("--strict", is_flag=True, help="Fail on warnings too, with exit status 1.")
+def check(path: Path, strict: bool) -> None:
     """Validate the configuration, and show the limits by tier."""
     config = load(path)
     limits = config.settings.limits
@@ -51,8 +74,11 @@ def check(path: Path) -> None:
             ),
         )
         click.echo()
-    for warning in warnings(config):
+    advice = list(warnings(config))
+    for warning in advice:
         click.echo(f"warning: {warning}", err=True)
+    if strict and advice:
+        raise click.ClickException(f"{path} has warnings, and --strict allows none")
     counts = {
         "upstream": len(config.settings.upstreams),
         "limit": len(limits),

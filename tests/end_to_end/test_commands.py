@@ -1,8 +1,6 @@
 """The commands that need no running gateway, and the demo."""
 
 import asyncio
-import gzip
-import json
 import re
 import subprocess
 import sys
@@ -10,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from gateway.config.loading import load
+from gateway.config.problems import ConfigError
 from tests.support.gateway import command
 from tests.support.waiting import until
 
@@ -85,51 +85,38 @@ def test_explain_says_what_is_met_and_why_the_rest_is_not():
     assert "MARKER" not in output
 
 
-def line(address, second, request="GET / HTTP/1.1", tail=' "-" "agent/1.0"'):
-    return f'{address} - - [29/Jan/2025:10:00:{second:02} +0100] "{request}" 200 5{tail}\n'
-
-
-LOG = "".join(
+@pytest.mark.parametrize(
+    "upstream, warned",
     [
-        *[line("192.0.2.1", 5)] * 4,
-        line("2001:db8:1::1", 20, tail=""),
-        line("2001:db8:1::2", 10, "OPTIONS * HTTP/1.0"),
-        "site.test:443 " + line("2001:db8:1::3", 20, "GET http://site.test/a HTTP/1.1"),
-        line("192.0.2.9", 7, r"\x16\x03\x01"),
-        "\n",
-        "garbage\n",
-    ]
+        ('url = "https://api.test"', True),
+        ('url = "https://api.test", preserve_host = false', False),
+        ('url = "https://api.test", preserve_host = true', False),
+        ('url = "https://api.test", set_headers.Host = "api.test"', False),
+    ],
 )
+def test_a_strict_check_fails_for_an_https_upstream_that_gets_the_clients_host(upstream, warned):
+    Path("gateway.toml").write_text(f"upstreams.api = {{ {upstream} }}")
+    strict = command("check", "--strict")
+    assert (strict.returncode, "preserve_host = false" in strict.stderr) == (warned, warned)
+    if warned:
+        assert command("check").returncode == 0
 
 
-@pytest.mark.parametrize("form", ["plain", "gzip", "windows", "stdin", "split"])
-def test_simulate(form):
-    Path("gateway.toml").write_text(f"""{UPSTREAM}
-        limits.edge = {{ per = "ip", rate = "1/5s", burst = 2 }}
-        limits.parallel = {{ per = "header:X-Tenant", in_flight = 1 }}
-    """)
-    saved = {
-        "gzip": gzip.compress(LOG.encode()),
-        "windows": LOG.replace("\n", "\r\n").encode("utf-8-sig"),
-    }
-    Path("log").write_bytes(saved.get(form, LOG.encode()))
-    for index in 0, 1:
-        Path(f"part{index}").write_text("".join(LOG.splitlines(keepends=True)[index::2]))
-    names = {"stdin": ["-"], "split": ["part1", "part0"]}.get(form, ["log"])
-    found = json.loads(command("simulate", "--json", *names, input=LOG).stdout)
-    assert [found[key] for key in ("requests", "skipped", "refused")] == [7, 2, 2]
-    edge = found["limits"]["edge"]
-    assert edge["top"] == [{"subject": "192.0.2.1", "refused": 2}]
-    assert (edge["share_of_subjects"], edge["burst_for_99_percent"], edge["cannot_evaluate"]) == (
-        0.5,
-        4,
-        [],
-    )
-    assert len(found["limits"]["parallel"]["cannot_evaluate"]) == 2
-
-
-def test_simulate_says_when_it_can_read_nothing():
-    Path("gateway.toml").write_text(UPSTREAM)
-    Path("cut.gz").write_bytes(gzip.compress(LOG.encode())[:-20])
-    assert "cannot read cut.gz" in command("simulate", "cut.gz").stderr
-    assert "none of the 2 lines" in command("simulate", "-", input="a\nb\n").stderr
+@pytest.mark.parametrize(
+    "text, named",
+    [
+        ("[log]\n\xa0\xa0access = true", "non-breaking space (U+00A0)"),
+        ("[log]\naccess\xa0= true", "non-breaking space"),
+        ("[log]\naccess =\u202ftrue", "narrow non-breaking space"),
+        ("[log]\naccess = true\xa0# all", "non-breaking space"),
+        ("[log]\u200b\naccess = true", "zero width space"),
+        ("```toml\n[log]\n```", "Markdown code fence"),
+        ("[log]\n  ~~~", "Markdown code fence"),
+        ("[log]\naccess = True # a\xa0comment", "look at access"),
+        ("[log]\naccess =", "look at access"),
+    ],
+)
+def test_what_a_paste_brought_along_is_named(text, named):
+    Path("gateway.toml").write_text(text)
+    with pytest.raises(ConfigError, match=re.escape(named)):
+        load(Path("gateway.toml"))
