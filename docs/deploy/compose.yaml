@@ -2,8 +2,11 @@ services:
   gateway:
     build: ../..
     ports: ["8080:8080"]
+    environment:
+      GATEWAY_CONFIG: /etc/gateway/gateway.toml
     volumes:
-      - ./gateway.toml:/data/gateway.toml:ro
+      - .:/etc/gateway:ro # the folder: a mount of the file alone would miss an editor's save
+      - gateway:/data
     depends_on: [redis, api]
     stop_grace_period: 30s # longer than drain_timeout
     restart: unless-stopped
@@ -19,4 +22,5 @@ services:
     command: [python, -m, http.server, "9000", --directory, /srv]
 
 volumes:
+  gateway:
   redis:

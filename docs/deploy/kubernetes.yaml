@@ -1,3 +1,4 @@
+# Needs Kubernetes 1.30 or later, for the preStop hook's `sleep`.
 apiVersion: v1
 kind: ConfigMap
 metadata:

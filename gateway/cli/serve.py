@@ -16,9 +16,10 @@ from aiohttp import web
 from click.core import ParameterSource
 
 from gateway.admin.api import Admin
+from gateway.cli import container
 from gateway.cli.common import config_option
 from gateway.config import values
-from gateway.config.loading import STARTER, Config, Overrides, build, load
+from gateway.config.loading import STARTER, Config, Overrides, build, read
 from gateway.config.problems import Document
 from gateway.downstream import sockets
 from gateway.runtime.supervisor import Supervisor
@@ -87,7 +88,9 @@ def run(
         key: value for key, value in {"listen": listen, "workers": workers}.items() if value
     }
     if not upstream and not limit:
-        _run(_serve(load(path, overrides), path, overrides, watch))
+        document = read(path)
+        overrides = _default_listen(document.content) | overrides
+        _run(_serve(build(document, path.absolute().parent, overrides), path, overrides, watch))
         return
     if not (upstream and limit):
         raise click.UsageError("--upstream and --limit go together")
@@ -97,7 +100,14 @@ def run(
         "upstreams": {"api": {"url": upstream}},
         "limits": {"ip": {"per": "ip", "rate": limit}},
     }
+    overrides = _default_listen(content) | overrides
     _run(_serve(build(Document("the command line", content), Path.cwd(), overrides)))
+
+
+def _default_listen(content: dict[str, Any]) -> Overrides:
+    server, listen = content.get("server"), container.default_listen()
+    stated = isinstance(server, dict) and "listen" in server
+    return {"listen": [str(listen)]} if listen and not stated else {}
 
 
 def _run(serving: Coroutine[None, None, None]) -> None:
@@ -125,6 +135,8 @@ async def _serve(
         workers=config.settings.server.workers,
         store="redis" if config.settings.store.url else "memory",
     )
+    container.warn_if_unreachable(supervisor.endpoints)
+    container.warn_of_file_mounts([path, *config.settings.files] if path else [])
     if on_ready:
         on_ready(supervisor)
     await supervisor.stopping.wait()

@@ -1,0 +1,54 @@
+"""What serving from a container needs: where to listen, and warnings of its two usual traps."""
+
+import os
+import re
+from contextlib import suppress
+from ipaddress import ip_address
+from pathlib import Path
+
+import click
+import structlog
+
+from gateway.config.values import Endpoint, parse_listen
+
+log = structlog.get_logger()
+
+
+def default_listen() -> Endpoint | None:
+    """The image sets this, so that it holds whatever arguments the container is given."""
+    text = os.environ.get("GATEWAY_LISTEN")
+    try:
+        return parse_listen(text, Path.cwd()) if text else None
+    except ValueError as error:
+        raise click.UsageError(f"GATEWAY_LISTEN: {error}") from None
+
+
+def warn_if_unreachable(endpoints: list[Endpoint]) -> None:
+    wanted = default_listen()
+    if wanted and not _is_local(wanted) and endpoints and all(map(_is_local, endpoints)):
+        log.warning(
+            "listening_on_loopback",
+            fix="nothing outside this container can connect; remove listen from [server],"
+            f" or add --listen {wanted}",
+        )
+
+
+def _is_local(endpoint: Endpoint) -> bool:
+    with suppress(ValueError):
+        return ip_address(endpoint.host).is_loopback
+    return endpoint.host == "localhost"
+
+
+def warn_of_file_mounts(files: list[Path], table: Path = Path("/proc/self/mountinfo")) -> None:
+    """A mount of one file keeps showing the old one after an editor has saved by renaming."""
+    with suppress(OSError):  # only Linux has the table
+        lines = table.read_text(errors="surrogateescape").splitlines()
+        mounted = {_unescape(line.split(" ")[4]) for line in lines}
+        for file in files:
+            if str(file.resolve()) in mounted:
+                fix = "a reload may not see edits to a file mounted by itself; mount its folder"
+                log.warning("file_mounted_alone", file=str(file), fix=fix)
+
+
+def _unescape(path: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), path)
