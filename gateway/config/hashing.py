@@ -3,9 +3,9 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
+
+from gateway.config.schema import Settings
 
 # These may rightly differ from one machine to the next.
 _LOCAL = {
@@ -16,7 +16,7 @@ _LOCAL = {
 }
 
 
-def config_hash(content: dict[str, Any], files: Iterable[Path]) -> str:
+def config_hash(content: dict[str, Any], settings: Settings) -> str:
     """Of the settings as they were read, so comments and layout make no difference.
 
     Tables keep their order, since that of [prices] has a meaning.
@@ -28,7 +28,8 @@ def config_hash(content: dict[str, Any], files: Iterable[Path]) -> str:
         for name, table in sorted(content.items())
     }
     digest = hashlib.sha256(json.dumps({k: v for k, v in shared.items() if v}).encode())
-    for path in files:
+    certificates = settings.server.tls.files if settings.server.tls else []
+    for path in (each for each in settings.files if each not in certificates):
         with contextlib.suppress(OSError):  # it has just been read, and a watch sees it go
             digest.update(path.read_bytes())
     return digest.hexdigest()[:12]

@@ -1,0 +1,163 @@
+"""Refuses the requests of whoever is banned, and bans those whom a limit with `ban` refuses."""
+
+from collections.abc import Iterator
+
+import structlog
+
+from gateway.addresses import Address, Networks, parse_span, span_of
+from gateway.config.schema import Settings
+from gateway.config.values import digest
+from gateway.http.errors import ErrorReply
+from gateway.identity.authenticator import Authenticator
+from gateway.identity.caller import Caller
+from gateway.identity.proxies import _INTERNAL as INTERNAL_NETWORKS
+from gateway.identity.tokens import looks_like_token
+from gateway.limiter.router import Router
+from gateway.subjects import HASHED, display
+from policies.changes.copy import Changes
+from policies.changes.model import Change
+from policies.model import SECOND, Verdict
+from policies.rates import format_duration
+
+BANNED = ErrorReply(403, "banned", "you are banned; if that is a mistake, tell the service's owner")
+
+_INTERNAL = Networks(map(span_of, INTERNAL_NETWORKS))
+
+log = structlog.get_logger()
+
+
+def hashed_key(key: str) -> str:
+    """A token is hashed without its signature, which can be spelt in several ways."""
+    signed = key.rpartition(".")[0] if looks_like_token(key) else key
+    return f"={HASHED}{digest(signed)[:12].hex()}"
+
+
+def is_address(subject: str) -> bool:
+    """Or a range."""
+    return subject[0] not in "@="
+
+
+class ManualBans:
+    """What a subject alone does not find: the ranges, and whether any key is worth hashing."""
+
+    def __init__(self, changes: Changes) -> None:
+        self.by_subject = changes.tables["ban", ""]
+        self.keys: set[str] = set()
+        self._ranges: dict[int, dict[int, Change]] = {}  # by host bits, then by network
+        for subject, ban in self.by_subject.items():
+            self._index(subject, ban)
+        changes.on_manual_ban = self._index
+
+    def _index(self, subject: str, ban: Change | None) -> None:
+        if subject[0] == "=":
+            (self.keys.add if ban else self.keys.discard)(subject)
+        elif is_address(subject) and "/" in subject:
+            first, end = parse_span(subject)
+            bits = (end - first).bit_length() - 1
+            networks = self._ranges.setdefault(bits, {})
+            if ban:
+                networks[first >> bits] = ban
+            else:
+                networks.pop(first >> bits, None)
+            if not networks:
+                del self._ranges[bits]
+
+    def on_address(self, address: Address) -> list[Change]:
+        found = [ban] if (ban := self.by_subject.get(address.text)) else []
+        for bits, networks in self._ranges.items():
+            if ban := networks.get(address.number >> bits):
+                found.append(ban)
+        return found
+
+
+class Bans:
+    def __init__(
+        self,
+        settings: Settings,
+        router: Router,
+        authenticator: Authenticator,
+        changes: Changes,
+        previous: "Bans | None" = None,
+    ) -> None:
+        self.manual: ManualBans = previous.manual if previous else ManualBans(changes)
+        self._limits = settings.limits
+        self._trusted = settings.server.trusted_proxies
+        self._router = router
+        self._authenticator = authenticator
+        self._changes = changes
+        # A shadow limit's bans are kept apart, only so that each is logged once.
+        self._shadows: Changes = previous._shadows if previous else Changes(changes.now)
+        # A limit's bans are in force only while the file has it ban.
+        self.automatic = {
+            name: changes.tables["ban", name]
+            for name, limit in settings.limits.items()
+            if limit.ban and not limit.shadow
+        }
+
+    def refusal(self, caller: Caller) -> ErrorReply | None:
+        """While a key is unresolved, only manual bans: its client may turn out to be spared."""
+        manual = self.manual
+        if manual.by_subject:
+            found = manual.on_address(caller.address)
+            if caller.client and (ban := manual.by_subject.get(caller.client.subject)):
+                found.append(ban)
+            if manual.keys:
+                subjects = map(hashed_key, self._authenticator.keys(caller.request))
+                found += (manual.by_subject[each] for each in manual.keys.intersection(subjects))
+            if found and max(ban.end for ban in found) > self._changes.now():
+                return BANNED
+        for name, table in self.automatic.items():
+            if table and self._router.extractors[name].subject(caller) in table:
+                return None if caller.unresolved else self._reply(caller)
+        return None
+
+    def on_refusal(self, caller: Caller, verdict: Verdict) -> ErrorReply | None:
+        """Call it if any limit has refused, a shadow one too. The result replaces the usual 429."""
+        for (rule, _), subject, wait in zip(
+            verdict.plan.charges, verdict.subjects, verdict.waits, strict=True
+        ):
+            if wait and self._limits[rule.limit].ban and not self._may_be_balancer(caller, subject):
+                self._ban(rule.limit, subject, wait)
+        return None if verdict.allowed else self._reply(caller, max(verdict.waits))
+
+    def _ban(self, name: str, subject: str, wait: int) -> None:
+        limit = self._limits[name]
+        changes = self._shadows if limit.shadow else self._changes
+        lengths = [round(seconds * SECOND) for seconds in limit.ban]
+        if ban := changes.ban(name, subject, lengths, wait, f"refused by the limit {name}"):
+            log.warning(
+                "would_ban" if limit.shadow else "banned",
+                who=display(subject),
+                limit=name,
+                length=format_duration(ban.end - ban.start),
+                in_a_row=ban.amount,
+                reason=ban.reason,
+            )
+
+    def _may_be_balancer(self, caller: Caller, subject: str) -> bool:
+        address = caller.address
+        is_peer = address.number == caller.request.peer.number
+        return is_address(subject) and (
+            address in self._trusted or (is_peer and address in _INTERNAL)
+        )
+
+    def _reply(self, caller: Caller, other_wait: int = 0) -> ErrorReply | None:
+        now = self._changes.now()
+        waits = list(self._waits(caller, now))
+        if not waits:
+            return None
+        wait, name = max(waits)
+        wait = max(wait, other_wait)
+        message = f"you are banned for going over the limit {name}; wait {-(-wait // SECOND)} s"
+        return ErrorReply(429, "banned", message, wait, name)
+
+    def _waits(self, caller: Caller, now: int) -> Iterator[tuple[int, str]]:
+        for name, table in self.automatic.items():
+            ban = table.get(self._router.extractors[name].subject(caller))
+            if not ban or ban.end <= now or self._may_be_balancer(caller, ban.subject):
+                continue
+            reason = self._router.why_not(caller, name)
+            if reason == "match":
+                yield ban.end - now, name
+            elif not reason:  # at the ban's end the limit itself may refuse, and so ban again
+                yield max(ban.end, ban.refused_until) - now, name

@@ -1,0 +1,62 @@
+"""Lays a client's overrides and grants over its numbers in the file."""
+
+import contextlib
+from collections.abc import Mapping
+
+from gateway.config.limits import Limit, Numbers, OwnNumbers
+from policies.cache import BoundedCache
+from policies.changes.copy import Changes
+from policies.changes.model import Change
+from policies.model import MAX_UNITS
+from policies.rates import Dollars
+
+
+def parse_numbers(limit: Limit, number: str, burst: object = None) -> Numbers | None:
+    """None is unlimited. Raises ValueError."""
+    value = int(number) if number.isascii() and number.isdecimal() else number
+    return limit.own_numbers({limit.kind: value, "burst": burst} if burst else value)
+
+
+def numbers_of(override: Change, limit: Limit) -> Numbers | None:
+    """Raises ValueError if the limit has been edited so that the override no longer fits."""
+    burst = override.amount
+    return parse_numbers(
+        limit, override.number, str(Dollars(burst)) if burst and limit.in_dollars else burst
+    )
+
+
+class Overrides:
+    def __init__(self, limits: Mapping[str, Limit], changes: Changes) -> None:
+        self._limits = limits
+        self._changes = changes
+        self._merged = BoundedCache(16_384, self._merge)
+
+    def own_numbers(self, subject: str, tier: str, listed: OwnNumbers) -> OwnNumbers:
+        """A client's numbers that are not its tier's. `listed` are those in the file."""
+        if stored := self._changes.by_client.get(subject):
+            now = self._changes.now()
+            return self._merged[tuple([each for each in stored if each.end > now]), tier, listed]
+        return listed
+
+    def _merge(self, key: tuple[tuple[Change, ...], str, OwnNumbers]) -> OwnNumbers:
+        changes, tier, listed = key
+        own = dict(listed)
+        for change in sorted(changes, key=lambda each: each.kind == "grant"):
+            if not (limit := self._limits.get(change.limit)):
+                continue
+            if change.kind == "override":
+                with contextlib.suppress(ValueError):
+                    own[change.limit] = numbers_of(change, limit)
+            elif numbers := own.get(change.limit, limit.numbers(tier)):
+                own[change.limit] = (
+                    _with_grant(numbers, change.amount) if limit.per_client else numbers
+                )
+        return tuple(own.items())
+
+
+def _with_grant(numbers: Numbers, granted: int) -> Numbers:
+    if not (quota := numbers.quota):
+        return numbers
+    units = min(quota.units + granted, MAX_UNITS)
+    quota = quota._replace(units=Dollars(units) if numbers.in_dollars else units)
+    return numbers.model_copy(update={"quota": quota})
