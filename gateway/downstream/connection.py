@@ -5,18 +5,15 @@ and `end_response`. Until then, what the client sends is buffered, and past a bo
 """
 
 import asyncio
-import contextlib
-import socket
-import struct
-from collections.abc import Callable
 from math import inf
 from time import monotonic
-from typing import Protocol, cast
+from typing import Protocol
 
 import structlog
 
 from gateway.addresses import Address
 from gateway.config.schema import Server
+from gateway.downstream.client_socket import ClientSocket
 from gateway.downstream.request_head import check_unfinished, parse_head
 from gateway.http.errors import INTERNAL, ClientError, ErrorReply, HttpError
 from gateway.http.fields import MAX_HEAD
@@ -28,10 +25,6 @@ from gateway.net.watchdog import Watchdog
 # Reading pauses past this, so the body of a request that waits stays in the network. An unwanted
 # body with no more than this to come is read and dropped, which saves the client a new connection.
 _BODY_BUFFER = 64 * 1024
-# Closing on unread data resets the connection, and the client may lose our answer. So we read
-# on, until it falls silent or has had long enough.
-_LINGER_SILENCE = 2.0
-_LINGER_TOTAL = 30.0
 # An idle connection's next request may already be on its way when a drain begins.
 _DRAIN_GRACE = 0.25
 
@@ -85,35 +78,22 @@ class HttpServer:
             connection.drain()
 
 
-class ClientConnection(asyncio.Protocol):
+class ClientConnection(ClientSocket):
     __slots__ = (
-        *("server", "peer", "trusted", "secure", "transport", "deadline", "pinned", "stop_opening"),
-        *(
-            "disconnected",
-            "writing_paused",
-            "_descriptor",
-            "_reading_paused",
-            "_buffer",
-            "_checked",
-        ),
-        *("_handler", "_request", "_decoder", "_body", "_body_size", "_body_error"),
-        *("_continue_sent", "_keep_alive", "_tunnel", "_input_ended", "_linger_until"),
-        *("_stall", "_delivered"),
+        *("server", "peer", "trusted", "pinned", "disconnected", "writing_paused"),
+        *("_reading_paused", "_buffer", "_checked", "_handler", "_request"),
+        *("_decoder", "_body", "_body_size", "_body_error"),
+        *("_continue_sent", "_keep_alive", "_tunnel", "_input_ended"),
     )
 
     _request: RequestInfo
 
     def __init__(self, server: HttpServer, descriptor: int, peer: Address, secure: bool) -> None:
-        """From when its socket is accepted: a PROXY header and TLS may come before a transport."""
+        super().__init__(server.watchdog, descriptor, secure, server.settings.header_timeout)
         self.server = server
-        self.secure = secure
         self.set_peer(peer)
-        self.transport: asyncio.Transport | None = None
-        self.stop_opening: Callable[[], object] | None = None
-        self.deadline = monotonic() + server.settings.header_timeout
         self.pinned: dict[object, Closable] = {}  # upstream connections that end with this one
         self.disconnected = self.writing_paused = self._reading_paused = False
-        self._descriptor = descriptor
         self._buffer = b""  # what follows the present request
         self._checked = 0  # how much of that is known to be the start of a head
         self._handler: RequestHandler | None = None
@@ -123,11 +103,7 @@ class ClientConnection(asyncio.Protocol):
         self._body_error: ClientError | None = None
         self._continue_sent = self._keep_alive = self._tunnel = False
         self._input_ended = False  # whatever else arrives is dropped
-        self._linger_until = 0.0
-        self._stall: asyncio.TimerHandle | None = None
-        self._delivered = False
         server.clients[self] = None
-        server.watchdog.watched.add(self)
 
     def set_peer(self, peer: Address) -> None:
         self.peer = peer
@@ -139,18 +115,11 @@ class ClientConnection(asyncio.Protocol):
         else:
             self.pinned[pool] = connection
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        self.stop_opening = None
-
     def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
         self.server.clients.pop(self, None)
-        self.server.watchdog.watched.discard(self)
-        self.transport = self.stop_opening = None
         self.disconnected = self._input_ended = True
         self.writing_paused = False
-        if self._stall:
-            self._stall.cancel()
         while self.pinned:
             self.pinned.popitem()[1].close()
         if self._handler:
@@ -160,8 +129,7 @@ class ClientConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if self._input_ended:
-            if self._linger_until:
-                self.deadline = min(monotonic() + _LINGER_SILENCE, self._linger_until)
+            self._linger_on()
             return
         if self._decoder:
             self._read_body(self._decoder, data)
@@ -322,7 +290,7 @@ class ClientConnection(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self.writing_paused = True
-        self._watch_stall()
+        self._watch_stall(self.server.settings.stall_timeout)
 
     def resume_writing(self) -> None:
         self.writing_paused = False
@@ -349,14 +317,8 @@ class ClientConnection(asyncio.Protocol):
             self.deadline = min(self.deadline, monotonic() + _DRAIN_GRACE)
 
     def expire(self) -> None:
-        if not self.transport:
-            self.evict()
-        elif self.transport.is_closing():
-            # TLS would wait for the client's close_notify, which an idle one never sends. Having
-            # had nothing left to deliver at two sweeps in a row is enough.
-            delivered, self._delivered = self._delivered, self._unsent() == (0, 0)
-            if delivered and self._delivered:
-                self.transport.abort()
+        if not self.transport or self.transport.is_closing():
+            super().expire()
         elif self._handler:
             self.deadline = inf
             self._fail_body(ClientError("the body stalled", 408))
@@ -373,47 +335,7 @@ class ClientConnection(asyncio.Protocol):
             return
         self.write(b"")  # what is still in the outbox
         if linger and not transport.is_closing():
-            self._linger_until = monotonic() + _LINGER_TOTAL
-            self.deadline = monotonic() + _LINGER_SILENCE
             self._drop_body()
-            if transport.can_write_eof():
-                transport.write_eof()
+            self._linger(transport)
         else:
-            transport.close()
-            self._linger_until = 0.0
-            self.deadline = monotonic() if self.secure else inf
-            self._watch_stall()
-
-    def _unsent(self) -> tuple[int, int | None]:
-        """Ours and the kernel's. Ours alone moves too rarely to show a slow reader's progress."""
-        assert self.transport
-        return self.transport.get_write_buffer_size(), kernel.unacknowledged(self._descriptor)
-
-    def _watch_stall(self, before: object = None) -> None:
-        """Give up on a client that takes nothing of what we wrote for a whole stall_timeout."""
-        if self._stall:
-            self._stall.cancel()
-        if not self.transport or not (self.secure or self.transport.get_write_buffer_size()):
-            return
-        if (unsent := self._unsent()) == before:
-            self.abort()
-        else:
-            timeout = self.server.settings.stall_timeout
-            self._stall = asyncio.get_running_loop().call_later(timeout, self._watch_stall, unsent)
-
-    def abort(self) -> None:
-        """Reset the connection: even a client that reads until the close sees the fault."""
-        if self.transport:
-            with contextlib.suppress(OSError, AttributeError):  # it is closed already
-                self.transport.get_extra_info("socket").setsockopt(
-                    socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
-                )
-        self.evict()
-
-    def evict(self) -> None:
-        """Give up the descriptor now."""
-        self.server.watchdog.watched.discard(self)
-        if self.transport:
-            self.transport.abort()
-        elif self.stop_opening:
-            self.stop_opening()
+            self._close_gently(transport, self.server.settings.stall_timeout)
