@@ -5,7 +5,9 @@ import gzip
 
 import pytest
 
+from tests.support.gateway import ADMIN
 from tests.support.origin import CHUNKED, always, response_bytes
+from tests.support.waiting import until
 from tests.support.wire import request_bytes
 
 
@@ -26,6 +28,7 @@ async def test_repeated_fields_arrive_apart_and_in_order(start_gateway, origin):
 
 async def test_the_target_is_forwarded_byte_for_byte(start_gateway, origin):
     targets = ["/a%2Fb/c%255Fd?q=a%20b%3Ac&flag", "//x/../y/%7e;p?", "/?a=1&a=2"]
+    targets += ["/s?q=caf\xc3\xa9", "/caf\xe9", '/{a}|"b"^?<c>']
     gateway = await start_gateway()
     for target in targets:
         await gateway.request(target)
@@ -255,3 +258,91 @@ async def test_a_sloppy_head_is_passed_on_in_good_form(start_gateway, origin):
     ):
         origin.answer = always(head + b"a\r\n\r\nb")
         assert [(await gateway.request()).body for _ in range(2)] == [b"a\r\n\r\nb"] * 2
+
+
+async def test_any_method_in_capitals_is_forwarded(start_gateway, origin):
+    methods = ["CHECKIN", "VERSION-CONTROL", "QUERY", "MY_OWN"]
+    gateway = await start_gateway()
+    statuses = [(await gateway.request("/", m)).status for m in (*methods, "post", "Post")]
+    assert statuses == [200] * 4 + [400] * 2
+    assert [request.start.split()[0] for request in origin.requests] == methods
+
+
+async def test_a_field_may_come_twice_unless_it_frames_or_routes(start_gateway, origin):
+    gateway = await start_gateway()
+    for name in ("User-Agent", "Content-Type", "X-A"):
+        forged = [(name, "a"), (name, "b"), ("X-Gateway-Client", "root"), ("X-Last", "1")]
+        assert (await gateway.request(headers=forged)).status == 200
+        seen = origin.requests[-1].headers
+        assert (seen.getall(name), seen["X-Last"]) == (["a", "b"], "1")
+        assert "X-Gateway-Client" not in seen
+    for name in ("Host", "Content-Length", "Transfer-Encoding"):
+        response = await gateway.request(headers=[(name, "1"), (name, "2")])
+        assert response.status == 400 and name in response.json["message"]
+
+
+async def test_a_good_request_is_served_whatever_is_beside_it(start_gateway, origin):
+    upgrade = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    gateway = await start_gateway()
+    with await gateway.connect() as wire:
+        wire.send(request_bytes("/a", headers=upgrade) + request_bytes("/b") + b"\0garbage")
+        assert [(await wire.response()).status for _ in range(3)] == [200, 200, 400]
+    assert [(r.target, "Upgrade" in r.headers) for r in origin.requests] == [
+        ("/a", False),
+        ("/b", False),
+    ]
+
+
+async def test_why_a_response_is_malformed_is_logged_and_summed(start_gateway, origin):
+    origin.answer = always(response_bytes(headers={"Content-Length": "2"}))
+    gateway = await start_gateway()
+    assert await gateway.statuses(5) == [502] * 5
+    await gateway.stop()
+    lines = gateway.events("upstream_failed")
+    assert all("Content-Length" in line["cause"] for line in lines)
+    assert sum(line["count"] for line in lines) == 5 and len(lines) < 5
+
+
+async def test_malformed_requests_are_counted_and_logged(start_gateway):
+    gateway = await start_gateway(ADMIN)
+    await gateway.request("/", "get")
+    await gateway.request(headers={"Cookie": "c" * 40_000})
+    for status in ("400", "431"):
+        await gateway.metric_reaches(1, "gateway_responses_total", status=status)
+    await until(lambda: len(gateway.events("request_rejected")) == 2)
+
+
+async def test_a_listed_page_can_read_why_its_preflight_was_refused(start_gateway, origin):
+    gateway = await start_gateway("""
+        server.cors_origins = ["https://app.test"]
+        limits.one = { per = "ip", rate = "1/hour" }
+    """)
+    await gateway.request()
+    page = {"Origin": "https://app.test"}
+    asks = {"Access-Control-Request-Method": "PUT", "Access-Control-Request-Headers": "x-a"}
+    preflight = await gateway.request("/", "OPTIONS", headers=page | asks)
+    allowed = [
+        preflight.headers[f"Access-Control-Allow-{x}"] for x in ("Origin", "Methods", "Headers")
+    ]
+    assert (preflight.status, allowed) == (200, ["https://app.test", "PUT", "x-a"])
+    refusal = await gateway.request("/", "PUT", headers=page)
+    assert (refusal.status, refusal.headers["Access-Control-Allow-Origin"]) == (429, page["Origin"])
+    assert "Retry-After" in refusal.headers["Access-Control-Expose-Headers"]
+    stranger = await gateway.request("/", "OPTIONS", headers=asks | {"Origin": "https://no.test"})
+    assert stranger.status == 429 and len(origin.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("setting", "fields", "pause"),
+    [("", {}, 1.9), ('idle_timeout = "1min"', {"Keep-Alive": "timeout=1"}, 0.9)],
+    ids=["gunicorns-default", "a-stated-timeout"],
+)
+async def test_a_connection_is_not_reused_as_the_origin_is_about_to_close_it(
+    start_gateway, origin, setting, fields, pause
+):
+    origin.answer = always(response_bytes(headers=fields))
+    gateway = await start_gateway(upstream=setting)
+    await gateway.request("/", "POST", body=b"a")
+    await asyncio.sleep(pause)
+    assert (await gateway.request("/", "POST", body=b"b")).status == 200
+    assert origin.connections == 2
