@@ -22,6 +22,7 @@ class Upstream:
     pool: Pool
     heads: RequestHeads
     queue: Queue | None
+    pause_on: frozenset[int]
     read_timeout: float
     failures: SummedLog
 
@@ -49,10 +50,13 @@ class Upstreams:
             if wanted := upstream.queue:
                 numbers = wanted.pace(name), wanted.size, wanted.max_wait
                 queue = old.queue if old and old.queue is not None else Queue(self._store, *numbers)
-                queue.configure(*numbers)
+                queue.configure(*numbers, wanted.priority)
             heads = RequestHeads(upstream, settings.server.client_ip_header, counted)
             failures = SummedLog("upstream_failed", "cause", "warning", upstream=name)
-            by_name[name] = Upstream(name, pool, heads, queue, upstream.read_timeout, failures)
+            pause_on = wanted.pause_on if wanted else frozenset()
+            by_name[name] = Upstream(
+                name, pool, heads, queue, pause_on, upstream.read_timeout, failures
+            )
         self.by_name = by_name
         self._retire(self._watchers.keys() - {upstream.pool for upstream in by_name.values()})
 
