@@ -11,6 +11,7 @@ import tomli
 
 from gateway.cli.common import config_option, print_table
 from gateway.config.advice import named_tiers, warnings
+from gateway.config.decide import proxied_only
 from gateway.config.json_schema import json_schema
 from gateway.config.limits import Limit
 from gateway.config.loading import STARTER, load
@@ -74,6 +75,9 @@ def check(path: Path, strict: bool) -> None:
             ),
         )
         click.echo()
+    if config.settings.decide:
+        for note in proxied_only(config.settings.routes, limits):
+            click.echo(f"note: {note}", err=True)
     advice = list(warnings(config))
     for warning in advice:
         click.echo(f"warning: {warning}", err=True)

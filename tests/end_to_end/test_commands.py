@@ -120,3 +120,13 @@ def test_what_a_paste_brought_along_is_named(text, named):
     Path("gateway.toml").write_text(text)
     with pytest.raises(ConfigError, match=re.escape(named)):
         load(Path("gateway.toml"))
+
+
+def test_check_names_the_limits_that_a_decision_for_another_proxy_leaves_out():
+    Path("gateway.toml").write_text(f"""{UPSTREAM}
+        decide = {{ listen = 8081, proxy = "caddy" }}
+        limits.parallel = {{ per = "ip", in_flight = 1 }}
+        limits.edge = {{ per = "ip", rate = "1/s" }}
+    """)
+    checked = command("check", "--strict")
+    assert checked.returncode == 0 and "parallel" in checked.stderr and "edge" not in checked.stderr
