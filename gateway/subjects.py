@@ -1,7 +1,8 @@
 """Subjects: whose bucket a charge goes to, as text that is safe in a store key or a log.
 
-An address stands as it is, a client's name follows "@", and a header's value follows "=".
-The parts of a compound subject are joined by "|". So no outside text can pose as another kind.
+An address stands as it is, a client's name follows "@", one of its keys follows that and "/", and
+any other value follows "=". The parts of a compound subject are joined by "|". So no outside text
+can pose as another kind.
 """
 
 import hashlib
@@ -22,6 +23,11 @@ def _escape(text: str) -> str:
 
 def client_subject(name: str) -> str:
     return "@" + _escape(name)
+
+
+def key_subject(client: str, key_id: str) -> str:
+    """`client` is the subject of the key's client."""
+    return f"{client}/{_escape(key_id)}"
 
 
 def looks_secret(name: str) -> bool:

@@ -1,10 +1,13 @@
 """What becomes of a verdict's charges once the request's fate is known."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
 from policies.model import Verdict
 from policies.stores import LimitStore
+
+_PER_ADDRESS = re.compile(r"ip(/\d+)?")
 
 
 def settle(store: LimitStore, verdict: Verdict, true_costs: Mapping[int, int]) -> None:
@@ -24,7 +27,9 @@ def refund_unsent(store: LimitStore, verdict: Verdict) -> Verdict:
     Returns the verdict as it stands afterwards, for the response to report.
     """
     charges = verdict.plan.charges
-    refunded = [index for index, (rule, _) in enumerate(charges) if rule.per != "ip"]
+    refunded = [
+        index for index, (rule, _) in enumerate(charges) if not _PER_ADDRESS.fullmatch(rule.per)
+    ]
     settle(store, verdict, dict.fromkeys(refunded, 0))
     remaining, resets = list(verdict.remaining), list(verdict.resets)
     for index in refunded if remaining else ():
@@ -34,3 +39,13 @@ def refund_unsent(store: LimitStore, verdict: Verdict) -> Verdict:
             if remaining[index] >= rule.capacity:
                 resets[index] = 0
     return replace(verdict, remaining=remaining, resets=resets)
+
+
+def charge_after(store: LimitStore, verdict: Verdict, costs: Mapping[int, int]) -> None:
+    """Charge limits that admit at no cost, even if another refused; not if they did themselves."""
+    corrections = [0] * len(verdict.subjects)
+    for index, cost in costs.items():
+        if not (verdict.waits and verdict.waits[index]):
+            corrections[index] = cost
+    if any(corrections):
+        store.settle(verdict, corrections)

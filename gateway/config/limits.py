@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from math import inf
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
@@ -11,7 +12,7 @@ from gateway.config import ranges, sources, values
 from gateway.config.section import Conflict, Key, Section
 from gateway.config.values import CLIENT, GLOBAL, KEY, LLM, Many, Source
 from policies import rates
-from policies.model import Algorithm, Rule
+from policies.model import UNLIMITED, Algorithm, Rule
 from policies.periods import Calendar
 
 ANONYMOUS = "anonymous"
@@ -156,6 +157,10 @@ class Limit(Numbers):
         return CLIENT in self.per or KEY in self.per
 
     @property
+    def per_address(self) -> bool:
+        return len(self.per) == 1 and self.per[0].kind == "ip"
+
+    @property
     def conditions(self) -> list[Condition]:
         return [*(self.match or ()), *self.unless, *self.costs]
 
@@ -167,7 +172,22 @@ class Limit(Numbers):
         """None if the tier is unlimited."""
         return self.tiers.get(tier, self)
 
-    def rule(self, name: str, numbers: Numbers, billing_day: int = 1) -> Rule:
+    @property
+    def billable(self) -> bool:
+        """Whether it is a quota whose use by a verified client goes on record."""
+        return bool(self.quota and (self.per_client or any(s.kind == "claim" for s in self.per)))
+
+    def rule(
+        self,
+        name: str,
+        numbers: Numbers | None,
+        billing_day: int = 1,
+        tier: str = "",
+        verified: bool = False,
+    ) -> Rule:
+        """Without `numbers` it is unlimited, and only counts."""
+        unlimited, numbers = not numbers, numbers or self
+        overage = UNLIMITED if self.overage == inf else int(numbers.capacity * self.overage // 100)
         algorithm: Algorithm = "slots"
         count, period, calendar = numbers.capacity, 0, None
         if numbers.rate:
@@ -188,6 +208,11 @@ class Limit(Numbers):
             calendar=calendar,
             shadow=self.shadow,
             settles=bool(self.cost_from or self.refund_status or self.in_flight),
+            overage=overage,
+            unlimited=unlimited,
+            charged_after=bool(self.count_status),
+            recorded=verified and self.billable,
+            tier=tier if self.quota else "",
         )
 
     def conflicts(self) -> Iterator[Conflict]:

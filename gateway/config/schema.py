@@ -247,6 +247,11 @@ class Settings(ClientsFile):
         ]
 
     @property
+    def body_sources(self) -> set[Source]:
+        tested = {Source("json", name) for each in self.conditions for name in each.json_body}
+        return tested | {each for each in self.sources if each.kind in sources.BODY_KINDS}
+
+    @property
     def counted_headers(self) -> set[str]:
         """Those that hold a key or a limit's subject."""
         return {each.name for each in (*self.keys.places, *self.sources) if each.kind == "header"}

@@ -14,10 +14,12 @@ from typing import TypeVar, cast
 import structlog
 
 from gateway.downstream.connection import ClientConnection
+from gateway.handlers.bodies import BodyReader
 from gateway.handlers.metering import Meter
-from gateway.handlers.replies import LocalReplies, rejection, shed_reply
+from gateway.handlers.replies import LocalReplies, shed_reply
 from gateway.handlers.response_head import interim_head, response_head
 from gateway.handlers.tunnel import open_tunnel
+from gateway.http.body import Body
 from gateway.http.errors import (
     BODY_TOO_LARGE,
     INTERNAL,
@@ -66,7 +68,7 @@ class Proxy:
         self.limiter = limiter
         self.upstreams = upstreams
         self.stats = stats
-        self.replies = LocalReplies(limiter.settings.server.cors_origins)
+        self.replies = LocalReplies(limiter.settings)
         self.logs_access = limiter.settings.log.access
 
     def handler(self, connection: ClientConnection, request: RequestInfo) -> "Exchange":
@@ -74,7 +76,7 @@ class Proxy:
 
     def reject(self, reply: ErrorReply) -> bytes:
         self.stats.record_rejection(reply)
-        return rejection(reply)
+        return self.replies.rejection(reply)
 
 
 class Exchange:
@@ -83,7 +85,7 @@ class Exchange:
     __slots__ = (
         *("_proxy", "_client", "_request", "_state", "_decision", "_upstream", "_connection"),
         *("_pending", "_permit", "_meter", "_status", "_started_at", "_sent_at", "_uploaded"),
-        *("_chunked", "_resent"),
+        *("_chunked", "_resent", "_reader"),
     )
 
     _decision: Decision
@@ -99,6 +101,7 @@ class Exchange:
         self._pending: asyncio.Task[None] | asyncio.TimerHandle | None = None
         self._permit: Permit | None = None
         self._meter: Meter | None = None
+        self._reader: BodyReader | None = None
         self._status = self._uploaded = 0
         self._started_at = monotonic() if proxy.logs_access else 0.0
         self._sent_at = 0.0  # stays so unless some of the request goes to an upstream
@@ -107,15 +110,24 @@ class Exchange:
     # 1. Check
 
     def start(self) -> None:
-        self._proxy.limiter.check(self._request, self._decided)
+        self._decision = self._proxy.limiter.check(self._request, self._decided, None, self)
+
+    def read_body(self, max_size: int, timeout: float, then: Callable[[Body], None]) -> None:
+        self._reader = BodyReader(self._client, self._request, max_size, then)
+        self._reader.start(timeout)
+
+    def has_left(self) -> bool:
+        return self._client.has_left()
 
     def _decided(self, decision: Decision) -> None:
         self._decision, self._state = decision, WAITING
         proxy = self._proxy
         try:
             proxy.stats.record_decision(decision)
+            if proxy.replies.ids:
+                decision.request_id = proxy.replies.ids.of(self._request)
             if decision.refused_by:
-                self._reply(proxy.replies.refusal(self._client, decision))
+                self._reply(proxy.replies.error(self._client, decision))
             elif decision.error:
                 self._finish(error=decision.error)
             elif self._client.disconnected:
@@ -180,6 +192,8 @@ class Exchange:
             decision.route.strip_prefix,
             limits.reads_response_body,
         )
+        if decision.request_id and (ids := self._proxy.replies.ids):
+            data = ids.added_to(data, request, decision.request_id)
         if request.body_length != 0:
             data += self._take_body(connection)
         self._sent_at = monotonic()
@@ -187,6 +201,8 @@ class Exchange:
 
     def _take_body(self, connection: UpstreamConnection) -> bytes:
         data, done = self._client.take_body()
+        if self._reader:
+            data = self._reader.take() + data
         self._uploaded += len(data)
         max_body = self._decision.route.max_body
         if max_body is not None and self._uploaded > max_body:
@@ -196,12 +212,15 @@ class Exchange:
 
     def on_request_body(self) -> None:
         connection = self._connection
-        if connection and connection.uploading and not connection.writing_paused:
-            try:
-                if self._state is not TUNNEL:
-                    connection.write(self._take_body(connection))
-            except Exception as error:
-                self._fail_with(error)
+        try:
+            if self._state is CHECKING and self._reader:
+                self._reader.read()
+            elif self._state is TUNNEL:
+                return
+            elif connection and connection.uploading and not connection.writing_paused:
+                connection.write(self._take_body(connection))
+        except Exception as error:
+            self._fail_with(error)
 
     on_upstream_writable = on_request_body
 
@@ -216,6 +235,9 @@ class Exchange:
         proxy, connection = self._proxy, self._connection
         assert connection and self._upstream
         connection.backend.consecutive_failures = 0
+        if self._reader:  # the response may take minutes
+            self._reader.release()
+            self._decision.body = None
         proxy.stats.upstream_latencies[self._upstream.name].append(monotonic() - self._sent_at)
         fields = self._decision.limits.headers.render(self._decision.verdict)
         if proxy.replies.origins:
@@ -262,6 +284,9 @@ class Exchange:
     def on_disconnect(self) -> None:
         """The exchange ends too, unless the upstream's work still has to be followed."""
         state, connection, upstream = self._state, self._connection, self._upstream
+        if state is CHECKING:
+            self._proxy.limiter.holds.withdraw(self._decision)
+            self.on_request_body()
         if state is CHECKING or state is FINISHED:
             return
         if not (connection and upstream) or connection.uploading:
@@ -346,6 +371,8 @@ class Exchange:
                 client.pin(upstream.pool, connection)
         if self._permit:
             self._permit.release()
+        if self._reader:
+            self._reader.release()
 
         if error and (client.disconnected or state is TUNNEL):
             error = None

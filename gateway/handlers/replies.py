@@ -1,34 +1,41 @@
-"""The responses that the gateway writes itself. Each method returns the status and the bytes."""
+"""The responses that the gateway writes itself."""
 
 import json
+from functools import partial
 from http import HTTPStatus
 
+from aiohttp.hdrs import ACCEPT
+
+from gateway.config.schema import Settings
 from gateway.downstream.connection import ClientConnection
+from gateway.handlers.error_bodies import BUILT_IN_PAGE, as_json, as_page
+from gateway.handlers.request_ids import RequestIds
 from gateway.http.errors import STORE_AWAY, ErrorReply
 from gateway.http.fields import date_field, encode
 from gateway.http.request import RequestInfo
 from gateway.limiter.decision import Decision
-from policies.model import MILLISECOND, SECOND
+from policies.cache import BoundedCache
+from policies.model import MILLISECOND, SECOND, Rule
 from policies.queue.dispatcher import Shed
 
-Reply = tuple[int, bytes]
+Answer = tuple[int, bytes, bytes]  # the status, the fields and the body
+Reply = tuple[int, bytes]  # the status, and all the bytes
 
-_EXPOSE = (
-    b"Access-Control-Expose-Headers: Retry-After, Retry-After-Ms, RateLimit, RateLimit-Policy,"
-    b" RateLimit-Limit, RateLimit-Remaining, RateLimit-Reset, X-Should-Retry\r\nVary: Origin\r\n"
+_JSON = b"Content-Type: application/json\r\n"
+_EXPOSED = (
+    "Retry-After, Retry-After-Ms, RateLimit, RateLimit-Policy,"
+    " RateLimit-Limit, RateLimit-Remaining, RateLimit-Reset, X-Should-Retry"
 )
-_RETRY_AFTER = b"Retry-After: %d\r\nRetry-After-Ms: %d\r\n"
 _FRAMES = {
     status.value: (
-        f"HTTP/1.1 {status.value} {status.phrase}\r\n%b%b"
-        "Cache-Control: no-store\r\nContent-Type: application/json\r\n"
-        "Content-Length: %d\r\n\r\n%b"
+        f"HTTP/1.1 {status.value} {status.phrase}\r\n%b%b%b"
+        "Cache-Control: no-store\r\nContent-Length: %d\r\n\r\n%b"
     ).encode()
     for status in HTTPStatus
 }
 _SHED_MESSAGES = {
-    "queue_full": "too many requests are waiting for the upstream",
-    "queue_timeout": "the upstream had no turn for this request in time",
+    "queue_full": "too many requests are waiting for the upstream; retry later",
+    "queue_timeout": "the upstream had no turn for this request in time; retry later",
     "store_unavailable": STORE_AWAY.message,
 }
 
@@ -37,49 +44,83 @@ def shed_reply(shed: Shed) -> ErrorReply:
     return ErrorReply(503, shed.reason, _SHED_MESSAGES[shed.reason], shed.retry_after)
 
 
-def rejection(reply: ErrorReply) -> bytes:
-    """The response to what never became a request."""
-    fields, body = _error_parts(reply)
-    fields += b"Connection: close\r\n"
-    return _FRAMES[reply.status] % (date_field(), fields, len(body), body)
+def frame(answer: Answer, connection_field: bytes, head_only: bool = False) -> bytes:
+    status, fields, body = answer
+    content = b"" if head_only else body
+    return _FRAMES[status] % (date_field(), fields, connection_field, len(body), content)
 
 
-def _error_parts(reply: ErrorReply) -> tuple[bytes, bytes]:
-    fields = b"WWW-Authenticate: Bearer\r\n" if reply.status == 401 else b""
-    body: dict[str, object] = {"error": reply.error, "message": reply.message}
-    if wait := reply.retry_after:
-        body["retry_after_seconds"] = seconds = -(-wait // SECOND)
-        fields += _RETRY_AFTER % (seconds, -(-wait // MILLISECOND))
-    return fields, json.dumps(body).encode() + b"\n"
+def _refusal(rule: Rule, seconds: int) -> ErrorReply:
+    error = "too_many_in_flight" if rule.algorithm == "slots" else "rate_limited"
+    error = "quota_exceeded" if rule.calendar else error
+    return ErrorReply(429, error, "", seconds * SECOND, rule.limit)
+
+
+def _wait_fields(wait: int) -> bytes:
+    line = b"Retry-After: %d\r\nRetry-After-Ms: %d\r\n"
+    return line % (-(-wait // SECOND), -(-wait // MILLISECOND))
 
 
 class LocalReplies:
-    def __init__(self, cors_origins: list[str]) -> None:
-        self.origins = frozenset(cors_origins)
-
-    def refusal(self, client: ClientConnection, decision: Decision) -> Reply:
-        rule, wait = decision.refused_by, decision.wait
-        assert rule
-        seconds = -(-wait // SECOND)
-        error, fields = "rate_limited", _RETRY_AFTER % (seconds, -(-wait // MILLISECOND))
-        if rule.calendar:
-            error, fields = "quota_exceeded", fields + b"X-Should-Retry: false\r\n"
-        elif rule.algorithm == "slots":
-            error = "too_many_in_flight"
-        body = (
-            f'{{"error": "{error}", "limit": "{rule.limit}", "retry_after_seconds": {seconds}}}\n'
+    def __init__(self, settings: Settings) -> None:
+        responses = settings.responses
+        self.origins = frozenset(settings.server.cors_origins)
+        self.ids = RequestIds(responses.request_id) if responses.request_id else None
+        self._as_json = partial(as_json, responses.errors)
+        self._page = responses.page.text if responses.page else BUILT_IN_PAGE
+        self._refusals = BoundedCache(4096, self._refusal_parts)
+        exposed = [_EXPOSED, responses.request_id]
+        if "x-ratelimit" in responses.fields:
+            exposed.append("X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset")
+        self._expose = encode(
+            f"Access-Control-Expose-Headers: {', '.join(filter(None, exposed))}\r\nVary: Origin\r\n"
         )
-        return self._reply(client, decision, 429, fields, body.encode())
 
-    def error(self, client: ClientConnection, decision: Decision, reply: ErrorReply) -> Reply:
-        return self._reply(client, decision, reply.status, *_error_parts(reply))
+    def answer(self, decision: Decision, error: ErrorReply | None = None) -> Answer:
+        """For the error given, or else for the decision's refusal or its own error."""
+        headers = decision.request.headers
+        wants_page = "application/xhtml+xml" in headers.get(ACCEPT, "")
+        if (rule := decision.refused_by) and not error:
+            status, wait = 429, decision.wait
+            error, fields, body = self._refusals[rule, -(-wait // SECOND)]
+        else:
+            error = error or decision.error
+            assert error
+            status, wait = error.status, error.retry_after
+            fields, body = self._as_json(error)
+        if wants_page:
+            fields, body = as_page(self._page, error, decision.request_id)
+        if wait:
+            fields += _wait_fields(wait)
+        if status == 401:
+            detail = b' error="invalid_token"' if decision.token_rejected else b""
+            fields += b"WWW-Authenticate: Bearer%b\r\n" % detail
+        elif error.error == "quota_exceeded":
+            fields += b"X-Should-Retry: false\r\n"
+        return status, fields + self._common_fields(decision), body
+
+    def _refusal_parts(self, key: tuple[Rule, int]) -> tuple[ErrorReply, bytes, bytes]:
+        reply = _refusal(*key)
+        return reply, *self._as_json(reply)
+
+    def error(
+        self, client: ClientConnection, decision: Decision, error: ErrorReply | None = None
+    ) -> Reply:
+        return self._reply(client, decision, self.answer(decision, error))
 
     def document(self, client: ClientConnection, decision: Decision, content: object) -> Reply:
-        return self._reply(client, decision, 200, b"", json.dumps(content).encode() + b"\n")
+        fields = _JSON + self._common_fields(decision)
+        return self._reply(client, decision, (200, fields, json.dumps(content).encode() + b"\n"))
+
+    def rejection(self, reply: ErrorReply) -> bytes:
+        """The response to what never became a request."""
+        fields, body = self._as_json(reply)
+        fields += _wait_fields(reply.retry_after) if reply.retry_after else b""
+        return frame((reply.status, fields, body), b"Connection: close\r\n")
 
     def exposure(self, request: RequestInfo) -> bytes:
         """Lets a listed page read our fields, on a response that the upstream lets it read."""
-        return _EXPOSE if self._permission(request) else b""
+        return self._expose if self._permission(request) else b""
 
     def _permission(self, request: RequestInfo) -> bytes:
         origin = request.headers.get("Origin")
@@ -90,20 +131,26 @@ class LocalReplies:
             ).encode()
         return b"Access-Control-Allow-Origin: *\r\n" if origin and "*" in self.origins else b""
 
-    def _reply(
-        self, client: ClientConnection, decision: Decision, status: int, fields: bytes, body: bytes
-    ) -> Reply:
+    def _common_fields(self, decision: Decision) -> bytes:
+        fields = decision.limits.headers.render(decision.verdict)
+        if self.ids and decision.request_id:
+            fields += self.ids.field(decision.request_id)
+        if self.origins and (permission := self._permission(decision.request)):
+            fields += permission + self._expose
+        return fields
+
+    def _reply(self, client: ClientConnection, decision: Decision, answer: Answer) -> Reply:
         request = decision.request
-        fields += decision.limits.headers.render(decision.verdict)
-        if self.origins and (permission := self._permission(request)):
-            # A browser hides a refused preflight from the page. Once we approve it, the page sends
-            # its real request, and can read the refusal of that.
-            if status in (200, 429, 503) and request.is_preflight:
-                status, fields, body = 200, _approval(request), b"{}\n"
-            fields += permission + _EXPOSE
-        fields += client.begin_response()
-        content = b"" if request.method == "HEAD" else body
-        return status, _FRAMES[status] % (date_field(), fields, len(body), content)
+        # A browser hides a refused preflight from the page. Once we approve it, the page sends
+        # its real request, and can read the refusal of that.
+        if (
+            self.origins
+            and answer[0] in (200, 429, 503)
+            and request.is_preflight
+            and self._permission(request)
+        ):
+            answer = 200, _JSON + _approval(request) + self._common_fields(decision), b"{}\n"
+        return answer[0], frame(answer, client.begin_response(), request.method == "HEAD")
 
 
 def _approval(preflight: RequestInfo) -> bytes:

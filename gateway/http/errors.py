@@ -12,15 +12,26 @@ class ErrorReply(NamedTuple):
     error: str
     message: str
     retry_after: int = 0  # microseconds
+    limit: str = ""  # the one that it follows from, if any
 
 
-STORE_AWAY = ErrorReply(503, "store_unavailable", "the limits cannot be checked just now", SECOND)
-NO_DESCRIPTORS = ErrorReply(503, "overloaded", "too many connections", SECOND)
-BODY_TOO_LARGE = ErrorReply(413, "body_too_large", "the body is larger than this path takes")
-INTERNAL = ErrorReply(500, "internal_error", "the gateway failed; its log has the cause")
+STORE_AWAY = ErrorReply(
+    503, "store_unavailable", "the limits cannot be checked just now; retry shortly", SECOND
+)
+NO_DESCRIPTORS = ErrorReply(
+    503, "overloaded", "the gateway has too many connections; retry shortly", SECOND
+)
+BODY_TOO_LARGE = ErrorReply(
+    413, "body_too_large", "the body is larger than this path takes; send less"
+)
+INTERNAL = ErrorReply(
+    500, "internal_error", "the gateway failed; tell its operator, whose log has the cause"
+)
 
-_UNAVAILABLE = ErrorReply(502, "upstream_unavailable", "the upstream did not answer properly")
-_TIMED_OUT = ErrorReply(504, "upstream_timeout", "the upstream did not answer in time")
+_UNAVAILABLE = ErrorReply(
+    502, "upstream_unavailable", "the upstream did not answer properly; retry later"
+)
+_TIMED_OUT = ErrorReply(504, "upstream_timeout", "the upstream did not answer in time; retry later")
 
 
 class HttpError(Exception):
@@ -34,7 +45,8 @@ class ClientError(HttpError):
     """The message goes to the client and the log, so it never quotes what the client sent."""
 
     def __init__(self, message: str, status: int = 400) -> None:
-        super().__init__(ErrorReply(status, "bad_request", message))
+        error = "unsupported_body" if status == 415 else "bad_request"
+        super().__init__(ErrorReply(status, error, message))
 
 
 class UpstreamError(HttpError):

@@ -1,6 +1,6 @@
 """Finds a request's keys, and the client that they name."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from urllib.parse import unquote_plus
 
 from multidict import istr
@@ -13,7 +13,7 @@ from gateway.http.errors import ErrorReply
 from gateway.http.request import RequestInfo
 from gateway.identity.caller import Caller, Client
 from gateway.identity.lookup import KeyLookup
-from gateway.identity.provider import IdentityProvider, Unresolved
+from gateway.identity.provider import IdentityProvider, Unresolved, key_id
 from gateway.identity.tokens import TokenVerifier, looks_like_token
 from policies.cache import BoundedCache
 from policies.periods import UNKNOWN_DAY
@@ -65,6 +65,9 @@ class Authenticator:
             self.lookup = previous.lookup if previous and same else KeyLookup(keys.lookup)
         if self.tokens:
             self.tokens.set_tiers(config.tiers | named_tiers(config))
+        claims = frozenset(each.name for each in config.settings.sources if each.kind == "claim")
+        for provider in self.providers:
+            provider.keep_claims(claims)
 
     @property
     def providers(self) -> list[IdentityProvider]:
@@ -82,9 +85,15 @@ class Authenticator:
                 return
             answer = self._by_key[keys[0]] if keys else None
             if answer.__class__ is Client and not (caller.client or self.lookup):
-                caller.client = answer
+                caller.client = caller.credential = answer
             elif answer:
                 self.accept(caller, keys[0], answer)
+
+    def keys(self, request: RequestInfo) -> Iterator[str]:
+        """All that it carries, valid or not."""
+        for header, find in self._places:
+            lines = request.headers.getall(header, []) if header else []
+            yield from filter(None, find(request, lines) if find else lines)
 
     def accept(
         self, caller: Caller, key: str, answer: Client | IdentityProvider | Unresolved | None
@@ -99,20 +108,27 @@ class Authenticator:
             if caller.client and caller.client.name != answer.name:
                 caller.client, caller.error = None, _CONFLICTING
             else:
-                caller.client = self.client(answer.name, answer.tier)
+                caller.client = self.client(answer.name, answer.tier, answer.terms.verified)
+                # Adding a second key must not shed the first one's claims.
+                if not (caller.credential and caller.credential.claims):
+                    caller.credential = answer
+        elif not answer and self.tokens and looks_like_token(key):
+            caller.token_rejected = True
 
-    def client(self, name: str, tier: str = DEFAULT_TIER) -> Client:
+    def client(self, name: str, tier: str = DEFAULT_TIER, verified: bool = True) -> Client:
         """The client of this name, with the same billing day however it was identified.
 
         What its listing states wins over `tier`, and over the lookup service's billing day.
         """
         day = self.lookup.billing_days.get(name, UNKNOWN_DAY) if self.lookup else 1
-        return self._clients[name, tier, day]
+        return self._clients[name, tier, day, verified]
 
-    def _with_listing(self, claimed: tuple[str, str, int]) -> Client:
-        name, tier, billing_day = claimed
-        _, listed_tier, listed_day, _ = self._config.listed(name) or (name, None, None, ())
-        return Client(name, listed_tier or tier, listed_day or billing_day)
+    def _with_listing(self, claimed: tuple[str, str, int, bool]) -> Client:
+        name, tier, billing_day, verified = claimed
+        if not (listing := self._config.listed(name)):
+            return Client(name, tier, billing_day, verified)
+        _, listed_tier, listed_day, own_numbers = listing
+        return Client(name, listed_tier or tier, listed_day or billing_day, True, own_numbers)
 
     def provider_for(self, key: str) -> IdentityProvider:
         provider = self._by_key[key]
@@ -125,9 +141,12 @@ class Authenticator:
             return None
         hashed = digest(key)
         if self._listed and (listing := self._listed.get(hashed)):
-            return self._with_listing((listing[0], DEFAULT_TIER, 1))
-        if self.tokens and looks_like_token(key):
+            client = self._with_listing((listing[0], DEFAULT_TIER, 1, True))
+        elif self.tokens and looks_like_token(key):
             return self.tokens
-        if self._keys.unlisted == "accept":
-            return self._with_listing((f"key-{hashed[:8].hex()}", DEFAULT_TIER, 1))
-        return self.lookup
+        elif self._keys.unlisted == "accept":
+            client = self._with_listing((f"key-{key_id(hashed)}", DEFAULT_TIER, 1, False))
+        else:
+            return self.lookup
+        client.key_id = key_id(hashed)
+        return client

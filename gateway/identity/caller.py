@@ -1,22 +1,46 @@
 """A request, with who it is from."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
 from urllib.parse import quote
 
 from gateway.addresses import Address
+from gateway.config.limits import OwnNumbers
+from gateway.http.body import Body
 from gateway.http.errors import ErrorReply
 from gateway.http.request import RequestInfo
 from gateway.subjects import client_subject
 
 _VISIBLE = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%")
+_NO_CLAIMS: Mapping[str, str] = {}
+
+
+class Terms(NamedTuple):
+    """What a client's limits depend on, besides its tier."""
+
+    billing_day: int = 1
+    verified: bool = False  # it is listed, or a token or the lookup service named it
+    own_numbers: OwnNumbers = ()
 
 
 class Client:
-    __slots__ = ("billing_day", "fields", "name", "subject", "tier")
+    __slots__ = ("billing_day", "claims", "fields", "key_id", "name", "subject", "terms", "tier")
 
-    def __init__(self, name: str, tier: str, billing_day: int = 1) -> None:
+    def __init__(
+        self,
+        name: str,
+        tier: str,
+        billing_day: int = 1,
+        verified: bool = True,
+        own_numbers: OwnNumbers = (),
+    ) -> None:
         self.name = name
         self.tier = tier
         self.billing_day = billing_day
+        self.terms = Terms(billing_day, verified, own_numbers)
+        # These two are set on a caller's `credential`.
+        self.key_id = ""
+        self.claims: Mapping[str, str] = _NO_CLAIMS  # only those that the file counts by
         self.subject = client_subject(name)
         # Quoting is slow, and a name that its subject did not have to escape needs none.
         if self.subject[1:] != name or not (tier.isascii() and tier.isalnum()):
@@ -27,14 +51,20 @@ class Client:
 class Caller:
     """Filled in as the request is identified. Its one subclass is the limiter's Decision."""
 
-    __slots__ = ("address", "client", "error", "key_unchecked", "request", "unresolved")
+    __slots__ = (
+        *("address", "body", "client", "credential", "error", "key_unchecked", "request"),
+        *("token_rejected", "unresolved"),
+    )
 
     request: RequestInfo
     address: Address
+    body: Body | None  # None while it is unread
     client: Client | None
+    credential: Client | None  # the client as this request's key or token names it
     error: ErrorReply | None
     unresolved: tuple[str, ...]  # keys about which a provider has yet to be asked
     key_unchecked: bool  # that provider could not say
+    token_rejected: bool
 
     @property
     def subject(self) -> str:

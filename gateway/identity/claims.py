@@ -1,9 +1,10 @@
 """Reads a verified token's claims."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from gateway.config.limits import DEFAULT_TIER
 from gateway.identity.provider import as_name
+from gateway.subjects import looks_secret, value_subject
 
 
 def find_claim(claims: object, name: str) -> object:
@@ -18,6 +19,16 @@ def find_claim(claims: object, name: str) -> object:
             if found is not None:
                 return found
     return None
+
+
+def pick_claims(claims: object, names: Iterable[str]) -> dict[str, str]:
+    """Those that are text or numbers, as subjects."""
+    found = ((name, find_claim(claims, name)) for name in names)
+    return {
+        name: value_subject(str(value), looks_secret(name.lower()))
+        for name, value in found
+        if isinstance(value, str | int | float) and value != ""
+    }
 
 
 def tier_from(claim: object, known_tiers: Container[str]) -> str:

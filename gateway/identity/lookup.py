@@ -6,8 +6,17 @@ import time
 from collections.abc import Callable, Iterable
 
 from gateway.config.limits import DEFAULT_TIER
+from gateway.config.values import digest
 from gateway.identity.caller import Client
-from gateway.identity.provider import IdentityProvider, ServiceError, Unresolved, as_name, cache_key
+from gateway.identity.claims import pick_claims
+from gateway.identity.provider import (
+    IdentityProvider,
+    ServiceError,
+    Unresolved,
+    as_name,
+    cache_key,
+    key_id,
+)
 from policies.cache import BoundedCache
 
 _KNOWN_FOR = 60.0
@@ -49,6 +58,10 @@ class KeyLookup(IdentityProvider):
         answer, lapses_at = self._unknown.get(cached_as, (None, 0.0))
         return answer if now < lapses_at else Unresolved.UNASKED
 
+    def _expire_answers(self) -> None:
+        # They are kept, for an outage.
+        self._known.update({key: (known[0], 0.0, 0.0) for key, known in self._known.items()})
+
     def asking_costs_a_call(self, key: str) -> bool:
         return cache_key(key) not in self._known and key not in self._calls
 
@@ -73,7 +86,9 @@ class KeyLookup(IdentityProvider):
 
     async def _learn(self, key: str) -> Answer:
         try:
-            answer: Answer = _read(*await self._call("POST", self._url, {"key": key}))
+            answer: Answer = _read(
+                *await self._call("POST", self._url, {"key": key}), self._claim_names
+            )
         except ServiceError as error:
             self._note(error)
             answer, fresh_for, ahead = self._last_known(key), _RETRY_AFTER, 0.0
@@ -81,6 +96,7 @@ class KeyLookup(IdentityProvider):
             self._note(None)
             fresh_for, ahead = _KNOWN_FOR if answer else _UNKNOWN_FOR, _REFRESH_AHEAD
             if isinstance(answer, Client):
+                answer.key_id = key_id(digest(key))
                 self.billing_days.put(answer.name, answer.billing_day)
         finally:
             del self._calls[key]
@@ -95,7 +111,7 @@ class KeyLookup(IdentityProvider):
         return answer
 
 
-def _read(status: int, body: bytes) -> Client | None:
+def _read(status: int, body: bytes, claim_names: Iterable[str]) -> Client | None:
     if status in (404, 410):
         return None
     if status in (401, 403):  # perhaps from a firewall, so it must not revoke every key
@@ -112,7 +128,9 @@ def _read(status: int, body: bytes) -> Client | None:
         tier = as_name(answer.get("tier") or DEFAULT_TIER)
         billing_day = int(answer.get("billing_day") or 1)
         if name and tier and 1 <= billing_day <= 31:
-            return Client(name, tier, billing_day)
+            client = Client(name, tier, billing_day)
+            client.claims = pick_claims(answer, claim_names)
+            return client
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         pass
     raise ServiceError('its answer is not {"client": NAME, "tier": NAME, "billing_day": 1 to 31}')

@@ -36,6 +36,11 @@ def cache_key(key: str) -> str | bytes:
     return key if len(key) <= _LONGEST_CACHE_KEY else digest(key)
 
 
+def key_id(hashed: bytes) -> str:
+    """Names a key by the start of its digest."""
+    return hashed[:8].hex()
+
+
 def as_name(value: object) -> str | None:
     """A client's or tier's name from outside, which may be a number there."""
     if isinstance(value, bool) or not isinstance(value, str | int):
@@ -50,6 +55,7 @@ class IdentityProvider:
 
     def __init__(self) -> None:
         self.down = False
+        self._claim_names: frozenset[str] = frozenset()
         self._outage_logged = False
         self._fix_logged = False
         self._session: aiohttp.ClientSession | None = None
@@ -59,6 +65,15 @@ class IdentityProvider:
         raise NotImplementedError
 
     async def ask(self, key: str) -> Client | Unresolved | None:
+        raise NotImplementedError
+
+    def keep_claims(self, names: frozenset[str]) -> None:
+        """Name the claims that limits count by. Clients that lack a new one are learnt again."""
+        if names - self._claim_names:
+            self._expire_answers()
+        self._claim_names = names
+
+    def _expire_answers(self) -> None:
         raise NotImplementedError
 
     def asking_costs_a_call(self, key: str) -> bool:

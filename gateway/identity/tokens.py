@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
 from gateway.config.schema import ANY_AUDIENCE, Jwt
 from gateway.identity.caller import Client
-from gateway.identity.claims import find_claim, tier_from
+from gateway.identity.claims import find_claim, pick_claims, tier_from
 from gateway.identity.provider import IdentityProvider, ServiceError, Unresolved, as_name, cache_key
 from gateway.summed_log import SummedLog
 from policies.cache import BoundedCache
@@ -79,6 +79,9 @@ class TokenVerifier(IdentityProvider):
         if tiers != self._tiers:
             self._tiers = tiers
             self._verified.clear()
+
+    def _expire_answers(self) -> None:
+        self._verified.clear()
 
     def recall(self, key: str) -> Client | Unresolved | None:
         verified = self._verified.get(cache_key(key))
@@ -154,6 +157,8 @@ class TokenVerifier(IdentityProvider):
         if not name:
             raise _Rejected(f"no name in the {client_claim} claim")
         client = Client(name, tier_from(tier_claim and find_claim(claims, tier_claim), self._tiers))
+        client.key_id = as_name(claims.get("sub")) or ""  # so a refreshed token gains nothing
+        client.claims = pick_claims(claims, self._claim_names)
         self._verified.put(cache_key(token), (client, expires))
         return client
 

@@ -6,11 +6,12 @@ from typing import Any
 
 from gateway.config.limits import ANONYMOUS
 from gateway.config.values import Source
+from gateway.http.body import NO_BODY
 from gateway.http.errors import STORE_AWAY, ErrorReply
 from gateway.http.request import RequestInfo
 from gateway.identity.caller import Caller, Client
 from gateway.limiter.limit_set import NO_LIMITS, LimitSet
-from gateway.limiter.router import NO_MATCH, RouteMatch
+from gateway.limiter.routes import NO_MATCH, RouteMatch
 from policies import receipts
 from policies.model import SECOND, Overloaded, Rule, StoreError, Verdict
 from policies.stores import LimitStore
@@ -22,17 +23,8 @@ class Decision(Caller):
     """The request may be forwarded unless it is `refused_by` a limit, or else has an `error`."""
 
     __slots__ = (
-        *(
-            "route",
-            "limits",
-            "tier",
-            "verdict",
-            "refused_by",
-            "wait",
-            "costs_missing",
-            "_store",
-            "_then",
-        ),
+        *("route", "limits", "tier", "verdict", "refused_by", "wait", "costs_missing"),
+        *("request_id", "_store", "_then"),
     )
 
     def __init__(
@@ -46,10 +38,12 @@ class Decision(Caller):
         self._then = then
         self.request = request
         self.address = request.peer
-        self.client = client
+        self.body = NO_BODY if request.body_length == 0 else None
+        self.client = self.credential = client
         self.error = None
         self.unresolved = ()
-        self.key_unchecked = False
+        self.key_unchecked = self.token_rejected = False
+        self.request_id = ""
         self.route: RouteMatch = NO_MATCH
         self.limits: LimitSet = NO_LIMITS
         self.tier = ANONYMOUS  # as the file names it
@@ -80,6 +74,8 @@ class Decision(Caller):
         reported. The result, if any, ends when the rest of the fleet sees the slots as free.
         """
         verdict = self.verdict
+        if self.limits.counts_statuses and verdict.subjects:
+            self._count_status(status)
         if not (verdict.allowed and verdict.subjects):
             return None
         released = self._store.release(verdict) if verdict.plan.slots else None
@@ -88,6 +84,11 @@ class Decision(Caller):
         elif self.limits.settles:
             self._settle(status, costs or {})
         return released
+
+    def _count_status(self, status: int) -> None:
+        met = enumerate(self.limits.met)
+        costs = {index: each.cost for index, each in met if status in each.limit.count_status}
+        receipts.charge_after(self._store, self.verdict, costs)
 
     def _settle(self, status: int, costs: Mapping[Source, int | None]) -> None:
         true_costs = {}

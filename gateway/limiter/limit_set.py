@@ -1,46 +1,73 @@
 """The limits that a kind of request meets, with everything about them worked out ahead."""
 
+from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import NamedTuple
 
-from gateway.config.limits import ANONYMOUS, Limit
+from gateway.config.limits import ANONYMOUS, Limit, Numbers
+from gateway.config.responses import FieldStyle
 from gateway.identity.caller import Caller
 from gateway.limiter.ratelimit_headers import RateLimitHeaders
 from gateway.limiter.sources import Extractor
-from policies.model import Charge, Plan
+from policies.model import Charge, Plan, Rule
+
+_ALWAYS_READABLE = ("ip", "client", "key")
 
 
 class MetLimit(NamedTuple):
     limit: Limit
+    numbers: Numbers | None  # those of this tier or client; None for a quota that only counts
     extractor: Extractor
-    charge: Charge
+    rule: Rule
+    cost: int
 
 
 class LimitSet:
-    def __init__(self, met: list[MetLimit], tier: str) -> None:
+    def __init__(self, met: list[MetLimit], tier: str, styles: Collection[FieldStyle]) -> None:
+        self.met = met
         self.tier = tier
-        self.limits = [each.limit for each in met]
-        self.plan = Plan([each.charge for each in met])
-        self.headers = RateLimitHeaders(self.plan)
-        self.cost_sources = [limit.cost_from for limit in self.limits if limit.cost_from]
+        self.limits = limits = [each.limit for each in met]
+        self.plan = Plan([Charge(m.rule, 0 if m.rule.charged_after else m.cost) for m in met])
+        self.headers = RateLimitHeaders(self.plan, styles)
+        self.cost_sources = [limit.cost_from for limit in limits if limit.cost_from]
         self.reads_response_body = any(source.kind == "json" for source in self.cost_sources)
-        self.settles = any(limit.cost_from or limit.refund_status for limit in self.limits)
-        self.subject_headers = {
-            source.name for limit in self.limits for source in limit.per if source.kind == "header"
-        }
-        self._met = met
+        self.settles = any(limit.cost_from or limit.refund_status for limit in limits)
+        self.counts_statuses = any(limit.count_status for limit in limits)
+        self.holding = [i for i, limit in enumerate(limits) if limit.max_wait and not limit.shadow]
+        self._styles = styles
         self._extractors = [each.extractor.subject for each in met]
 
     def subjects(self, caller: Caller) -> tuple[str, ...]:
+        """Raises HttpError if the request does not say plainly whose it is."""
         subjects: tuple[str, ...] = ()
         for extract in self._extractors:
             subjects += (extract(caller),)
         return subjects
 
+    def _only(self, wanted: Callable[[MetLimit], object]) -> "LimitSet":
+        return LimitSet(list(filter(wanted, self.met)), self.tier, self._styles)
+
     @cached_property
     def per_address(self) -> "LimitSet":
-        """Only the limits that are per `ip` alone."""
-        return LimitSet([each for each in self._met if each.charge.rule.per == "ip"], self.tier)
+        """Only the limits that are per `ip` or `ip/N` alone."""
+        return self._only(lambda each: each.limit.per_address)
+
+    @cached_property
+    def on_error(self) -> "LimitSet":
+        """Those that a request still meets if the gateway answers it with an error."""
+        return self._only(
+            lambda each: (
+                each.limit.per_address
+                or (
+                    each.limit.count_status
+                    and all(s.kind in _ALWAYS_READABLE for s in each.limit.per)
+                )
+            )
+        )
+
+    @cached_property
+    def singly(self) -> list["LimitSet"]:
+        return [LimitSet([each], self.tier, self._styles) for each in self.met]
 
 
-NO_LIMITS = LimitSet([], ANONYMOUS)
+NO_LIMITS = LimitSet([], ANONYMOUS, ())

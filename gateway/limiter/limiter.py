@@ -1,28 +1,48 @@
 """The one way to decide a request: for the proxy, `explain` and `simulate` alike."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Protocol
 
 import structlog
 
 from gateway.config.loading import Config
-from gateway.http.errors import INTERNAL
+from gateway.config.values import LLM
+from gateway.http.body import MAX_BODY, NO_BODY, Body
+from gateway.http.errors import INTERNAL, HttpError
 from gateway.http.request import RequestInfo
 from gateway.identity.authenticator import Authenticator
 from gateway.identity.caller import Client
 from gateway.identity.proxies import Proxies
 from gateway.limiter.decision import Decision
+from gateway.limiter.holds import Check, Holds, holding_limit
 from gateway.limiter.lookup_reservation import LookupReservation
 from gateway.limiter.router import Router
-from policies.model import StoreError
+from policies.model import StoreError, Verdict
 from policies.stores import LimitStore
 from policies.stores.memory import MemoryStore
+
+# A larger body is parsed in a thread, so that it does not hold up other requests.
+_LARGE_BODY = 64 * 1024
+# A shadow limit holds no request up: it does without a body that takes longer.
+_SHADOW_PATIENCE = 0.1
+_PARSER = ThreadPoolExecutor(1, "body-parser")
 
 log = structlog.get_logger()
 
 
+class Sender(Protocol):
+    """The connection that a request came on."""
+
+    def read_body(self, max_size: int, timeout: float, then: Callable[[Body], None]) -> None: ...
+
+    def has_left(self) -> bool: ...
+
+
 class Limiter:
-    _asks_providers = True
+    _may_wait = True
 
     def __init__(
         self, config: Config, store: LimitStore, previous: "Limiter | None" = None
@@ -38,52 +58,130 @@ class Limiter:
         self._proxies: Proxies = Proxies(
             config.settings.server, previous._proxies if previous else None
         )
-        self._lookups: set[asyncio.Task[None]] = set()
+        self.holds: Holds = previous.holds if previous else Holds(store)
+        self._body_sources = config.settings.body_sources
+        self._meters_llm = any(each.cost_from == LLM for each in config.settings.limits.values())
+        self._tasks: set[asyncio.Task[None]] = set()
 
     def check(
-        self, request: RequestInfo, then: Callable[[Decision], None], client: Client | None = None
-    ) -> None:
+        self,
+        request: RequestInfo,
+        then: Callable[[Decision], None],
+        client: Client | None = None,
+        sender: Sender | None = None,
+    ) -> Decision:
         """Identify, route and admit the request. Calls `then` once, perhaps at once.
 
-        `client` is for a request whose client is known from elsewhere, such as a log.
+        `client` is for a request whose client is known from elsewhere, such as a log. Without a
+        `sender`, the request counts as having no body.
         """
         decision = Decision(request, self.store, then, client)
         if lines := request.headers.getall(self._proxies.header, None):
             decision.address = self._proxies.client_address(request, lines)
         self.authenticator.identify(decision)
-        if decision.unresolved and self._asks_providers:
-            task = asyncio.create_task(self._resolve_keys_and_admit(decision))
-            self._lookups.add(task)
-            task.add_done_callback(self._lookups.discard)
-            return
-        decision.route, limits = self.router.route(decision)
-        decision.limits = limits
-        self.store.check(limits.plan, limits.subjects(decision), decision.conclude)
-
-    async def _resolve_keys_and_admit(self, decision: Decision) -> None:
-        reservation = LookupReservation(self.store, self.router, decision)
-        try:
-            await reservation.resolve_keys(self.authenticator)
-            decision.route, decision.limits = self.router.route(decision)
-            verdict = await reservation.admit(decision.limits)
-        except StoreError as error:
-            decision.conclude(error)
-        except Exception:
-            log.exception("request_failed")
-            decision.conclude(INTERNAL)
+        if decision.unresolved and self._may_wait:
+            reservation = LookupReservation(self.store, self.router, decision)
+            keys = reservation.resolve_keys(self.authenticator)
+            self._admit_after(keys, decision, sender, reservation.check)
         else:
-            decision.conclude(verdict)
+            self._admit(decision, sender, self.store.check)
+        return decision
+
+    def _admit(self, decision: Decision, sender: Sender | None, check: Check) -> None:
+        decision.route, limits = self.router.route(decision)
+        if limits is None:
+            self._read_body(decision, sender, check)
+            return
+        try:
+            subjects = limits.subjects(decision)
+        except HttpError as error:
+            decision.error, limits = error.reply, limits.on_error
+            subjects = limits.subjects(decision)
+        decision.limits = limits
+        if limits.holding:
+            self._hold(decision, subjects, sender, check)
+        else:
+            check(limits.plan, subjects, decision.conclude)
+
+    def _hold(
+        self, decision: Decision, subjects: tuple[str, ...], sender: Sender | None, check: Check
+    ) -> None:
+        self.holds.admit(decision, subjects, sender.has_left if sender else bool, check)
+
+    def _read_body(self, decision: Decision, sender: Sender | None, check: Check) -> None:
+        route, then = decision.route, partial(self._parse_body, decision, sender, check)
+        if not sender:
+            then(NO_BODY)
+            return
+        max_size = MAX_BODY if route.max_body is None else min(route.max_body, MAX_BODY)
+        timeout = _SHADOW_PATIENCE if route.shadows_only else self.settings.server.stall_timeout
+        sender.read_body(max_size, timeout, then)
+
+    def _parse_body(
+        self, decision: Decision, sender: Sender | None, check: Check, body: Body
+    ) -> None:
+        decision.body = body
+        if len(body.data) > _LARGE_BODY and self._may_wait:
+            parsing = _PARSER.submit(body.prepare, self._body_sources, self._meters_llm)
+            self._admit_after(asyncio.wrap_future(parsing), decision, sender, check)
+        else:
+            self._admit(decision, sender, check)
+
+    def _admit_after(
+        self, work: Awaitable[None], decision: Decision, sender: Sender | None, check: Check
+    ) -> None:
+        """For the rare waits that need a task."""
+
+        async def run() -> None:
+            try:
+                await work
+                self._admit(decision, sender, check)
+            except StoreError as error:
+                decision.conclude(error)
+            except Exception:
+                log.exception("request_failed")
+                decision.conclude(INTERNAL)
+
+        task = asyncio.create_task(run())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+class _GivenBody:
+    def __init__(self, body: Body) -> None:
+        self._body = body
+
+    def read_body(self, max_size: int, timeout: float, then: Callable[[Body], None]) -> None:
+        then(self._body)
+
+    def has_left(self) -> bool:
+        return False
 
 
 class OfflineLimiter(Limiter):
     """Decides at once, in memory. A key that only a provider could vouch for counts as none."""
 
-    _asks_providers = False
+    _may_wait = False
 
     def __init__(self, config: Config, store: MemoryStore | None = None) -> None:
         super().__init__(config, store or MemoryStore())
 
-    def decide(self, request: RequestInfo, client: Client | None = None) -> Decision:
-        decided: list[Decision] = []
-        self.check(request, decided.append, client)
-        return decided[0]
+    def decide(
+        self, request: RequestInfo, client: Client | None = None, body: bytes = b""
+    ) -> Decision:
+        """`request` must state the length of any `body`."""
+        sender = _GivenBody(Body(body, request.headers)) if body else None
+        return self.check(request, lambda _: None, client, sender)
+
+    def _hold(
+        self, decision: Decision, subjects: tuple[str, ...], sender: Sender | None, check: Check
+    ) -> None:
+        """A request that would be held passes now, and leaves a debt that later ones wait for."""
+
+        def conclude(outcome: Verdict | StoreError) -> None:
+            if isinstance(outcome, Verdict) and holding_limit(decision, outcome) is not None:
+                self.store.settle(outcome, [cost for _, cost in outcome.plan.charges])
+                outcome = Verdict(outcome.plan, subjects, True, at=outcome.at)
+            decision.conclude(outcome)
+
+        check(decision.limits.plan, subjects, conclude)

@@ -7,11 +7,10 @@ reservation. For any other it stands, even if the request is then refused.
 from gateway.identity.authenticator import Authenticator
 from gateway.identity.caller import Caller, Client
 from gateway.identity.provider import Unresolved
-from gateway.limiter.limit_set import LimitSet
 from gateway.limiter.router import Router
 from policies import receipts
-from policies.model import Verdict
-from policies.stores import LimitStore, admit
+from policies.model import Plan, StoreError, Verdict
+from policies.stores import LimitStore, OnVerdict, admit
 
 
 class LookupReservation:
@@ -45,16 +44,19 @@ class LookupReservation:
         self._store.release(reserved)
         return reserved
 
-    async def admit(self, limits: LimitSet) -> Verdict:
+    def check(self, plan: Plan, subjects: tuple[str, ...], then: OnVerdict) -> None:
         """The request's own charges take the reservation's place, so that none is made twice."""
-        reserved, subjects = self._standing, limits.subjects(self._caller)
-        if not reserved:
-            return await admit(self._store, limits.plan, subjects)
-        met = {rule.limit for rule, _ in limits.plan.charges}
+        if not (reserved := self._standing):
+            self._store.check(plan, subjects, then)
+            return
+        met = {rule.limit for rule, _ in plan.charges}
         charges = enumerate(reserved.plan.charges)
         twice = {index: cost for index, (rule, cost) in charges if rule.limit in met}
         receipts.settle(self._store, reserved, dict.fromkeys(twice, 0))
-        verdict = await admit(self._store, limits.plan, subjects)
-        if not verdict.allowed:
-            receipts.settle(self._store, reserved, {i: 2 * cost for i, cost in twice.items()})
-        return verdict
+
+        def restore_if_refused(outcome: Verdict | StoreError) -> None:
+            if isinstance(outcome, Verdict) and not outcome.allowed:
+                receipts.settle(self._store, reserved, {i: 2 * cost for i, cost in twice.items()})
+            then(outcome)
+
+        self._store.check(plan, subjects, restore_if_refused)

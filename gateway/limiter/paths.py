@@ -1,6 +1,7 @@
 """A path's two readings, and the patterns that they are matched against."""
 
 import re
+from collections.abc import Callable
 from urllib.parse import quote, unquote
 
 Tests = frozenset[int]  # the numbers of patterns
@@ -56,6 +57,17 @@ def _compile(pattern: str) -> re.Pattern[str]:
     )
     inner = "".join(f"(?>(?:/[^/]*+)*?{run})" for run in rest[:-1])
     return re.compile(first + (f"{inner}(?:/[^/]*+)*{rest[-1]}" if rest else ""))
+
+
+def without_names(pattern: str) -> str:
+    return re.sub(r"\{\w+\}", "*", pattern)
+
+
+def capturing(pattern: str, name: str, spell: Callable[[str], str]) -> re.Pattern[str]:
+    """Its group is the segment `{name}`. `spell` is `normalise` or `as_sent`."""
+    mark = "~captured~"
+    marked = spell(without_names(pattern.replace(f"{{{name}}}", mark, 1)))
+    return re.compile(_compile(marked).pattern.replace(re.escape(mark), "([^/]*+)"))
 
 
 class PathIndex:

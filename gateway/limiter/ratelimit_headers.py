@@ -1,5 +1,9 @@
-"""The RateLimit fields that report a verdict, in both the older form and the IETF lists."""
+"""The fields that report a verdict, in each style that the file asks for."""
 
+import time
+from collections.abc import Collection
+
+from gateway.config.responses import FieldStyle
 from policies.model import SECOND, Plan, Rule, Verdict
 
 _ROUND_UP = SECOND - 1
@@ -13,12 +17,18 @@ def _policy(rule: Rule) -> str:
 
 
 class RateLimitHeaders:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, styles: Collection[FieldStyle]) -> None:
         self._rules = [rule for rule, _ in plan.charges]
         self._shown = [
-            (index, cost or 1) for index, (rule, cost) in enumerate(plan.charges) if not rule.shadow
+            (index, cost or 1)
+            for index, (rule, cost) in enumerate(plan.charges)
+            if not (rule.shadow or rule.unlimited)
         ]
-        # By the limit that comes first: the order of all, and the lines with places for numbers.
+        self._silent = not (styles and self._shown)
+        self._three = "ratelimit" in styles
+        self._lists = "ietf" in styles
+        self._prefixed = "x-ratelimit" in styles
+        # By the limit that comes first: the lists' order, and the lines with places for numbers.
         self._templates: dict[int, tuple[list[int], bytes]] = {}
 
     def longest_wait(self, verdict: Verdict) -> tuple[Rule, int]:
@@ -37,27 +47,32 @@ class RateLimitHeaders:
 
     def render(self, verdict: Verdict) -> bytes:
         waits, remaining, resets = verdict.waits, verdict.remaining, verdict.resets
-        if not (waits and self._shown):
+        if self._silent or not waits:
             return b""
         first = self._tightest(verdict)
-        order, template = self._templates.get(first) or self._make_template(first)
+        listed, template = self._templates.get(first) or self._make_template(first)
+        reset = waits[first] or resets[first]
         numbers: tuple[int, ...] = ()
-        for index in order:
+        if self._three:
+            numbers = remaining[first], (reset + _ROUND_UP) // SECOND
+        for index in listed:
             left = remaining[index]
             numbers += (left, ((waits[index] or resets[index]) + _ROUND_UP) // SECOND, left)
-        return template % (numbers[:2] + numbers)
+        if self._prefixed:
+            numbers += remaining[first], (time.time_ns() // 1000 + reset + _ROUND_UP) // SECOND
+        return template % numbers
 
     def _make_template(self, first: int) -> tuple[list[int], bytes]:
-        order = [first, *(index for index, _ in self._shown if index != first)]
-        rules = [self._rules[index] for index in order]
-        # Draft 12 renamed `r` to `a`. Each generation of client takes the other's for a comment.
-        members = ", ".join(f'"{rule.limit}";r=%d;t=%d;a=%d' for rule in rules)
-        lines = (
-            f"RateLimit-Limit: {rules[0].capacity}\r\n"
-            "RateLimit-Remaining: %d\r\n"
-            "RateLimit-Reset: %d\r\n"
-            f"RateLimit: {members}\r\n"
-            f"RateLimit-Policy: {', '.join(map(_policy, rules))}\r\n"
-        )
-        self._templates[first] = order, lines.encode()
+        three = "{0}-Limit: {1}\r\n{0}-Remaining: %d\r\n{0}-Reset: %d\r\n"
+        capacity, listed = self._rules[first].capacity, []
+        lines = three.format("RateLimit", capacity) * self._three
+        if self._lists:
+            listed = [first, *(index for index, _ in self._shown if index != first)]
+            rules = [self._rules[index] for index in listed]
+            # Draft 12 renamed `r` to `a`. Each generation of client takes the other's for a comment.
+            members = ", ".join(f'"{rule.limit}";r=%d;t=%d;a=%d' for rule in rules)
+            lines += f"RateLimit: {members}\r\n"
+            lines += f"RateLimit-Policy: {', '.join(map(_policy, rules))}\r\n"
+        lines += three.format("X-RateLimit", capacity) * self._prefixed
+        self._templates[first] = listed, lines.encode()
         return self._templates[first]

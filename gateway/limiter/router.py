@@ -1,31 +1,25 @@
 """The file's routes and limits, compiled: where a request goes, and which limits it meets."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import NamedTuple
 
 from gateway.config.advice import named_tiers
-from gateway.config.limits import ANONYMOUS, DEFAULT_TIER, Condition, Limit
+from gateway.config.limits import ANONYMOUS, DEFAULT_TIER, Condition, Limit, Numbers
 from gateway.config.loading import Config
-from gateway.http.errors import BODY_TOO_LARGE, ErrorReply
-from gateway.identity.caller import Caller, Client
+from gateway.config.schema import Route
+from gateway.config.sources import BODY_KINDS
+from gateway.config.values import Source
+from gateway.identity.caller import Caller, Client, Terms
 from gateway.limiter.conditions import Matcher, Passed
-from gateway.limiter.limit_set import NO_LIMITS, LimitSet, MetLimit
-from gateway.limiter.paths import has_dot_segment
+from gateway.limiter.limit_set import LimitSet, MetLimit
+from gateway.limiter.routes import FORBIDDEN, NO_ROUTE, RouteMatch
 from gateway.limiter.sources import extractor
 from policies.cache import BoundedCache
-from policies.model import SECOND, Charge, Rule
-
-FORBIDDEN = ErrorReply(403, "forbidden", "requests to this path are not allowed")
-NO_ROUTE = ErrorReply(404, "no_route", "no route matches this request")
-KEY_REQUIRED = ErrorReply(401, "key_required", "this path needs a valid key")
-KEY_UNCHECKED = ErrorReply(503, "store_unavailable", "the key cannot be checked just now", SECOND)
-BAD_PREFIX = ErrorReply(
-    400, "bad_request", "send the path plainly, without escapes or dot segments"
-)
-REPEATED_HEADER = ErrorReply(400, "bad_request", "a header that a limit counts by is repeated")
+from policies.model import Rule
 
 _Costs = tuple[tuple[str, int], ...]  # each limit's name, and what the request costs there
+_STRANGER = Terms()
 
 
 class _LimitConditions(NamedTuple):
@@ -38,25 +32,6 @@ class _LimitConditions(NamedTuple):
     costs: list[tuple[frozenset[int], int]]
 
 
-@dataclass(frozen=True, slots=True)
-class RouteMatch:
-    """All that follows from which conditions hold, and from the client's tier."""
-
-    limits: LimitSet
-    index: int | None = None
-    upstream: str = ""
-    error: ErrorReply | None = None
-    exempt: bool = False
-    reads_usage: bool = False
-    requires_key: bool = False
-    strip_prefix: str = ""
-    max_body: int | None = None
-    plain: bool = False  # nothing more about the request needs looking at
-
-
-NO_MATCH = RouteMatch(NO_LIMITS)
-
-
 class Router:
     def __init__(self, config: Config) -> None:
         self._settings = settings = config.settings
@@ -67,8 +42,8 @@ class Router:
         self._usage = matcher.add(
             [Condition(methods=["GET"], path=[usage_path])] if usage_path else []
         )
-        self._limits = [
-            _LimitConditions(
+        self._limits = {
+            name: _LimitConditions(
                 name,
                 limit,
                 matcher.add(limit.match or [Condition()]),
@@ -76,10 +51,10 @@ class Router:
                 [(matcher.add([entry]), entry.cost) for entry in limit.costs],
             )
             for name, limit in settings.limits.items()
-        ]
-        self._limit_at = {number: each for each in self._limits for number in each.match}
+        }
+        self._limit_at = {number: each for each in self._limits.values() for number in each.match}
         self.extractors = {
-            name: extractor(limit.per, settings.keys.places)
+            name: extractor(limit.per, settings.keys.places, _paths(limit.match), limit.shadow)
             for name, limit in settings.limits.items()
         }
         # Tiers from tokens and lookups are outside text: those that we do not know share one name.
@@ -89,8 +64,11 @@ class Router:
         self._limit_sets = BoundedCache(size, self._bundle)
         self._rules = BoundedCache(size, self._rule)
 
-    def route(self, caller: Caller) -> tuple[RouteMatch, LimitSet]:
-        """Sets the caller's error, if there is one. The limits are those that it really meets."""
+    def route(self, caller: Caller) -> tuple[RouteMatch, LimitSet | None]:
+        """Sets the caller's error, if there is one. The limits are those that it really meets.
+
+        If there are none, the caller must read the body and ask again.
+        """
         request = caller.request
         match = self._match(caller, request.method)
         if match.plain and request.method != "OPTIONS" and not caller.error:
@@ -101,126 +79,204 @@ class Router:
             asked = self._match(caller, request.headers["Access-Control-Request-Method"])
             if match.index is None or asked.reads_usage:
                 match = asked
-        if not match.reads_usage:
-            caller.error = caller.error or match.error or next(_errors(caller, match), None)
-        if caller.error or preflight or match.reads_usage:
+        if match.reads_usage:
             return match, limits.per_address
-        return match, limits
+        caller.error = caller.error or next(match.errors(caller), None)
+        if preflight:
+            return match, limits.per_address
+        if caller.error:
+            return match, limits.on_error
+        return match, None if match.reads_body and caller.body is None else limits
 
     def _match(self, caller: Caller, method: str) -> RouteMatch:
-        passed = self._matcher.passed(caller, method)
         if client := caller.client:
-            tier = self._tiers.get(client.tier, DEFAULT_TIER)
-            return self._matches[passed, tier, client.billing_day]
-        return self._matches[passed, ANONYMOUS, 1]
+            tier, terms = self._tiers.get(client.tier, DEFAULT_TIER), client.terms
+        else:
+            tier, terms = ANONYMOUS, _STRANGER
+        match = self._matches[self._matcher.passed(caller, method, tier), tier, terms]
+        while match.untested and (caller.body is not None or match.untested[0].kind != "json"):
+            passed = self._matcher.with_deferred(match.passed, caller, *match.untested)
+            match = self._matches[passed, tier, terms]
+        return match
+
+    def _standing(self, client: Client | None) -> tuple[str, Terms]:
+        if not client:
+            return ANONYMOUS, _STRANGER
+        return self._tiers.get(client.tier, DEFAULT_TIER), client.terms
 
     def address_limits(self, caller: Caller) -> LimitSet:
-        """The limits per `ip` alone that a stranger would meet here, were no route exempt."""
-        costs = self._costs(*self._holding(caller), ANONYMOUS)
-        return self._limit_sets[costs, ANONYMOUS, 1].per_address
+        """The limits per address that a stranger would meet here, were no route exempt."""
+        costs = self._costs(*self._holding(caller), ANONYMOUS, _STRANGER)
+        return self._limit_sets[costs, ANONYMOUS, _STRANGER].per_address
 
     def allowances(self, client: Client | None, names: list[str]) -> LimitSet:
         """The named limits as they apply to a client, whatever the request."""
-        tier = self._tiers.get(client.tier, DEFAULT_TIER) if client else ANONYMOUS
+        tier, terms = self._standing(client)
         limits = self._settings.limits
-        costs = tuple((name, limits[name].cost) for name in names if limits[name].numbers(tier))
-        return self._limit_sets[costs, tier, client.billing_day if client else 1]
+        costs = tuple((n, limits[n].cost) for n in names if self._counts(n, tier, terms))
+        return self._limit_sets[costs, tier, terms]
 
     def reasons(self, caller: Caller) -> dict[str, str]:
         """For each limit, the part of its settings that keeps it off this request, if any does."""
-        tier = self._match(caller, caller.request.method).limits.tier
-        holding = self._holding(caller)
-        return {each.name: _why_not(each, *holding, tier) for each in self._limits}
+        holding, standing = self._holding(caller), self._standing(caller.client)
+        return {name: self._why_not(name, *holding, *standing) for name in self._limits}
+
+    def spares(self, caller: Caller, name: str) -> bool:
+        """Whether an exempt route, its `unless` or an unlimited tier keeps a limit off a caller."""
+        match = self._match(caller, caller.request.method)
+        if match.exempt or not self.numbers(name, *self._standing(caller.client)):
+            return True
+        return all(self._limits[name].unless & each for each in self._matcher.holding(match.passed))
+
+    def numbers(self, name: str, tier: str, terms: Terms) -> Numbers | None:
+        """A client's own, or else its tier's. None is unlimited."""
+        return dict(terms.own_numbers).get(name, self._settings.limits[name].numbers(tier))
+
+    def _counts(self, name: str, tier: str, terms: Terms) -> bool:
+        billed = terms.verified and self._settings.limits[name].billable
+        return billed or bool(self.numbers(name, tier, terms))
 
     def _holding(self, caller: Caller) -> tuple[set[int], set[int]]:
-        return self._matcher.holding(self._matcher.passed(caller, caller.request.method))
+        return self._matcher.holding(self._match(caller, caller.request.method).passed)
 
-    def _compile(self, key: tuple[Passed, str, int]) -> RouteMatch:
-        passed, tier, billing_day = key
+    def _compile(self, key: tuple[Passed, str, Terms]) -> RouteMatch:
+        passed, tier, terms = key
         as_sent, normalised = self._matcher.holding(passed)
-        all_routes = self._settings.routes
-        indexes = [
-            min((number for number in reading if number < len(all_routes)), default=None)
-            for reading in (normalised, as_sent)
-        ]
-        routes = [all_routes[index] for index in indexes if index is not None]
-        route = routes[0] if indexes[0] is not None else None
-        exempt = len(routes) == 2 and all(each.exempt for each in routes)
-        costs = () if exempt else self._costs(as_sent, normalised, tier)
-        limits = self._limit_sets[costs, tier, billing_day]
-        error = FORBIDDEN if any(each.deny for each in routes) else None if route else NO_ROUTE
+        undecided = self._matcher.undecided(passed)
+        all_routes, count = self._settings.routes, len(self._settings.routes)
+        indexes = [min({count, *reading}) for reading in (normalised, as_sent)]
+        routes = [all_routes[index] for index in indexes if index < count]
+        rivals = [number for number in undecided if number < max(indexes)]
+        exempt = len(routes) == 2 and not rivals and all(each.exempt for each in routes)
+        costs = () if exempt else self._costs(as_sent, normalised, tier, terms)
+        match = self._routed(indexes[0], routes, self._limit_sets[costs, tier, terms])
+        if rivals:
+            match = _common_ground(match, [all_routes[number] for number in rivals])
+
+        needs = [(source, True) for number in rivals for source in undecided[number]]
+        if not exempt:
+            needs += self._untested(undecided, as_sent, normalised, tier, terms)
+        readers = [strict for source, strict in needs if source.kind == "json"]
+        readers += [not limit.shadow for limit in match.limits.limits if limit.reads_body]
+        sticky = match.sticky and self._settings.upstreams[match.upstream].sticky
+        readers += [True] if sticky and sticky.kind in BODY_KINDS else []
         reads_usage = bool(self._usage & normalised)
-        requires_key = any(each.require_key for each in routes)
-        strip_prefix = (route.strip_prefix or "").rstrip("/") if route else ""
-        max_body = min((r.max_body for r in routes if r.max_body is not None), default=None)
-        return RouteMatch(
-            limits=limits,
-            index=indexes[0],
-            upstream=route.upstream or "" if route else "",
-            error=error,
+        return replace(
+            match,
+            passed=passed,
             exempt=exempt,
             reads_usage=reads_usage,
-            requires_key=requires_key,
-            strip_prefix=strip_prefix,
-            max_body=max_body,
-            plain=max_body is None
-            and not (error or reads_usage or strip_prefix or limits.subject_headers)
-            and not (requires_key and tier == ANONYMOUS),
+            # The query comes first, since it may settle the matter with the body unread.
+            untested=max(needs, key=lambda need: (need[0].kind == "query", need[1]), default=None),
+            reads_body=bool(readers),
+            shadows_only=not any(readers),
+            plain=match.max_body is None
+            and not (match.error or reads_usage or match.confined or needs or readers)
+            and not (match.requires_key and tier == ANONYMOUS),
         )
 
-    def _costs(self, as_sent: set[int], normalised: set[int], tier: str) -> _Costs:
+    def _routed(self, index: int, routes: list[Route], limits: LimitSet) -> RouteMatch:
+        """`index` is the normalised path's route. `routes` has the other reading's too."""
+        settings = self._settings
+        denied = any(each.deny for each in routes)
+        if denied or index == len(settings.routes):
+            found = index if index < len(settings.routes) else None
+            return RouteMatch(limits, index=found, error=FORBIDDEN if denied else NO_ROUTE)
+        route = settings.routes[index]
+        upstream = settings.upstreams.get(route.upstream or "")
+        strip_prefix = (route.strip_prefix or "").rstrip("/")
+        sticky = upstream and upstream.sticky
+        return RouteMatch(
+            limits,
+            index=index,
+            upstream=route.upstream or "",
+            requires_key=any(each.require_key for each in routes),
+            strip_prefix=strip_prefix,
+            restore_prefix=route.restore_prefix,
+            confined=bool(strip_prefix or (upstream and any(u.base_path for u in upstream.url))),
+            sticky=extractor([sticky], settings.keys.places, _paths([route]), True)
+            if sticky
+            else None,
+            max_body=min((r.max_body for r in routes if r.max_body is not None), default=None),
+        )
+
+    def _untested(
+        self,
+        undecided: dict[int, list[Source]],
+        as_sent: set[int],
+        normalised: set[int],
+        tier: str,
+        terms: Terms,
+    ) -> Iterator[tuple[Source, bool]]:
+        """The sources on which it depends whether a limit applies, or at what cost."""
+        holding = as_sent | normalised
+        for number in self._limit_at.keys() & (holding | undecided.keys()) if undecided else ():
+            each = self._limit_at[number]
+            if self._why_not(each.name, {number, *as_sent}, normalised, tier, terms):
+                continue
+            open_questions = each.match
+            if each.match & holding:
+                open_questions = each.unless.union(*(numbers for numbers, _ in each.costs))
+            for question in open_questions & undecided.keys():
+                yield from ((source, not each.limit.shadow) for source in undecided[question])
+
+    def _why_not(
+        self, name: str, as_sent: set[int], normalised: set[int], tier: str, terms: Terms
+    ) -> str:
+        """What restricts needs either reading of the path; what exempts needs both."""
+        each = self._limits[name]
+        if not (each.match & as_sent or each.match & normalised):
+            return "match"
+        if each.unless & as_sent and each.unless & normalised:
+            return "unless"
+        return "" if self._counts(name, tier, terms) else "tiers"
+
+    def _costs(self, as_sent: set[int], normalised: set[int], tier: str, terms: Terms) -> _Costs:
         # Numbers follow the order of the file.
         numbers = sorted(self._limit_at.keys() & (as_sent | normalised))
         matched = {self._limit_at[number].name: self._limit_at[number] for number in numbers}
         return tuple(
             (name, max(_cost(each, as_sent), _cost(each, normalised)))
             for name, each in matched.items()
-            if not _why_not(each, as_sent, normalised, tier)
+            if not self._why_not(name, as_sent, normalised, tier, terms)
         )
 
-    def _bundle(self, key: tuple[_Costs, str, int]) -> LimitSet:
-        costs, tier, billing_day = key
+    def _bundle(self, key: tuple[_Costs, str, Terms]) -> LimitSet:
+        costs, tier, terms = key
         met = [
             MetLimit(
                 self._settings.limits[name],
+                self.numbers(name, tier, terms),
                 self.extractors[name],
-                Charge(self._rules[name, tier, billing_day], cost),
+                self._rules[name, tier, terms],
+                int(cost),
             )
             for name, cost in costs
         ]
-        return LimitSet(met, tier)
+        return LimitSet(met, tier, self._settings.responses.fields)
 
-    def _rule(self, key: tuple[str, str, int]) -> Rule:
-        name, tier, billing_day = key
+    def _rule(self, key: tuple[str, str, Terms]) -> Rule:
+        name, tier, terms = key
+        numbers = self.numbers(name, tier, terms)
         limit = self._settings.limits[name]
-        numbers = limit.numbers(tier)
-        assert numbers
-        return limit.rule(name, numbers, billing_day)
+        return limit.rule(name, numbers, terms.billing_day, tier, terms.verified)
 
 
-def _errors(caller: Caller, match: RouteMatch) -> Iterator[ErrorReply]:
-    request = caller.request
-    if match.requires_key and not caller.client and not request.is_preflight:
-        yield KEY_UNCHECKED if caller.key_unchecked else KEY_REQUIRED
-    if prefix := match.strip_prefix:
-        path = request.path
-        inside = path.startswith(prefix) and path[len(prefix) : len(prefix) + 1] in ("", "/")
-        if not inside or (("." in path or "%" in path) and has_dot_segment(path)):
-            yield BAD_PREFIX
-    if match.max_body is not None and (request.body_length or 0) > match.max_body:
-        yield BODY_TOO_LARGE
-    # The origin might believe another line than the one that we count.
-    if any(len(request.headers.getall(name, ())) > 1 for name in match.limits.subject_headers):
-        yield REPEATED_HEADER
+def _common_ground(match: RouteMatch, rivals: list[Route]) -> RouteMatch:
+    """While the body may yet choose a rival route, refuse only what each of them would."""
+    serving = [route for route in rivals if not route.deny]
+    keys = [route.require_key for route in serving] + [match.requires_key] * (not match.error)
+    sizes = [route.max_body for route in serving] + [match.max_body] * (not match.error)
+    return RouteMatch(
+        match.limits,
+        error=None if serving else match.error,
+        requires_key=all(keys),
+        max_body=None if None in sizes else max(filter(None, sizes), default=0),
+    )
 
 
-def _why_not(each: _LimitConditions, as_sent: set[int], normalised: set[int], tier: str) -> str:
-    """What restricts needs either reading of the path; what exempts needs both."""
-    if not (each.match & as_sent or each.match & normalised):
-        return "match"
-    if each.unless & as_sent and each.unless & normalised:
-        return "unless"
-    return "" if each.limit.numbers(tier) else "tiers"
+def _paths(conditions: list[Condition] | None) -> list[str]:
+    return [path for condition in conditions or () for path in condition.path or ()]
 
 
 def _cost(each: _LimitConditions, holding: set[int]) -> int:

@@ -3,21 +3,34 @@
 from collections.abc import Sequence
 from itertools import product
 from typing import Protocol
+from urllib.parse import unquote
 
 from multidict import istr
 
-from gateway.addresses import parse_address
+from gateway.addresses import network_subject, parse_address
 from gateway.config.values import Source
+from gateway.http.body import CONTAINER, NO_BODY, NULL
+from gateway.http.errors import ClientError, HttpError
 from gateway.http.fields import host_name
+from gateway.http.parameters import cookie_values, query_values
+from gateway.http.spelling import FIELD_NAMES, fold_value
 from gateway.identity.caller import Caller, Client
-from gateway.subjects import GLOBAL, HASHED, client_subject, looks_secret, value_subject
+from gateway.limiter import paths
+from gateway.subjects import (
+    GLOBAL,
+    HASHED,
+    client_subject,
+    key_subject,
+    looks_secret,
+    value_subject,
+)
 
-_HOST_HEADERS = ("host", "x-forwarded-host")
+_COOKIE = istr("Cookie")
 
 
 class Extractor(Protocol):
     def subject(self, caller: Caller) -> str:
-        """Whose bucket this request is charged to."""
+        """Whose bucket this request is charged to. Raises HttpError if that is unclear."""
 
     def named(self, who: str, client: Client | None) -> list[str]:
         """Every subject that `top` would show as `who`: a value can look like an address."""
@@ -36,6 +49,18 @@ class _Address:
         return address_subjects(who)
 
 
+class _Network:
+    def __init__(self, bits: int) -> None:
+        self._bits = bits
+
+    def subject(self, caller: Caller) -> str:
+        return network_subject(caller.address, self._bits)
+
+    def named(self, who: str, client: Client | None) -> list[str]:
+        address = parse_address(who.partition("/")[0])
+        return [network_subject(address, self._bits)] if address else []
+
+
 class _Client:
     def subject(self, caller: Caller) -> str:
         return (caller.client or caller.address).subject
@@ -46,6 +71,18 @@ class _Client:
         return [*address_subjects(who), client_subject(who)]
 
 
+class _Key:
+    def subject(self, caller: Caller) -> str:
+        if caller.client and caller.credential:
+            return key_subject(caller.client.subject, caller.credential.key_id)
+        return caller.address.subject
+
+    def named(self, who: str, client: Client | None) -> list[str]:
+        cuts = (at for at, character in enumerate(who) if character == "/")
+        keys = [key_subject(client_subject(who[:at]), who[at + 1 :]) for at in cuts]
+        return address_subjects(who) or keys
+
+
 class _Global:
     def subject(self, caller: Caller) -> str:
         return GLOBAL
@@ -54,25 +91,123 @@ class _Global:
         return [GLOBAL] if who == GLOBAL else []
 
 
-class _Header:
-    def __init__(self, name: str, holds_key: bool) -> None:
-        self._name = istr(name)
-        self._secret = holds_key or looks_secret(name)
-        # Every spelling of a host is one subject, as it is one site to the origin.
-        self._normalise = host_name if name in _HOST_HEADERS else str
+class _Value:
+    """Text from the request. A request without it counts by its address."""
+
+    def __init__(self, source: Source, secret: bool) -> None:
+        self._source = source
+        self._secret = secret
+
+    def _values(self, caller: Caller) -> Sequence[str]:
+        raise NotImplementedError
+
+    _fold = staticmethod(fold_value)
 
     def subject(self, caller: Caller) -> str:
-        request = caller.request  # whose target, in absolute form, overrides the Host header
-        value = request.host if self._name == "host" else request.headers.get(self._name)
-        if not value:
+        values = self._values(caller)
+        value = self._fold(values[0]) if values else ""
+        # The origin might believe another than the one that we count.
+        if len(values) > 1 and any(self._fold(other) != value for other in values):
+            raise ClientError(f"{self._source} has two different values; send it once")
+        if value == CONTAINER:
+            raise ClientError(f"{self._source} is an array or an object; send text or a number")
+        if not value or value == NULL:
             return caller.address.subject
-        return value_subject(self._normalise(value), self._secret)
+        return value_subject(value, self._secret)
 
     def named(self, who: str, client: Client | None) -> list[str]:
         # A secret is named only by its hash, since a `who` that has usage is logged.
-        if self._secret and not who.startswith(HASHED):
-            return address_subjects(who)
-        return [*address_subjects(who), value_subject(self._normalise(who))]
+        if who.startswith(HASHED):
+            return [value_subject(who)]
+        return address_subjects(who) + [value_subject(self._fold(who))] * (not self._secret)
+
+
+class _Header(_Value):
+    _fold = staticmethod(str)
+
+    def __init__(self, source: Source, secret: bool) -> None:
+        super().__init__(source, secret)
+        self._name = istr(source.name)
+
+    def _values(self, caller: Caller) -> Sequence[str]:
+        lines = caller.request.headers.getall(self._name, ())
+        if len(lines) > 1:  # even equal ones: joined by a comma, they are another value
+            raise ClientError("a header that a limit counts by is repeated; send it once")
+        return lines
+
+
+class _ForwardedHost(_Header):
+    _fold = staticmethod(host_name)
+
+
+class _Host(_Value):
+    _fold = staticmethod(host_name)
+
+    def _values(self, caller: Caller) -> Sequence[str]:
+        return [caller.request.host]  # a target in absolute form overrides the header
+
+
+class _Claim(_Header):
+    def subject(self, caller: Caller) -> str:
+        claim = caller.client and caller.credential and caller.credential.claims
+        return (claim and claim.get(self._source.name)) or caller.address.subject
+
+
+class _Cookie(_Value):
+    _fold = staticmethod(str)
+
+    def _values(self, caller: Caller) -> Sequence[str]:
+        lines = caller.request.headers.getall(_COOKIE, None)
+        return cookie_values(lines, FIELD_NAMES[self._source.name]) if lines else ()
+
+
+class _Query(_Value):
+    def _values(self, caller: Caller) -> Sequence[str]:
+        return query_values(caller.request.query, FIELD_NAMES[self._source.name])
+
+
+class _Json(_Value):
+    def _values(self, caller: Caller) -> Sequence[str]:
+        return (caller.body or NO_BODY).values(self._source)
+
+
+class _Form(_Query):
+    def _values(self, caller: Caller) -> Sequence[str]:
+        return [*super()._values(caller), *(caller.body or NO_BODY).values(self._source)]
+
+
+class _Path(_Value):
+    def __init__(self, source: Source, secret: bool, patterns: Sequence[str]) -> None:
+        super().__init__(source, secret)
+        naming = [pattern for pattern in patterns if f"{{{source.name}}}" in pattern]
+        self._normalised = [paths.capturing(p, source.name, paths.normalise) for p in naming]
+        self._as_sent = [paths.capturing(p, source.name, paths.as_sent) for p in naming]
+
+    def _values(self, caller: Caller) -> Sequence[str]:
+        normalised = paths.normalise(caller.request.path)
+        for pattern in self._normalised:
+            if found := pattern.fullmatch(normalised):
+                return found.groups()
+        for pattern in self._as_sent:
+            if found := pattern.fullmatch(caller.request.path.lower()):
+                return [unquote(found[1], errors="surrogateescape")]
+        return ()
+
+
+class _Lenient:
+    """Counts what it cannot read as lacking, so that it never refuses a request."""
+
+    def __init__(self, inner: Extractor) -> None:
+        self._inner = inner
+
+    def subject(self, caller: Caller) -> str:
+        try:
+            return self._inner.subject(caller)
+        except HttpError:
+            return caller.address.subject
+
+    def named(self, who: str, client: Client | None) -> list[str]:
+        return self._inner.named(who, client)
 
 
 class _Compound:
@@ -90,9 +225,45 @@ class _Compound:
         return ["|".join(each) for each in product(*choices)]
 
 
-_PLAIN: dict[str, Extractor] = {"ip": _Address(), "client": _Client(), "global": _Global()}
+_PLAIN: dict[str, Extractor] = {
+    "ip": _Address(),
+    "client": _Client(),
+    "key": _Key(),
+    "global": _Global(),
+}
+_VALUES: dict[str, type[_Value]] = {
+    "host": _Host,
+    "header:host": _Host,
+    "header:x-forwarded-host": _ForwardedHost,
+    "header": _Header,
+    "claim": _Claim,
+    "cookie": _Cookie,
+    "query": _Query,
+    "form": _Form,
+    "json": _Json,
+}
 
 
-def extractor(per: Sequence[Source], key_places: Sequence[Source]) -> Extractor:
-    parts = [_PLAIN.get(each.kind) or _Header(each.name, each in key_places) for each in per]
+def _part(source: Source, key_places: Sequence[Source], patterns: Sequence[str]) -> Extractor:
+    if source.kind in _PLAIN:
+        return _Network(int(source.name)) if source.name else _PLAIN[source.kind]
+    holds_key = (
+        source in key_places or (Source("query", source.name) in key_places and source.kind == "form")
+    )
+    secret = holds_key or source.kind == "cookie" or looks_secret(source.name.lower())
+    if source.kind == "path":
+        return _Path(source, secret, patterns)
+    return (_VALUES.get(str(source)) or _VALUES[source.kind])(source, secret)
+
+
+def extractor(
+    per: Sequence[Source],
+    key_places: Sequence[Source],
+    patterns: Sequence[str] = (),
+    lenient: bool = False,
+) -> Extractor:
+    """`patterns` are the paths in which a `path:` source finds its segment."""
+    parts = [_part(source, key_places, patterns) for source in per]
+    if lenient:
+        parts = [_Lenient(part) if isinstance(part, _Value) else part for part in parts]
     return parts[0] if len(parts) == 1 else _Compound(parts)

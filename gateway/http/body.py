@@ -1,0 +1,92 @@
+"""A request's body that was read before admission, parsed when a value is first asked for."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+from gateway.config.values import Source
+from gateway.http.errors import ClientError, ErrorReply, HttpError
+from gateway.http.json_body import find_all, parse_json, pointer_steps
+from gateway.http.parameters import Fields, as_text, form_fields
+from gateway.http.request import NO_HEADERS, Headers
+from gateway.http.spelling import FIELD_NAMES, fold_case
+
+Result = TypeVar("Result")
+
+MAX_BODY = 32 * 1024 * 1024
+# Stands for an array or an object, which the pattern "*" matches and no subject may be.
+CONTAINER = "\uffff"
+NULL = "\ufffe"  # which counts as no value, and yet differs from a second one
+
+_MOST_REPEATS = 1000
+
+
+class Body:
+    """Asking one that is broken, or could not be read, raises HttpError."""
+
+    __slots__ = ("_error", "_headers", "_known", "data")
+
+    def __init__(self, data: bytes, headers: Headers, error: ErrorReply | None = None) -> None:
+        self.data = data
+        self._headers = headers
+        self._error = error
+        self._known: dict[object, object] = {}
+
+    @property
+    def json(self) -> Any:
+        """None if the body is empty."""
+        return self._once("json", parse_json, self.data) if self.data or self._error else None
+
+    def values(self, source: Source) -> list[str]:
+        """All that a `json:` or `form:` source names, with their letter case folded."""
+        return self._once(source, self._find, source) if self.data or self._error else []
+
+    def prepare(self, sources: Iterable[Source], as_json: bool) -> None:
+        """Do the work now, which a large body's caller does in a thread."""
+        for source in sources:
+            with contextlib.suppress(HttpError):
+                self.values(source)
+        with contextlib.suppress(HttpError):
+            _ = as_json and self.json
+
+    def _once(self, key: object, work: Callable[[Any], Result], argument: object) -> Result:
+        if key not in self._known:
+            try:
+                self._known[key] = self._error or work(argument)
+            except HttpError as error:
+                self._known[key] = error.reply
+        if isinstance(result := self._known[key], ErrorReply):
+            raise HttpError(result)
+        return cast(Result, result)
+
+    def _find(self, source: Source) -> list[str]:
+        if source.kind == "json":
+            found = find_all(self.json, pointer_steps(source.name))
+        elif "json" in (content_type := self._content_type()).partition(";")[0].lower():
+            # Rails, Laravel and Express take the same field from JSON as from a form.
+            found = find_all(self.json, re.findall(r"[^\[\]]+", source.name))
+        else:
+            fields: Fields = self._once("form", lambda t: form_fields(self.data, t), content_type)
+            found = [as_text(value) for name, value in fields if name == FIELD_NAMES[source.name]]
+        if len(found) > _MOST_REPEATS:
+            raise ClientError(f"{source} is repeated; send it once")
+        return [_json_text(value) for value in found]
+
+    def _content_type(self) -> str:
+        types = set(self._headers.getall("Content-Type", [""]))
+        if len(types) > 1:
+            raise ClientError("Content-Type is repeated; send it once")
+        return types.pop()
+
+
+def _json_text(value: object) -> str:
+    if isinstance(value, str):
+        return fold_case(value)
+    if isinstance(value, dict | list):
+        return CONTAINER
+    return NULL if value is None else json.dumps(value)
+
+
+NO_BODY = Body(b"", NO_HEADERS)

@@ -1,0 +1,93 @@
+"""Parses a request's JSON within bounds, and finds values in it. Raises ClientError."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from gateway.http.errors import ClientError
+from gateway.http.spelling import fold_case
+
+# Parsing holds the interpreter's lock between two objects or numbers, even in a thread.
+MAX_VALUES = 500_000
+_LONGEST_NUMBER = 400
+_SLICE = 256 * 1024
+
+
+class _Repeating(dict[str, Any]):
+    """An object in which a name stands twice. Parsers differ on which one counts."""
+
+    pairs: list[tuple[str, Any]]
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) == len(pairs):
+        return members
+    repeating = _Repeating(members)
+    repeating.pairs = pairs
+    return repeating
+
+
+def _integer(text: str) -> int:
+    if len(text) > _LONGEST_NUMBER:
+        raise OverflowError
+    return int(text)
+
+
+def _real(text: str) -> float:
+    if len(text) > _LONGEST_NUMBER or math.isinf(number := float(text)):
+        raise OverflowError
+    return number
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_int=_integer, parse_float=_real)
+
+
+def _count_values(text: str) -> int:
+    """By the commas and opening brackets outside strings, a slice at a time."""
+    count, in_string, escape = 0, False, ""
+    for start in range(0, len(text), _SLICE):
+        piece = (escape + text[start : start + _SLICE]).replace("\\\\", "").replace('\\"', "")
+        escape = "\\" if piece.endswith("\\") else ""
+        runs = piece.split('"')
+        outside = "".join(runs[in_string::2])
+        count += outside.count(",") + outside.count("[") + outside.count("{")
+        in_string ^= len(runs) % 2 == 0
+    return count
+
+
+def parse_json(data: bytes) -> Any:
+    try:
+        text = data.decode(json.detect_encoding(data), "surrogatepass")
+        if len(text) > MAX_VALUES and _count_values(text) > MAX_VALUES:
+            raise ClientError(f"the JSON body has over {MAX_VALUES:,} values; send fewer")
+        return _DECODER.decode(text)
+    except RecursionError:
+        raise ClientError("the JSON body is nested too deeply; flatten it") from None
+    except OverflowError:
+        raise ClientError("a number in the JSON body is too large; send it as a string") from None
+    except ValueError:
+        raise ClientError("the body is not valid JSON; check its syntax and encoding") from None
+
+
+def pointer_steps(pointer: str) -> list[str]:
+    """RFC 6901."""
+    return [step.replace("~1", "/").replace("~0", "~") for step in pointer.split("/")[1:]]
+
+
+def find_all(document: Any, steps: Sequence[str]) -> list[Any]:
+    """Every value that some parser would find there. Names match in any letter case."""
+    found = [document]
+    for step in steps:
+        found = [value for outer in found for value in _members(outer, fold_case(step))]
+    return found
+
+
+def _members(outer: Any, step: str) -> Iterator[Any]:
+    if isinstance(outer, dict):
+        for name, value in outer.pairs if isinstance(outer, _Repeating) else outer.items():
+            if (name.lower() if name.isascii() else fold_case(name)) == step:
+                yield value
+    elif isinstance(outer, list) and step.isdecimal() and int(step) < len(outer):
+        yield outer[int(step)]

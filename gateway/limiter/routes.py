@@ -1,0 +1,68 @@
+"""What follows for a request from the routes that it matches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gateway.config.values import Source
+from gateway.http.errors import BODY_TOO_LARGE, ErrorReply
+from gateway.identity.caller import Caller
+from gateway.limiter.conditions import Passed
+from gateway.limiter.limit_set import NO_LIMITS, LimitSet
+from gateway.limiter.paths import NONE, has_dot_segment
+from gateway.limiter.sources import Extractor
+from policies.model import SECOND
+
+FORBIDDEN = ErrorReply(403, "forbidden", "this request is not allowed here; do not retry it")
+NO_ROUTE = ErrorReply(404, "no_route", "no route matches this request; check its host and path")
+KEY_REQUIRED = ErrorReply(401, "key_required", "this path needs a valid key; send one")
+TOKEN_REJECTED = ErrorReply(401, "key_required", "the token is expired or invalid; get a new one")
+KEY_UNCHECKED = ErrorReply(
+    503, "store_unavailable", "the key cannot be checked just now; retry shortly", SECOND
+)
+BAD_PREFIX = ErrorReply(
+    400, "bad_request", "send the path plainly, without escapes or dot segments"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class RouteMatch:
+    """All that follows from which conditions hold, and from the client's tier and terms."""
+
+    limits: LimitSet
+    passed: Passed = (NONE, NONE, NONE)
+    index: int | None = None
+    upstream: str = ""
+    error: ErrorReply | None = None
+    exempt: bool = False
+    reads_usage: bool = False
+    requires_key: bool = False
+    strip_prefix: str = ""
+    restore_prefix: bool = False
+    confined: bool = False  # to a prefix or a base path, which dot segments could leave
+    sticky: Extractor | None = None
+    max_body: int | None = None
+    # A source that a condition has yet to test, and whether more than a shadow limit depends on it.
+    # Until there is none, the rest is provisional.
+    untested: tuple[Source, bool] | None = None
+    reads_body: bool = False
+    shadows_only: bool = False  # nothing but a shadow limit reads the body
+    plain: bool = False  # nothing more about the request needs looking at
+
+    def errors(self, caller: Caller) -> Iterator[ErrorReply]:
+        request = caller.request
+        if self.error:
+            yield self.error
+        if self.requires_key and not caller.client and not request.is_preflight:
+            if caller.key_unchecked:
+                yield KEY_UNCHECKED
+            yield TOKEN_REJECTED if caller.token_rejected else KEY_REQUIRED
+        if self.confined:
+            path, prefix = request.path, self.strip_prefix
+            inside = path.startswith(prefix) and path[len(prefix) : len(prefix) + 1] in ("", "/")
+            if not inside or (("." in path or "%" in path) and has_dot_segment(path)):
+                yield BAD_PREFIX
+        if self.max_body is not None and (request.body_length or 0) > self.max_body:
+            yield BODY_TOO_LARGE
+
+
+NO_MATCH = RouteMatch(NO_LIMITS)
