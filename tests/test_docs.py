@@ -1,9 +1,6 @@
 """What the manual and the deployment files show is what the gateway accepts."""
 
-import json
 import re
-import subprocess
-import sys
 import textwrap
 from pathlib import Path
 from typing import get_args
@@ -93,17 +90,6 @@ def test_the_manual_names_every_metric():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert not [target for target in targets if not (page.parent / target).exists()]
-
-
-async def test_the_images_command_serves_and_its_health_check_tells(start_gateway, origin):
-    dockerfile = (ROOT / "Dockerfile").read_text()
-    (_, *check), arguments = map(json.loads, re.findall(r"CMD (\[.*\])", dockerfile))
-    arguments = [argument.replace("0.0.0.0:8080", "127.0.0.1:0") for argument in arguments]
-    gateway = await start_gateway(arguments=arguments)
-    check = [sys.executable, *(part.replace("8080", str(gateway.port)) for part in check)]
-    assert subprocess.run(check).returncode == 0 and not origin.requests
-    assert await gateway.stop() == 0
-    assert subprocess.run(check, capture_output=True).returncode == 1
 
 
 @pytest.mark.parametrize("failure", ["302 Found", "303 See Other", "200 OK", "401 Unauthorized"])

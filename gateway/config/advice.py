@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from gateway.config.limits import ANONYMOUS, DEFAULT_TIER, Condition, Limit
 from gateway.config.loading import Config
 from gateway.config.schema import Keys, Route
+from gateway.config.upstreams import Upstream
 from gateway.config.values import CLIENT, IP, Source, is_gateway_header, suggest
 
 _NOT_PATH = Condition.model_fields.keys() - {"path"}
@@ -50,8 +51,19 @@ def warnings(config: Config) -> Iterator[str]:
         )
     if config.by_name and not (config.by_key or _names_unlisted_keys(settings.keys)):
         yield "no listed client has keys, and neither keys.jwt nor keys.lookup could name one"
+    for name, upstream in settings.upstreams.items():
+        if _may_reject_clients_host(upstream):
+            yield (
+                f"upstream {name} is https and gets the client's Host, which a hosted service"
+                " refuses; set preserve_host = false, or to true if it expects that Host"
+            )
     for name in sorted(settings.upstreams.keys() - {route.upstream for route in settings.routes}):
         yield f"no route leads to upstream {name}"
+
+
+def _may_reject_clients_host(upstream: Upstream) -> bool:
+    chosen = upstream.given("preserve_host") or "host" in map(str.lower, upstream.set_headers)
+    return not chosen and any(url.tls for url in upstream.url)
 
 
 def _names_unlisted_keys(keys: Keys) -> bool:

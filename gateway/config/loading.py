@@ -12,10 +12,12 @@ import tomli
 from pydantic import ValidationError
 
 from gateway.config.client_index import ClientIndex, Listing
+from gateway.config.hashing import config_hash
 from gateway.config.limits import Numbers
 from gateway.config.problems import ConfigError, Document
 from gateway.config.schema import Admin, ClientsFile, Settings
 from gateway.config.section import Key, Section
+from gateway.config.syntax import syntax_fix
 from gateway.config.values import MEMORY_URLS, Surroundings, suggest
 
 STARTER = files("gateway.config").joinpath("starter.toml").read_text("utf-8")
@@ -35,6 +37,7 @@ class Config:
     by_name: ClientIndex
     tiers: frozenset[str]  # those that listings state
     empty_files: frozenset[str]  # of zero bytes
+    hash: str
 
     def listed(self, name: str) -> Listing | None:
         return self.by_name.get(name.encode(errors="replace"))
@@ -74,17 +77,8 @@ def read(path: Path) -> Document:
     except RecursionError:
         problem = "is nested too deeply"
     except tomli.TOMLDecodeError as error:
-        problem = f"is not valid TOML: {error}; {_syntax_fix(error)}"
+        problem = f"is not valid TOML: {error}; {syntax_fix(error)}"
     raise ConfigError([f"{path}: {problem}"])
-
-
-def _syntax_fix(error: tomli.TOMLDecodeError) -> str:
-    """Names the line's key, but not its value, which may be a secret."""
-    if "twice" in error.msg or "overwrite" in error.msg:
-        return "each table and key may stand only once, so join the two"
-    key = re.match(r"\s*([\w.-]+)\s*=", error.doc.split("\n")[error.lineno - 1])
-    fix = 'text goes in straight "quotes", and true and false are lower case'
-    return f"look at {key[1]}: {fix}" if key else fix
 
 
 def build(document: Document, folder: Path, overrides: Overrides | None = None) -> Config:
@@ -113,7 +107,8 @@ def build(document: Document, folder: Path, overrides: Overrides | None = None) 
     assert settings
     tiers = frozenset(tier for _, tier, _, _ in by_name.values() if tier)
     empty_files = frozenset(part.name for part, _ in parts if part.zero_bytes)
-    return Config(settings, ClientIndex(by_key), ClientIndex(by_name), tiers, empty_files)
+    hashed = config_hash(content | own_clients, settings)
+    return Config(settings, ClientIndex(by_key), ClientIndex(by_name), tiers, empty_files, hashed)
 
 
 def _expand(document: Document, value: Any, key: Key = ()) -> Any:

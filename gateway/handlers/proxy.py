@@ -38,6 +38,7 @@ from gateway.telemetry.stats import Stats
 from gateway.upstream.connection import UpstreamConnection
 from gateway.upstream.request_head import signs_in_connection
 from gateway.upstream.response_head import ResponseHead
+from gateway.upstream.retry_after import pause_length
 from gateway.upstream.upstreams import Upstream
 from policies.model import StoreUnavailable
 from policies.queue.dispatcher import Permit, Shed
@@ -155,7 +156,7 @@ class Exchange:
     async def _take_turn(self, upstream: Upstream) -> Upstream:
         assert upstream.queue is not None
         joined = monotonic()
-        self._permit = await upstream.queue.enter(self._decision.subject)
+        self._permit = await upstream.queue.enter(self._decision.subject, self._decision.tier)
         self._proxy.stats.queue_waits[upstream.name].append(monotonic() - joined)
         return upstream
 
@@ -239,6 +240,8 @@ class Exchange:
             self._reader.release()
             self._decision.body = None
         proxy.stats.upstream_latencies[self._upstream.name].append(monotonic() - self._sent_at)
+        if self._permit and head.status in self._upstream.pause_on:
+            self._permit.queue.pause(pause_length(head), self._decision.subject)
         fields = self._decision.limits.headers.render(self._decision.verdict)
         if proxy.replies.origins:
             fields += proxy.replies.exposure(self._request)
