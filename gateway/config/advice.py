@@ -40,7 +40,8 @@ def warnings(config: Config) -> Iterator[str]:
         if hint := suggest(tier, {ANONYMOUS} - named):
             yield f'no listed client has tier "{tier}"; {hint}'.strip()
     yield from _unused_routes(settings.routes)
-    if settings.server.given("client_ip_header") and not settings.server.trusted_proxies:
+    has_proxies = settings.server.trusted_proxies or settings.decide
+    if settings.server.given("client_ip_header") and not has_proxies:
         yield "client_ip_header is read only from trusted_proxies, and there are none"
     if Source("header", "authorization") in settings.keys.places and config.by_key:
         yield 'header:Authorization takes "Bearer " as part of the key; did you mean "bearer"?'

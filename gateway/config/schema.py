@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInf
 
 from gateway.addresses import Networks
 from gateway.config import ranges, sources, values
-from gateway.config.decide import Decide
+from gateway.config.decide import Decide, conflicts_without_upstream
 from gateway.config.events import Events
 from gateway.config.limits import NO_CLIENTS, Condition, Limit
 from gateway.config.prices import Price
@@ -225,6 +225,8 @@ class Settings(ClientsFile):
         return self.server.endpoints if self.upstreams else []
 
     def conflicts(self) -> Iterator[Conflict]:
+        if not self.upstreams:
+            yield from conflicts_without_upstream(self.server, self.routes, self.limits)
         own = {
             endpoint.port for endpoint in self.server.endpoints if endpoint.host in _THIS_MACHINE
         }

@@ -308,7 +308,7 @@ class Exchange:
     def fail(self, error: HttpError) -> None:
         connection, upstream = self._connection, self._upstream
         if self._state is CHECKING:  # the limiter itself failed
-            self._decision = Decision(self._request, self._proxy.limiter.store, lambda _: None)
+            self._decision = self._proxy.limiter.undecided(self._request)
         if isinstance(error, UpstreamError) and connection and upstream:
             if error.unanswered and self._may_resend(upstream, connection):
                 self._state, self._connection, self._resent = WAITING, None, True

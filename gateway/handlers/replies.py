@@ -77,17 +77,16 @@ class LocalReplies:
         )
 
     def answer(self, decision: Decision, error: ErrorReply | None = None) -> Answer:
-        """For the error given, or else for the decision's refusal or its own error."""
+        """To the error given, or else to the decision's own error or refusal."""
         headers = decision.request.headers
         wants_page = "application/xhtml+xml" in headers.get(ACCEPT, "")
-        if (rule := decision.refused_by) and not error:
-            status, wait = 429, decision.wait
-            error, fields, body = self._refusals[rule, -(-wait // SECOND)]
-        else:
-            error = error or decision.error
-            assert error
+        if error := error or decision.error:
             status, wait = error.status, error.retry_after
             fields, body = self._as_json(error)
+        else:
+            assert decision.refused_by
+            status, wait = 429, decision.wait
+            error, fields, body = self._refusals[decision.refused_by, -(-wait // SECOND)]
         if wants_page:
             fields, body = as_page(self._page, error, decision.request_id)
         if wait:
@@ -112,11 +111,14 @@ class LocalReplies:
         fields = _JSON + self._common_fields(decision)
         return self._reply(client, decision, (200, fields, json.dumps(content).encode() + b"\n"))
 
-    def rejection(self, reply: ErrorReply) -> bytes:
-        """The response to what never became a request."""
+    def bare_answer(self, reply: ErrorReply) -> Answer:
+        """To what never became a request."""
         fields, body = self._as_json(reply)
         fields += _wait_fields(reply.retry_after) if reply.retry_after else b""
-        return frame((reply.status, fields, body), b"Connection: close\r\n")
+        return reply.status, fields, body
+
+    def rejection(self, reply: ErrorReply) -> bytes:
+        return frame(self.bare_answer(reply), b"Connection: close\r\n")
 
     def exposure(self, request: RequestInfo) -> bytes:
         """Lets a listed page read our fields, on a response that the upstream lets it read."""

@@ -139,13 +139,12 @@ def _multipart_fields(body: bytes, content_type: str) -> Iterator[tuple[str, byt
 
 
 def _part_names(head: str) -> Iterator[str]:
-    lines = [(k.strip().lower(), v) for k, _, v in (x.partition(":") for x in head.split("\n"))]
+    lines = [(k.strip().lower(), v.strip()) for k, _, v in (x.partition(":") for x in head.split("\n"))]
     is_file = any("filename" in value and 'filename=""' not in value for _, value in lines)
     for name, value in lines:
         if name == "content-disposition":
             yield from _parameters(_parsed_header(name, value), "name")
         elif name == "content-type" and not is_file:
             _check_charset(_parsed_header(name, value))
-        elif name == "content-transfer-encoding" and not is_file:
-            if value.strip().lower() not in _PLAIN_ENCODINGS:
-                raise ClientError("a form field has a transfer encoding; send it as it is", 415)
+        elif name == "content-transfer-encoding" and not (is_file or value in _PLAIN_ENCODINGS):
+            raise ClientError("a form field has a transfer encoding; send it as it is", 415)

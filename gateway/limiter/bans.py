@@ -10,7 +10,7 @@ from gateway.config.values import digest
 from gateway.http.errors import ErrorReply
 from gateway.identity.authenticator import Authenticator
 from gateway.identity.caller import Caller
-from gateway.identity.proxies import _INTERNAL as INTERNAL_NETWORKS
+from gateway.identity.proxies import INTERNAL_NETWORKS
 from gateway.identity.tokens import looks_like_token
 from gateway.limiter.router import Router
 from gateway.subjects import HASHED, display

@@ -20,7 +20,7 @@ _UNCHECKED = Verdict(NO_LIMITS.plan, (), True)
 
 
 class Decision(Caller):
-    """The request may be forwarded unless it is `refused_by` a limit, or else has an `error`."""
+    """The request may be forwarded unless it has an `error`, or is `refused_by` a limit."""
 
     __slots__ = (
         *("route", "limits", "tier", "verdict", "refused_by", "wait", "costs_missing"),
@@ -52,10 +52,21 @@ class Decision(Caller):
         self.wait = 0  # after a refusal, until the same request would pass
         self.costs_missing: tuple[str, ...] = ()  # the limits whose true cost was not reported
 
+    def intercept(self, step: Callable[["Decision"], None]) -> None:
+        """Run `step` once the decision is made, before the caller hears of it."""
+        then = self._then
+
+        def both(decision: Decision) -> None:
+            step(decision)
+            then(decision)
+
+        self._then = both
+
     def conclude(self, outcome: Verdict | StoreError | ErrorReply) -> None:
         if isinstance(outcome, Verdict):
             self.verdict, self.tier = outcome, self.limits.tier
             if not outcome.allowed:
+                self.error = None
                 self.refused_by, self.wait = self.limits.headers.longest_wait(outcome)
         elif isinstance(outcome, Overloaded):
             self.error = ErrorReply(503, "overloaded", str(outcome), SECOND)

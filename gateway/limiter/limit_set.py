@@ -33,6 +33,7 @@ class LimitSet:
         self.reads_response_body = any(source.kind == "json" for source in self.cost_sources)
         self.settles = any(limit.cost_from or limit.refund_status for limit in limits)
         self.counts_statuses = any(limit.count_status for limit in limits)
+        self.bans = any(limit.ban for limit in limits)
         self.holding = [i for i, limit in enumerate(limits) if limit.max_wait and not limit.shadow]
         self._styles = styles
         self._extractors = [each.extractor.subject for each in met]

@@ -20,6 +20,8 @@ from gateway.limiter.decision import Decision
 from gateway.limiter.holds import Check, Holds, holding_limit
 from gateway.limiter.lookup_reservation import LookupReservation
 from gateway.limiter.router import Router
+from policies.changes.copy import Changes
+from gateway.limiter.bans import Bans
 from policies.model import StoreError, Verdict
 from policies.stores import LimitStore
 from policies.stores.memory import MemoryStore
@@ -45,18 +47,22 @@ class Limiter:
     _may_wait = True
 
     def __init__(
-        self, config: Config, store: LimitStore, previous: "Limiter | None" = None
+        self, config: Config, store: LimitStore, previous: "Limiter | None" = None, changes: Changes | None = None
     ) -> None:
         """What `previous` has learnt about keys and proxies is kept across a reload."""
         self.config = config
         self.settings = config.settings
         self.store = store
-        self.router = Router(config)
+        self.changes = changes or Changes()
+        self.router = Router(config, self.changes)
         self.authenticator: Authenticator = Authenticator(
             config, previous.authenticator if previous else None
         )
         self._proxies: Proxies = Proxies(
             config.settings.server, previous._proxies if previous else None
+        )
+        self.bans: Bans = Bans(
+            config.settings, self.router, self.authenticator, self.changes, previous.bans if previous else None
         )
         self.holds: Holds = previous.holds if previous else Holds(store)
         self._body_sources = config.settings.body_sources
@@ -79,7 +85,7 @@ class Limiter:
         if lines := request.headers.getall(self._proxies.header, None):
             decision.address = self._proxies.client_address(request, lines)
         self.authenticator.identify(decision)
-        if decision.unresolved and self._may_wait:
+        if decision.unresolved and self._may_wait and not self._is_banned(decision):
             reservation = LookupReservation(self.store, self.router, decision)
             keys = reservation.resolve_keys(self.authenticator)
             self._admit_after(keys, decision, sender, reservation.check)
@@ -87,7 +93,24 @@ class Limiter:
             self._admit(decision, sender, self.store.check)
         return decision
 
+    def undecided(self, request: RequestInfo) -> Decision:
+        """For the record of a request that is answered before any limit."""
+        decision = Decision(request, self.store, lambda _: None)
+        if lines := request.headers.getall(self._proxies.header, None):
+            decision.address = self._proxies.client_address(request, lines)
+        return decision
+
+    def _is_banned(self, decision: Decision) -> bool:
+        return bool(self.changes.ban_count and self.bans.refusal(decision))
+
+    def _ban_if_refused(self, decision: Decision) -> None:
+        if any(decision.verdict.waits):
+            decision.error = self.bans.on_refusal(decision, decision.verdict) or decision.error
+
     def _admit(self, decision: Decision, sender: Sender | None, check: Check) -> None:
+        if self.changes.ban_count and (ban := self.bans.refusal(decision)):
+            decision.conclude(ban)
+            return
         decision.route, limits = self.router.route(decision)
         if limits is None:
             self._read_body(decision, sender, check)
@@ -98,6 +121,8 @@ class Limiter:
             decision.error, limits = error.reply, limits.on_error
             subjects = limits.subjects(decision)
         decision.limits = limits
+        if limits.bans:
+            decision.intercept(self._ban_if_refused)
         if limits.holding:
             self._hold(decision, subjects, sender, check)
         else:
@@ -135,6 +160,7 @@ class Limiter:
         async def run() -> None:
             try:
                 await work
+                decision.unresolved = ()
                 self._admit(decision, sender, check)
             except StoreError as error:
                 decision.conclude(error)
@@ -164,7 +190,8 @@ class OfflineLimiter(Limiter):
     _may_wait = False
 
     def __init__(self, config: Config, store: MemoryStore | None = None) -> None:
-        super().__init__(config, store or MemoryStore())
+        store = store or MemoryStore()
+        super().__init__(config, store, changes=Changes(store.clock))
 
     def decide(
         self, request: RequestInfo, client: Client | None = None, body: bytes = b""

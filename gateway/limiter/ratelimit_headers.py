@@ -69,7 +69,7 @@ class RateLimitHeaders:
         if self._lists:
             listed = [first, *(index for index, _ in self._shown if index != first)]
             rules = [self._rules[index] for index in listed]
-            # Draft 12 renamed `r` to `a`. Each generation of client takes the other's for a comment.
+            # Draft 12 renamed `r` to `a`. Clients of each draft ignore the other's.
             members = ", ".join(f'"{rule.limit}";r=%d;t=%d;a=%d' for rule in rules)
             lines += f"RateLimit: {members}\r\n"
             lines += f"RateLimit-Policy: {', '.join(map(_policy, rules))}\r\n"

@@ -13,7 +13,10 @@ from gateway.config.values import Source
 from gateway.identity.caller import Caller, Client, Terms
 from gateway.limiter.conditions import Matcher, Passed
 from gateway.limiter.limit_set import LimitSet, MetLimit
-from gateway.limiter.routes import FORBIDDEN, NO_ROUTE, RouteMatch
+from gateway.limiter.routes import FORBIDDEN, NO_ROUTE
+from gateway.limiter.routes import RouteMatch as RouteMatch
+from gateway.limiter.overrides import Overrides
+from policies.changes.copy import Changes
 from gateway.limiter.sources import extractor
 from policies.cache import BoundedCache
 from policies.model import Rule
@@ -33,7 +36,9 @@ class _LimitConditions(NamedTuple):
 
 
 class Router:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, changes: Changes) -> None:
+        self._changed_clients = changes.by_client
+        self._overrides = Overrides(config.settings.limits, changes)
         self._settings = settings = config.settings
         self._matcher = matcher = Matcher()
         # Routes come first, so that a route's index is its condition's number.
@@ -89,10 +94,7 @@ class Router:
         return match, None if match.reads_body and caller.body is None else limits
 
     def _match(self, caller: Caller, method: str) -> RouteMatch:
-        if client := caller.client:
-            tier, terms = self._tiers.get(client.tier, DEFAULT_TIER), client.terms
-        else:
-            tier, terms = ANONYMOUS, _STRANGER
+        tier, terms = self._standing(caller.client)
         match = self._matches[self._matcher.passed(caller, method, tier), tier, terms]
         while match.untested and (caller.body is not None or match.untested[0].kind != "json"):
             passed = self._matcher.with_deferred(match.passed, caller, *match.untested)
@@ -102,7 +104,11 @@ class Router:
     def _standing(self, client: Client | None) -> tuple[str, Terms]:
         if not client:
             return ANONYMOUS, _STRANGER
-        return self._tiers.get(client.tier, DEFAULT_TIER), client.terms
+        tier, terms = self._tiers.get(client.tier, DEFAULT_TIER), client.terms
+        if client.subject in self._changed_clients:
+            own = self._overrides.own_numbers(client.subject, tier, terms.own_numbers)
+            return tier, terms._replace(own_numbers=own)
+        return tier, terms
 
     def address_limits(self, caller: Caller) -> LimitSet:
         """The limits per address that a stranger would meet here, were no route exempt."""
@@ -121,12 +127,15 @@ class Router:
         holding, standing = self._holding(caller), self._standing(caller.client)
         return {name: self._why_not(name, *holding, *standing) for name in self._limits}
 
-    def spares(self, caller: Caller, name: str) -> bool:
-        """Whether an exempt route, its `unless` or an unlimited tier keeps a limit off a caller."""
-        match = self._match(caller, caller.request.method)
-        if match.exempt or not self.numbers(name, *self._standing(caller.client)):
-            return True
-        return all(self._limits[name].unless & each for each in self._matcher.holding(match.passed))
+    def why_not(self, caller: Caller, name: str) -> str:
+        """What keeps one limit off this request. What spares the caller comes before "match"."""
+        match, each = self._match(caller, caller.request.method), self._limits[name]
+        holding, standing = self._matcher.holding(match.passed), self._standing(caller.client)
+        if match.exempt:
+            return "exempt"
+        if all(each.unless & reading for reading in holding):
+            return "unless"
+        return self._why_not(name, *holding, *standing) if self.numbers(name, *standing) else "tiers"
 
     def numbers(self, name: str, tier: str, terms: Terms) -> Numbers | None:
         """A client's own, or else its tier's. None is unlimited."""

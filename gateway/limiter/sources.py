@@ -1,6 +1,6 @@
 """What a limit counts by: one extractor for each kind of `per`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Protocol
 from urllib.parse import unquote
@@ -101,7 +101,7 @@ class _Value:
     def _values(self, caller: Caller) -> Sequence[str]:
         raise NotImplementedError
 
-    _fold = staticmethod(fold_value)
+    _fold: Callable[[str], str] = staticmethod(fold_value)
 
     def subject(self, caller: Caller) -> str:
         values = self._values(caller)
@@ -247,9 +247,7 @@ _VALUES: dict[str, type[_Value]] = {
 def _part(source: Source, key_places: Sequence[Source], patterns: Sequence[str]) -> Extractor:
     if source.kind in _PLAIN:
         return _Network(int(source.name)) if source.name else _PLAIN[source.kind]
-    holds_key = (
-        source in key_places or (Source("query", source.name) in key_places and source.kind == "form")
-    )
+    holds_key = source._replace(kind=source.kind.replace("form", "query")) in key_places
     secret = holds_key or source.kind == "cookie" or looks_secret(source.name.lower())
     if source.kind == "path":
         return _Path(source, secret, patterns)
