@@ -139,7 +139,9 @@ def _multipart_fields(body: bytes, content_type: str) -> Iterator[tuple[str, byt
 
 
 def _part_names(head: str) -> Iterator[str]:
-    lines = [(k.strip().lower(), v.strip()) for k, _, v in (x.partition(":") for x in head.split("\n"))]
+    lines = [
+        (k.strip().lower(), v.strip()) for k, _, v in (x.partition(":") for x in head.split("\n"))
+    ]
     is_file = any("filename" in value and 'filename=""' not in value for _, value in lines)
     for name, value in lines:
         if name == "content-disposition":

@@ -17,7 +17,10 @@ from policies.cache import BoundedCache
 _MAX_HOPS = 32
 # No visitor from the internet has one of these, so none can cause the warning. Beyond "private":
 # RFC 6598's shared range, which EKS and Tailscale use, and the link-local ones.
-INTERNAL_NETWORKS = [*PRIVATE_NETWORKS, *map(ip_network, ("100.64.0.0/10", "169.254.0.0/16", "fe80::/10"))]
+INTERNAL_NETWORKS = [
+    *PRIVATE_NETWORKS,
+    *map(ip_network, ("100.64.0.0/10", "169.254.0.0/16", "fe80::/10")),
+]
 
 # Forwarded is split from the right, on its reversed text, so that a quote that the client
 # left open cannot swallow what our own proxies appended.

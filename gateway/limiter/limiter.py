@@ -16,12 +16,12 @@ from gateway.http.request import RequestInfo
 from gateway.identity.authenticator import Authenticator
 from gateway.identity.caller import Client
 from gateway.identity.proxies import Proxies
+from gateway.limiter.bans import Bans
 from gateway.limiter.decision import Decision
 from gateway.limiter.holds import Check, Holds, holding_limit
 from gateway.limiter.lookup_reservation import LookupReservation
 from gateway.limiter.router import Router
 from policies.changes.copy import Changes
-from gateway.limiter.bans import Bans
 from policies.model import StoreError, Verdict
 from policies.stores import LimitStore
 from policies.stores.memory import MemoryStore
@@ -47,7 +47,11 @@ class Limiter:
     _may_wait = True
 
     def __init__(
-        self, config: Config, store: LimitStore, previous: "Limiter | None" = None, changes: Changes | None = None
+        self,
+        config: Config,
+        store: LimitStore,
+        previous: "Limiter | None" = None,
+        changes: Changes | None = None,
     ) -> None:
         """What `previous` has learnt about keys and proxies is kept across a reload."""
         self.config = config
@@ -62,7 +66,11 @@ class Limiter:
             config.settings.server, previous._proxies if previous else None
         )
         self.bans: Bans = Bans(
-            config.settings, self.router, self.authenticator, self.changes, previous.bans if previous else None
+            config.settings,
+            self.router,
+            self.authenticator,
+            self.changes,
+            previous.bans if previous else None,
         )
         self.holds: Holds = previous.holds if previous else Holds(store)
         self._body_sources = config.settings.body_sources

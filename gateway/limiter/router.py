@@ -13,12 +13,12 @@ from gateway.config.values import Source
 from gateway.identity.caller import Caller, Client, Terms
 from gateway.limiter.conditions import Matcher, Passed
 from gateway.limiter.limit_set import LimitSet, MetLimit
+from gateway.limiter.overrides import Overrides
 from gateway.limiter.routes import FORBIDDEN, NO_ROUTE
 from gateway.limiter.routes import RouteMatch as RouteMatch
-from gateway.limiter.overrides import Overrides
-from policies.changes.copy import Changes
 from gateway.limiter.sources import extractor
 from policies.cache import BoundedCache
+from policies.changes.copy import Changes
 from policies.model import Rule
 
 _Costs = tuple[tuple[str, int], ...]  # each limit's name, and what the request costs there
@@ -135,7 +135,9 @@ class Router:
             return "exempt"
         if all(each.unless & reading for reading in holding):
             return "unless"
-        return self._why_not(name, *holding, *standing) if self.numbers(name, *standing) else "tiers"
+        return (
+            self._why_not(name, *holding, *standing) if self.numbers(name, *standing) else "tiers"
+        )
 
     def numbers(self, name: str, tier: str, terms: Terms) -> Numbers | None:
         """A client's own, or else its tier's. None is unlimited."""

@@ -123,7 +123,7 @@ class _Value:
 
 
 class _Header(_Value):
-    _fold = staticmethod(str)
+    _fold: Callable[[str], str] = staticmethod(str)
 
     def __init__(self, source: Source, secret: bool) -> None:
         super().__init__(source, secret)
@@ -154,7 +154,7 @@ class _Claim(_Header):
 
 
 class _Cookie(_Value):
-    _fold = staticmethod(str)
+    _fold: Callable[[str], str] = staticmethod(str)
 
     def _values(self, caller: Caller) -> Sequence[str]:
         lines = caller.request.headers.getall(_COOKIE, None)
