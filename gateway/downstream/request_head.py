@@ -114,7 +114,13 @@ def _parse(head: bytes) -> RawRequestMessage:
 def _new_parser() -> HttpRequestParser:
     unused = cast(Any, None)  # with no body to read, it needs neither a protocol nor a loop
     return HttpRequestParser(
-        unused, unused, 0, max_headers=MAX_FIELDS, max_field_size=MAX_LINE, response_with_body=False
+        unused,
+        unused,
+        0,
+        max_headers=MAX_FIELDS,
+        max_field_size=MAX_LINE,
+        response_with_body=False,
+        auto_decompress=False,
     )
 
 

@@ -15,6 +15,8 @@ from gateway.http.errors import UpstreamError
 from gateway.http.fields import HOP_BY_HOP, any_name, connection_options, without_fields
 from policies.cache import BoundedCache
 
+# httptools would let control characters through in the reason.
+_STATUS_LINE = re.compile(rb"HTTP/1\.[01] ([1-9]\d\d)(?: [\t -~\x80-\xff]*+)?\r\n")
 _RATELIMIT = "ratelimit(?:-policy|-limit|-remaining|-reset)?"
 _TAKEN_OUT = re.compile(rb"\n(%b:.*)" % any_name([*HOP_BY_HOP, _RATELIMIT]))
 _LENGTH = re.compile(rb"\n%b:[ \t]*+0*(\d+)" % any_name(["content-length"]))
@@ -33,8 +35,6 @@ class _TakenOut(NamedTuple):
 
 def _interpret(text: bytes) -> _TakenOut:
     version, *lines = text.removesuffix(b"\r").split(b"\r")
-    if version not in (b"HTTP/1.1", b"HTTP/1.0"):
-        raise UpstreamError("the status line is malformed")
     fields = [(name, value.strip()) for name, _, value in (x.partition(b":") for x in lines)]
 
     def joined(wanted: bytes) -> bytes:
@@ -66,14 +66,14 @@ class ResponseHead:
 
     def __init__(self, head: bytes) -> None:
         """Raises UpstreamError."""
-        parser = HttpResponseParser(None)
+        line = _STATUS_LINE.match(head)
         try:
-            parser.feed_data(head)
+            HttpResponseParser(None).feed_data(head)
         except (HttpParserError, HttpParserUpgrade):
-            head, parser = _repaired(head)
-        self.status = parser.get_status_code()
-        if self.status < 100:
-            raise UpstreamError("the status line is malformed")
+            line = None
+        if not line:
+            head, line = _repaired(head)
+        self.status = int(line[1])
         length = _LENGTH.search(head)
         self.length = int(length[1]) if length else None
         parts = _TAKEN_OUT.split(head)
@@ -95,15 +95,16 @@ class ResponseHead:
         return value.strip().decode(errors="surrogateescape")
 
 
-def _repaired(head: bytes) -> tuple[bytes, HttpResponseParser]:
+def _repaired(head: bytes) -> tuple[bytes, re.Match[bytes]]:
     """Mends what RFC 9112 lets a proxy mend: line ends, folds, spaces and control characters."""
     head = re.sub(rb"\r?\n", b"\r\n", head)
     head = re.sub(rb"\r\n[ \t]+|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)", b" ", head)
     head = re.sub(rb"(\n[^\s:]++)[ \t]++:", rb"\1:", head)
-    parser = HttpResponseParser(None)
+    if not (line := _STATUS_LINE.match(head)):
+        raise UpstreamError("the status line is malformed")
     try:
         with contextlib.suppress(HttpParserUpgrade):
-            parser.feed_data(head)
+            HttpResponseParser(None).feed_data(head)
     except HttpParserError as error:
         raise UpstreamError(f"its head is malformed: {error}") from None
-    return head, parser
+    return head, line

@@ -1,0 +1,36 @@
+"""The fuzzer's checks, on what it has found and on seeded changes to its first inputs."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.addresses import LOOPBACK
+from gateway.downstream.request_head import parse_head
+from gateway.upstream.response_head import ResponseHead
+from tests.support.framing_checks import CHECKS
+from tests.support.wire import request_bytes
+
+EDITS = st.tuples(
+    st.integers(0, 90),
+    st.integers(0, 2),
+    st.sampled_from([b"", b"\r", b"\n", b"\r\n", b" ", b"\t", b"\0", b":", b";", b"0", b"\xff"]),
+)
+
+
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+@given(st.data(), st.lists(EDITS, max_size=3), st.binary(max_size=4))
+def test_inputs_close_to_good_ones(check, data, edits, places):
+    sent = data.draw(st.sampled_from(CHECKS[check]))
+    for at, dropped, added in edits:
+        sent = sent[:at] + added + sent[at + dropped :]
+    check(sent, places)
+
+
+def test_control_characters_in_a_reason_are_not_relayed():
+    assert ResponseHead(b"HTTP/1.1 200 a\x01\x00b\r\n\r\n").lines == b" 200 a  b\r\n"
+
+
+@pytest.mark.parametrize("coding", ["gzip", "br", "zstd"])
+def test_no_library_for_a_bodys_coding_is_needed(coding):
+    head = request_bytes("/", "POST", {"Content-Encoding": coding, "Content-Length": 9})
+    assert parse_head(head, LOOPBACK, False, False).body_length == 9
