@@ -3,6 +3,7 @@
 Times and durations are whole microseconds. They count from the epoch on the store's clock.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -32,6 +33,19 @@ class Overloaded(StoreError):
     """A bound of this process is reached. The message names it."""
 
 
+class Terms(NamedTuple):
+    """What the record keeps of a quota's rule, since the file may have changed when it is read."""
+
+    tier: str
+    allowance: int | None  # None if unlimited
+    in_dollars: bool
+    timezone: str
+    billing_day: int
+
+    def encode(self) -> str:
+        return json.dumps(self, separators=(",", ":"))
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Rule:
     """One limit's numbers for one tier. A quota is a fixed window that follows a calendar."""
@@ -51,8 +65,10 @@ class Rule:
     charged_after: bool = False  # admitted at no cost, but only while a unit remains
     recorded: bool = False  # a verified client's quota: never evicted, and kept once it has ended
     tier: str = ""  # for that record
+    in_dollars: bool = False  # likewise
     family: str = field(init=False)  # with a subject, names a bucket
     ceiling: int = field(init=False)  # no charge is admitted that would take the use past this
+    recorded_terms: str = field(init=False)  # encoded; empty unless it is recorded
 
     def __post_init__(self) -> None:
         # Only what gives a stored state its meaning is in the name, so other edits keep it.
@@ -65,6 +81,13 @@ class Rule:
         object.__setattr__(self, "family", f"{self.limit}:{self.per}:{shape}")
         ceiling = UNLIMITED if self.unlimited else min(self.capacity + self.overage, UNLIMITED)
         object.__setattr__(self, "ceiling", ceiling)
+        object.__setattr__(self, "recorded_terms", self.terms.encode() if self.recorded else "")
+
+    @property
+    def terms(self) -> Terms:
+        assert self.calendar
+        allowance = None if self.unlimited else int(self.capacity)
+        return Terms(self.tier, allowance, self.in_dollars, *self.calendar[1:])
 
     def room(self, cost: int) -> int:
         """The most that may be in use for this cost to be admitted."""

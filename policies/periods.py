@@ -26,6 +26,14 @@ class Calendar(NamedTuple):
         """The start and end of the period that holds `time`."""
         return _period(self, time // _MICROSECONDS // _QUARTER_HOUR)
 
+    def start_before(self, end: int) -> int:
+        """The start of the period that ends then, even if it has another billing day."""
+        start, own_end = self.period_at(end - 1)
+        if own_end == end:
+            return start
+        day = datetime.fromtimestamp(end // _MICROSECONDS, ZoneInfo(self.timezone)).day
+        return self._replace(billing_day=day).period_at(end - 1)[0]
+
 
 @lru_cache(maxsize=4096)
 def _period(calendar: Calendar, quarter: int) -> tuple[int, int]:

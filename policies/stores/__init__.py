@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from policies.model import Claim, LimitStatus, Pace, Plan, Rule, StoreError, Verdict
 from policies.stores.faults import Faults
+from policies.stores.ledger import Cursor, Ledger
 
 Clock = Callable[[], int]
 OnVerdict = Callable[[Verdict | StoreError], None]
@@ -31,6 +32,10 @@ def wall_clock() -> int:
 class LimitStore(Protocol):
     on_added: OnAdded | None  # told of units that reach a quota other than through a verdict
 
+    @property
+    def ledger(self) -> Ledger | None:
+        """None if quotas are kept nowhere but in memory."""
+
     def check(self, plan: Plan, subjects: tuple[str, ...], then: OnVerdict) -> None:
         """Check every charge, and make all of them or none. Calls `then` once, perhaps at once."""
 
@@ -46,6 +51,9 @@ class LimitStore(Protocol):
     async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[LimitStatus]: ...
 
     async def reset(self, plan: Plan, subjects: tuple[str, ...]) -> None: ...
+
+    async def find_subjects(self, part: str, cursor: Cursor) -> tuple[set[str], Cursor]:
+        """Some of the subjects that hold this text and have a bucket."""
 
     def forget_refusals(self) -> None: ...
 

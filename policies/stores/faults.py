@@ -11,6 +11,7 @@ Fault = Literal[
     "store_data_lost",
     "store_operation_failed",
     "store_full",
+    "store_evicts",
     "quota_file_unwritable",
     "quota_use_unrecorded",
 ]

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 
 from policies.algorithms import ALGORITHMS
 from policies.algorithms.bucket import Bucket, State
+from policies.algorithms.fixed_window import STATE, FixedWindow
 from policies.algorithms.pace import first_departure
 from policies.background import repeat
 from policies.model import Claim, LimitStatus, Overloaded, Pace, Plan, Rule, Verdict, never_negative
 from policies.stores import Clock, OnAdded, OnVerdict, new_ticket, wall_clock
 from policies.stores.faults import Faults
+from policies.stores.journal import Journal
+from policies.stores.ledger import Cursor, Ledger
 from policies.stores.table import NEVER, PINNED, Table, label
 
 # Two buckets for each of a million addresses, with room to spare.
@@ -20,6 +23,7 @@ MAX_QUOTAS = 2_000_000
 
 _SWEEP_EVERY = 0.1
 _SWEEP_SHARE = 1 / 300  # all of a table each 30 seconds
+_SHARDS_SEARCHED = 50  # at once
 
 
 class MemoryStore:
@@ -33,8 +37,9 @@ class MemoryStore:
         self._skew = self._last_reading = 0
         self.buckets = Table("buckets", capacity)
         self.quotas = Table("quotas", MAX_QUOTAS)
-        # Quota states changed since someone who saves them last looked; None if nobody does.
-        self.journal: dict[tuple[str, str], State | None] | None = None
+        # A quota file sets both.
+        self.journal: Journal | None = None
+        self.ledger: Ledger | None = None
         self._departures: dict[str, tuple[int, int]] = {}
         self._in_flight: defaultdict[str, set[str]] = defaultdict(set)
         self._sweeper: asyncio.Task[None] | None = None
@@ -142,9 +147,25 @@ class MemoryStore:
             self.buckets.size += len(states) - before
         else:
             self.quotas.size += len(states) - before
-            if self.journal is not None:
-                self.journal[rule.family, subject] = states.get(subject)
+            if self.journal is not None and isinstance(bucket, FixedWindow):
+                counts, terms = self.journal.counts, rule.recorded_terms
+                if bucket.stale:
+                    counts[bucket.last_end, rule.family, subject] = now, 0, terms
+                if reset or bucket.last_end:
+                    counts[bucket.end, rule.family, subject] = bucket.stamp, bucket.used, terms
         return reset
+
+    def quota(self, family: str, subject: str) -> tuple[int, int]:
+        """The end and the units of its open period, or zeros."""
+        state = self.quotas.states(family, subject).get(subject)
+        _, _, end, used = STATE.unpack(state) if state else (b"", 0, 0, 0)
+        return (end, used) if end > self.clock() else (0, 0)
+
+    def set_quota(self, family: str, subject: str, stamp: int, end: int, used: int) -> None:
+        """For the quota file, so the journal is left alone."""
+        states = self.quotas.states(family, subject)
+        self.quotas.size += subject not in states
+        states[subject] = STATE.pack(label(end, PINNED), stamp, end, used)
 
     def _states(self, rule: Rule, subject: str) -> dict[str, State]:
         return (self.quotas if rule.calendar else self.buckets).states(rule.family, subject)
@@ -156,7 +177,18 @@ class MemoryStore:
         if units > 0:
             bucket.add(units)
         else:
+            before = bucket.used
             bucket.refund(-units, self._on_clock_of(rule, charged_at))
+            # What a reset or the period's end has put out of reach still leaves the record.
+            if (
+                rule.recorded
+                and self.journal is not None
+                and (rest := units + before - bucket.used)
+            ):
+                end = rule.window_end(charged_at)
+                if rule.keeps_end or end > now:
+                    end = self.quota(rule.family, subject)[0] or rule.window_end(now)
+                self.journal.extras[end, rule.family, subject] += rest
         reset = self._save(rule, subject, states, bucket, now)
         if self.on_added and rule.calendar and units > 0:
             self.on_added(rule, subject, units, bucket.used, now + reset)
@@ -196,7 +228,20 @@ class MemoryStore:
 
     async def reset(self, plan: Plan, subjects: tuple[str, ...]) -> None:
         for (rule, _), subject in zip(plan.charges, subjects, strict=True):
+            end, used = self.quota(rule.family, subject) if rule.calendar else (0, 0)
+            if used and self.journal is not None:
+                period = end, rule.family, subject
+                terms = self.journal.counts.get(period, (0, 0, ""))[2]
+                self.journal.counts[period] = self.clock(), 0, terms
+                self.journal.extras[period] += used
             self.restore(rule, subject, 0, self.clock())
+
+    async def find_subjects(self, part: str, cursor: Cursor) -> tuple[set[str], Cursor]:
+        first = cursor or 0
+        tables = self.buckets, self.quotas
+        pages = [table.find_subjects(part, first, _SHARDS_SEARCHED) for table in tables]
+        found = [page for page in pages if page is not None]
+        return set().union(*found), first + _SHARDS_SEARCHED if found else None
 
     def forget_refusals(self) -> None:
         """Deciding is as cheap here as remembering would be."""

@@ -1,107 +1,57 @@
-"""Keeps a memory store's quotas in a SQLite file, written off the request path."""
+"""Keeps a memory store's quotas and their record in a SQLite file, off the request path."""
 
 import asyncio
 import contextlib
 import sqlite3
+from collections.abc import AsyncIterator
 from pathlib import Path
 from time import monotonic
 
-from policies.algorithms.bucket import State
-from policies.algorithms.fixed_window import STATE
+from policies.model import StoreUnavailable
+from policies.stores.database import Database
+from policies.stores.database import QuotaFileError as QuotaFileError
+from policies.stores.journal import Journal, Period
+from policies.stores.ledger import PAGE_SIZE, Cursor, Entry, Origins, merged
 from policies.stores.memory import MemoryStore
-from policies.stores.table import PINNED, label
 
-FORMAT_VERSION = 1
-_APPLICATION_ID = 0x47545759  # "GTWY", so that another program's database is never written to
 _SAVE_EVERY = 0.25
 # Saves go to SQLite's write-ahead log. People back up the main file alone, so it follows closely.
 _CHECKPOINT_EVERY = 2.0
-
-Changes = dict[tuple[str, str], State | None]
-
-
-class QuotaFileError(Exception):
-    """The file cannot be used. It has been left as it was."""
+_SWEEP_EVERY = 60.0
 
 
 class QuotaFile:
+    """It is the store's ledger too. Ended periods are only in the file, and take no memory."""
+
     def __init__(self, path: Path, store: MemoryStore) -> None:
         """Open and lock the file, and load its quotas into the store."""
         self._path = path
         self._store = store
+        self._database = Database(path)
+        self._in_use = asyncio.Lock()
         self._closing = asyncio.Event()
         self._checkpoint_due: float | None = None
-        try:
-            self._database = sqlite3.connect(path, timeout=0, check_same_thread=False)
-        except sqlite3.Error as error:
-            raise self._explain(error) from None
-        try:
-            self._prepare()
-            self._load()
-        except (sqlite3.Error, ValueError) as error:
-            self._database.close()
-            raise self._explain(error) from None
-        store.journal = {}
+        self._sweep_due = 0.0
+        self.has_older_usage = self._database.upgraded
+        for end, family, subject, stamp, used in self._database.live(store.clock()):
+            store.set_quota(family, subject, stamp, end, used)
+        store.journal = self._journal = Journal()
+        store.ledger = self
         self._saver = asyncio.create_task(self._save_until_closed())
-
-    def _prepare(self) -> None:
-        execute = self._database.execute
-        execute("PRAGMA locking_mode = EXCLUSIVE")
-        if execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
-            raise sqlite3.DatabaseError("it fails SQLite's integrity check")
-        if execute("SELECT 1 FROM sqlite_master").fetchone():
-            if execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
-                raise ValueError("is another program's database; set [store] file to another path")
-            (version,) = execute("PRAGMA user_version").fetchone()
-            if version != FORMAT_VERSION:
-                raise ValueError(f"has format {version}, from a newer gateway; upgrade this one")
-        execute("PRAGMA journal_mode = WAL")
-        self._database.executescript(f"""
-            BEGIN EXCLUSIVE;
-            PRAGMA application_id = {_APPLICATION_ID};
-            PRAGMA user_version = {FORMAT_VERSION};
-            CREATE TABLE IF NOT EXISTS quotas (
-                family TEXT, subject TEXT, updated_us INTEGER, ends_us INTEGER, used INTEGER,
-                PRIMARY KEY (family, subject)
-            ) WITHOUT ROWID;
-            CREATE INDEX IF NOT EXISTS quotas_by_end ON quotas (ends_us);
-            COMMIT;
-            PRAGMA wal_checkpoint;
-        """)
-
-    def _load(self) -> None:
-        table = self._store.quotas
-        rows = self._database.execute(
-            "SELECT * FROM quotas WHERE ends_us > ?", (self._store.clock(),)
-        )
-        for family, subject, stamp, end, used in rows:
-            table.states(family, subject)[subject] = STATE.pack(
-                label(end, PINNED), stamp, end, used
-            )
-            table.size += 1
-
-    def _explain(self, error: Exception) -> QuotaFileError:
-        code = getattr(error, "sqlite_errorname", "")
-        if isinstance(error, ValueError):
-            problem = str(error)
-        elif code.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
-            problem = "is in use by another process; give each gateway its own, or use Redis"
-        elif code.startswith(("SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_IOERR", "SQLITE_FULL")):
-            problem = f"cannot be written ({error}); it and its folder must be writable"
-        else:
-            problem = f"is damaged ({error}); restore it, or move it away to restart all quotas"
-        return QuotaFileError(f"the quota file {self._path} {problem}")
 
     async def close(self) -> None:
         self._closing.set()
         await self._saver
-        self._database.close()
-        if unsaved := self._store.journal:
+        async with self._in_use:
+            self._database.close()
+        if unsaved := self._journal.counts:
             counts = [
-                (family.partition(":")[0], subject, STATE.unpack(state)[3] if state else 0)
-                for (family, subject), state in unsaved.items()
+                (family.partition(":")[0], subject, used)
+                for (_, family, subject), (_, used, _) in unsaved.items()
             ]
             self._store.faults.report_lost("used", counts, f"{self._path} could not be written")
+
+    # Saving
 
     async def _save_until_closed(self) -> None:
         while not self._closing.is_set():
@@ -112,35 +62,105 @@ class QuotaFile:
 
     async def _save(self) -> None:
         store = self._store
-        changes, store.journal = store.journal or {}, {}
         try:
-            if changes:
-                await asyncio.to_thread(self._write, changes)
-                changes = {}
-                self._checkpoint_due = self._checkpoint_due or monotonic() + _CHECKPOINT_EVERY
-            if self._checkpoint_due and monotonic() >= self._checkpoint_due:
-                await asyncio.to_thread(self._database.execute, "PRAGMA wal_checkpoint")
-                self._checkpoint_due = None
+            async with self._in_use:
+                await self._write()
+                if monotonic() >= self._sweep_due:
+                    swept = await asyncio.to_thread(self._database.sweep, store.clock())
+                    self._sweep_due = 0 if swept else monotonic() + _SWEEP_EVERY
+                if self._checkpoint_due and monotonic() >= self._checkpoint_due:
+                    await asyncio.to_thread(self._database.checkpoint)
+                    self._checkpoint_due = None
         except sqlite3.Error as error:
-            store.journal = changes | store.journal
             store.available = False
             store.faults.report("quota_file_unwritable", file=str(self._path), cause=str(error))
         else:
             store.available = True
 
-    def _write(self, changes: Changes) -> None:
-        # An emptied bucket is written as already ended, and so deleted with those that have.
-        rows = [
-            (*bucket, *(STATE.unpack(state)[1:] if state else (0, 0, 0)))
-            for bucket, state in changes.items()
+    async def _write(self) -> None:
+        if not (changes := self._journal):
+            return
+        self._store.journal = self._journal = Journal()
+        try:
+            await asyncio.to_thread(self._database.write, changes, self._store.clock())
+        except sqlite3.Error:
+            changes.extend(self._journal)
+            self._store.journal = self._journal = changes
+            raise
+        self._checkpoint_due = self._checkpoint_due or monotonic() + _CHECKPOINT_EVERY
+
+    # The ledger
+
+    @contextlib.asynccontextmanager
+    async def _up_to_date(self) -> AsyncIterator[Database]:
+        try:
+            async with self._in_use:
+                await self._write()
+                yield self._database
+        except sqlite3.Error as error:
+            raise StoreUnavailable(f"the quota file {self._path} failed: {error}") from None
+
+    async def count(self, after: int, until: int) -> int:
+        async with self._up_to_date() as database:
+            return await asyncio.to_thread(database.count, after, until)
+
+    async def read(self, after: int, until: int, cursor: Cursor) -> tuple[list[Entry], Cursor]:
+        async with self._up_to_date() as database:
+            entries = await asyncio.to_thread(database.read, cursor or (after + 1, "", ""), until)
+        now = self._store.clock()
+        kept = [entry for entry in entries if entry.terms or entry.end > now]
+        return kept, _period(entries[-1]) if len(entries) == PAGE_SIZE else None
+
+    async def merge(self, entries: list[Entry], origin: str = "") -> None:
+        store = self._store
+        # An open period's units go to the period that is open here, wherever that ends.
+        periods = [
+            ((entry.end > store.clock() and store.quota(*entry[:2])[0]) or entry.end, *entry[:2])
+            for entry in entries
         ]
-        with self._database:
-            # Many rows to a statement: SQLite gives up the interpreter's lock at each one, and
-            # winning it back from a busy event loop is slow.
-            for start in range(0, len(rows), 2000):
-                some = rows[start : start + 2000]
-                self._database.execute(
-                    "REPLACE INTO quotas VALUES " + ",".join(["(?,?,?,?,?)"] * len(some)),
-                    [value for row in some for value in row],
-                )
-            self._database.execute("DELETE FROM quotas WHERE ends_us <= ?", (self._store.clock(),))
+        async with self._up_to_date() as database:
+
+            def look_up() -> list[tuple[Entry, int]]:
+                return [
+                    (database.entry(period), database.restored(_period(entry), origin))
+                    for period, entry in zip(periods, entries, strict=True)
+                ]
+
+            found = await asyncio.to_thread(look_up)
+            for theirs, (ours, restored) in zip(entries, found, strict=True):
+                unseen = max(0, theirs.total - restored) if origin else 0
+                if unseen:
+                    self._journal.restored[*_period(theirs), origin] = theirs.total
+                self._merge_entry(ours, theirs, unseen)
+            await self._write()
+
+    def _merge_entry(self, ours: Entry, theirs: Entry, unseen: int) -> None:
+        store, period, now = self._store, _period(ours), self._store.clock()
+        if is_open := ours.end > now:  # requests have gone on meanwhile
+            extra = ours.extra + self._journal.extras[period]
+            ours = ours._replace(used=store.quota(ours.family, ours.subject)[1], extra=extra)
+        used, extra = merged(ours, theirs, unseen)
+        self._journal.counts[period] = now, used, ours.terms or theirs.terms
+        if extra != ours.extra:
+            self._journal.extras[period] += extra - ours.extra
+        if is_open and used:
+            store.set_quota(ours.family, ours.subject, now, ours.end, used)
+
+    async def origins(self, more: Origins) -> Origins:
+        async with self._up_to_date() as database:
+            return await asyncio.to_thread(database.origins, more)
+
+    def note_tier(self, subject: str, tier: str) -> None:
+        self._journal.tiers[subject] = tier.encode(errors="replace").decode()
+
+    async def tier_of(self, subject: str) -> str | None:
+        if tier := self._journal.tiers.get(subject):
+            return tier
+        async with self._in_use:
+            with contextlib.suppress(sqlite3.Error):  # the quotas themselves are in memory
+                return await asyncio.to_thread(self._database.tier_of, subject)
+        return None
+
+
+def _period(entry: Entry) -> Period:
+    return entry.end, entry.family, entry.subject

@@ -37,6 +37,18 @@ class Table:
         """Where this bucket is or would be. Whoever adds or removes one keeps `size` true."""
         return self._shards[hash(subject) % self._count][family]
 
+    def find_subjects(self, part: str, first: int, count: int) -> set[str] | None:
+        """Those that hold this text, in so many shards. None if `first` is past the last shard."""
+        if first >= self._count:
+            return None
+        return {
+            subject
+            for shard in self._shards[first : first + count]
+            for states in shard.values()
+            for subject in states
+            if part in subject
+        }
+
     def sweep(self, now: int, share: float) -> None:
         """Free what has expired in the next `share` of the table."""
         expired = label(now - MILLISECOND, 0)

@@ -38,6 +38,8 @@ class Adjustment(NamedTuple):
     @property
     def lapses(self) -> int:
         """When they stop counting. A rate's may outlast their window by a period."""
+        if self.rule.recorded and not self.rule.keeps_end:  # its ended period can be amended
+            return self.rule.window_end(self.at) + self.rule.period // 2
         return self.rule.window_end(self.at) + (0 if self.rule.calendar else self.rule.period)
 
 

@@ -27,7 +27,10 @@ from policies.stores.fleet.fallback import LocalFallback
 from policies.stores.fleet.leases import Leases
 from policies.stores.fleet.refusals import Refusals
 from policies.stores.fleet.spool import Spool
+from policies.stores.fleet.upkeep import Upkeep
+from policies.stores.ledger import Cursor
 from policies.stores.redis.channel import UNPACK, Channel, NoReply, OperationFailed, Reply
+from policies.stores.redis.ledger import RedisLedger
 from policies.stores.redis.store import Answer, Lease, RedisStore
 
 OnFailure = Literal["local", "allow", "deny"]
@@ -72,8 +75,12 @@ class FleetStore:
         self._spool = spool_beside and Spool(spool_beside, self._redis, channel, clock)
         if self._spool and index:
             self._spool.waiting.clear()  # the first worker sees to them
+        self.ledger = RedisLedger(channel, clock)
+        self.ledger.has_older_usage = self._first_worker = not index
+        self._upkeep = Upkeep(self.ledger, self.faults, clock, spool_beside)
         self._backlog = 0
         self._regrouping = 0  # heartbeats to go
+        self._older_processes = 0  # at the last heartbeat; they count until they leave
         self._created_at: int | None = None
         self._causes_logged: set[str] = set()
         self._tasks: list[asyncio.Task[None]] = []
@@ -81,6 +88,10 @@ class FleetStore:
         channel.on_script_error = lambda cause: self.faults.report(
             "store_operation_failed", cause=cause
         )
+
+    @property
+    def eviction_policy(self) -> str:
+        return self._upkeep.eviction_policy
 
     def _new_adjustments(self) -> PendingAdjustments:
         return PendingAdjustments(self._redis, self._channel, self._clock, self.faults, self._added)
@@ -93,8 +104,9 @@ class FleetStore:
         await self._local.start()
         await self.heartbeat()
         await self.catch_up()
+        await self.keep_up()
         steps = self.heartbeat, self.renew_leases, self.catch_up, self._channel.follow_primary
-        self._tasks = [repeat(step, _HEARTBEAT_EVERY) for step in steps]
+        self._tasks = [repeat(step, _HEARTBEAT_EVERY) for step in (*steps, self.keep_up)]
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -226,6 +238,9 @@ class FleetStore:
         await self._local.reset(plan, subjects)
         self._refusals.clear()
 
+    async def find_subjects(self, part: str, cursor: Cursor) -> tuple[set[str], Cursor]:
+        return await self.ledger.find_subjects(part, cursor)
+
     def _bring_up_to_date(self, subjects: tuple[str, ...]) -> None:
         if not self.available:
             raise StoreUnavailable("Redis is away")
@@ -296,7 +311,10 @@ class FleetStore:
         with contextlib.suppress(StoreUnavailable):
             processes, index = self._fallback.processes, self._fallback.index
             with contextlib.suppress(OperationFailed):  # Redis answered, so it is no outage
-                processes, index, created_at, now = await self._redis.heartbeat()
+                processes, index, created_at, older, now = await self._redis.heartbeat()
+                if (older or self._older_processes) and self._first_worker:
+                    self.ledger.has_older_usage = True
+                self._older_processes = older
                 self._fallback.clock_offset = self._clock() - now
                 self._check_for_data_loss(created_at)
             await self.adjustments.confirm()
@@ -326,9 +344,13 @@ class FleetStore:
         if self.available:
             await self._leases.renew()
 
+    async def keep_up(self) -> None:
+        if self.available and self._first_worker:
+            await self._upkeep.run_if_due()
+
     async def catch_up(self) -> None:
         """Send what is pending. A Redis that is too slow to decide requests can still take it."""
-        if self._channel.connected:
+        if self._channel.connection:
             with contextlib.suppress(StoreUnavailable):
                 if self._spool:
                     await self._spool.replay(self._new_adjustments)

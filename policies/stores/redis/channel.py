@@ -28,7 +28,7 @@ from policies.stores.redis.script import SCRIPT, SHA
 
 # A full call holds Redis for a few milliseconds. One byte numbers its operations.
 MAX_BATCH = 256
-# In every key. It changes whenever an older gateway could not read what is stored.
+# In every key. The record of quotas, which older gateways cannot read, is under the next.
 FORMAT_VERSION = 1
 
 # A call by itself costs each side as much as several operations in it. Past this many there is
@@ -156,8 +156,9 @@ class Channel:
         self._ticker: asyncio.TimerHandle | None = None
 
     @property
-    def connected(self) -> bool:
-        return self._connection is not None and self._has_answered
+    def connection(self) -> Connection | None:
+        """Once Redis has answered on it."""
+        return self._connection if self._has_answered else None
 
     def submit(
         self,

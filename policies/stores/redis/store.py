@@ -25,7 +25,7 @@ Answer = asyncio.Future[Numbers]
 _Admission = tuple[Operation, list[tuple[str, int]]]
 
 
-def _encode(
+def encode(
     name: str, keys: int = 1, answers: int = 0, ticketed: bool = False, **details: Any
 ) -> Operation:
     width = answers + 1
@@ -33,16 +33,16 @@ def _encode(
     return Operation(json.dumps(described, separators=(",", ":")).encode(), width)
 
 
-_HEARTBEAT = _encode("heartbeat", answers=3, ticketed=True)
-_RENEW = _encode("renew", ticketed=True)
-_RELEASE = _encode("release", ticketed=True)
+_HEARTBEAT = encode("heartbeat", answers=4, ticketed=True)
+_RENEW = encode("renew", ticketed=True)
+_RELEASE = encode("release", ticketed=True)
 
 
 class RedisStore:
     """Each method joins the channel at once, so operations run in the order of the calls."""
 
     def __init__(self, channel: Channel, clock: Clock) -> None:
-        self._process = new_ticket()
+        self._process = f"{new_ticket()}/2"  # the format, by which older gateways stand out
         self._channel = channel
         self._prefix = channel.prefix
         self._clock = clock
@@ -60,7 +60,7 @@ class RedisStore:
         for index, (rule, cost) in enumerate(plan.charges):
             group = groups.setdefault(rule.family if rule.algorithm in _OWN_KEY else rule.per, [])
             group.append({**self._describe(rule, cost), "index": index})
-        operation = _encode(
+        operation = encode(
             "admit", len(groups), 3 * len(plan.charges), bool(plan.slots), groups=[*groups.values()]
         )
         indexes = [group[0]["index"] for group in groups.values()]
@@ -68,7 +68,7 @@ class RedisStore:
         return operation, prefixes
 
     def _encode_adjustment(self, rule: Rule) -> Operation:
-        return _encode("adjust", answers=ADJUST_ANSWERS, ticketed=True, rule=self._describe(rule))
+        return encode("adjust", answers=ADJUST_ANSWERS, ticketed=True, rule=self._describe(rule))
 
     def _describe(self, rule: Rule, cost: int | None = None) -> dict[str, Any]:
         described: dict[str, Any] = {
@@ -90,6 +90,8 @@ class RedisStore:
             start, end = rule.calendar.period_at(self._clock())
             described["boundaries"] = [start, end, rule.window_end(end)]
             described["keeps_end"] = rule.keeps_end
+        if rule.recorded:
+            described["terms"] = rule.recorded_terms
         return described
 
     def expire_encodings(self) -> None:
@@ -124,7 +126,7 @@ class RedisStore:
     async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[LimitStatus]:
         rules = [self._describe(*charge) for charge in plan.charges]
         keys = [*map(self.key, (rule for rule, _ in plan.charges), subjects)]
-        operation = _encode("peek", len(keys), 3 * len(keys), rules=rules)
+        operation = encode("peek", len(keys), 3 * len(keys), rules=rules)
         numbers = await self._channel.ask(operation, keys, "")
         return [
             LimitStatus(wait, max(0, balance), reset, rule.capacity - balance)
@@ -134,7 +136,7 @@ class RedisStore:
         ]
 
     def reset(self, rule: Rule, subject: str) -> Answer:
-        operation = _encode("reset", rule=self._describe(rule))
+        operation = encode("reset", rule=self._describe(rule))
         return self._channel.ask(operation, [self.key(rule, subject)], "")
 
     def renew(self, lease: Lease) -> Answer:
@@ -144,7 +146,7 @@ class RedisStore:
         return self._channel.ask(_RELEASE, lease[:1], lease[1])
 
     def heartbeat(self) -> Answer:
-        """Replies with the processes alive, this one's index, when Redis's data began, and now."""
+        """Replies as leases.lua says, and then with the time."""
         return self._channel.ask(_HEARTBEAT, [self._prefix + "processes"], self._process)
 
     def leave(self) -> Answer:
@@ -169,7 +171,7 @@ class RedisStore:
         horizon: int = 0,
         rank: int = 0,
     ) -> Answer:
-        operation = _encode(
+        operation = encode(
             "claim",
             keys=4,
             answers=6,
@@ -186,14 +188,14 @@ class RedisStore:
         return self._channel.ask(operation, keys, ticket)
 
     def pause(self, pace: Pace, length: int, caused_by: int) -> Answer:
-        operation = _encode("pause", length=length, caused_by=caused_by)
+        operation = encode("pause", length=length, caused_by=caused_by)
         return self._channel.ask(operation, [self.queue_key(pace, "pause")], "")
 
     def give_back(self, claim: Claim, used: int) -> Answer:
         pace = claim.pace
         if not claim.tickets:  # all that it holds is a place in the line
             return self._ask_claim(pace, new_ticket())
-        operation = _encode(
+        operation = encode(
             "give_back",
             interval=pace.interval,
             last=claim.last_of(len(claim.tickets)),

@@ -9,7 +9,7 @@ _PARTS = (
         "policies.algorithms",
         "exact bucket token_bucket sliding_window sliding_log fixed_window slots pace",
     ),
-    (__name__, "subjects limits admit leases queues run"),
+    (__name__, "subjects ledger limits admit leases queues run"),
 )
 
 # The shebang has Redis refuse the whole call, before any write, when it is full or a replica.

@@ -22,25 +22,30 @@ end
 -- The usual case of fields_link, apart because it needs no tables and so spares Redis CPU.
 local function field_link(rule, number, next_link)
   local step, field, cost, offset = step_of(rule), rule.field, rule.cost, 3 * rule.index
+  local terms = rule.terms
 
   return function(ticket, refused)
     local key, at, reply = KEYS[taken + number], replied + offset, reply
-    local stored = call('HGET', key, field) or FRESH
+    local stored = call('HGET', key, field) or terms and recover(field, key) or FRESH
     local wait, remaining, reset, state, ttl = step(stored, cost)
     reply[at + 1], reply[at + 2], reply[at + 3] = wait, remaining, reset
     if wait > 0 and not rule.shadow then refused = true end
     if next_link then refused = next_link(ticket, refused) end
 
     if refused then wait, reply[at + 2], reply[at + 3], state, ttl = step(stored) end
-    if state ~= stored then save_state(key, field, state, ttl) end
+    if state ~= stored then
+      save_state(key, field, state, ttl)
+      if terms then record(field, terms, key, stored, state) end
+    end
     return refused
   end
 end
 
 -- Rules that share a subject share one read and one write.
 local function fields_link(rules, number, next_link)
-  local fields, steps, writes = {}, {}, {}
+  local fields, steps, writes, recorded = {}, {}, {}, {}
   for index, rule in ipairs(rules) do
+    if rule.terms then recorded[#recorded + 1] = index end
     fields[index], steps[index] = rule.field, step_of(rule)
     writes[2 * index - 1], writes[2 * index] = rule.field, FRESH
   end
@@ -48,6 +53,10 @@ local function fields_link(rules, number, next_link)
   return function(ticket, refused)
     local key, reply, latest, any_fresh = KEYS[taken + number], reply, 0, false
     local stored = call('HMGET', key, unpack(fields))
+    for each = 1, #recorded do
+      local index = recorded[each]
+      stored[index] = stored[index] or recover(fields[index], key)
+    end
     for index = 1, #rules do
       local rule = rules[index]
       local at = replied + 3 * rule.index
@@ -62,6 +71,10 @@ local function fields_link(rules, number, next_link)
     if not (refused or any_fresh) then
       local added = call('HSET', key, unpack(writes))
       if latest > 0 then keep_for(key, latest, added) end
+      for each = 1, #recorded do
+        local index = recorded[each]
+        record(fields[index], rules[index].terms, key, stored[index], writes[2 * index])
+      end
       return false
     end
     -- One by one, as some have nothing to save: after a refusal, all but those of an edited rule.
@@ -69,7 +82,10 @@ local function fields_link(rules, number, next_link)
       local at, before = replied + 3 * rule.index, stored[index] or FRESH
       local _, remaining, reset, state, ttl = steps[index](before, not refused and rule.cost)
       reply[at + 2], reply[at + 3] = remaining, reset
-      if state ~= before then save_state(key, rule.field, state, ttl) end
+      if state ~= before then
+        save_state(key, rule.field, state, ttl)
+        if rule.terms then record(rule.field, rule.terms, key, before, state) end
+      end
     end
     return refused
   end

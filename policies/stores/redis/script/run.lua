@@ -3,6 +3,10 @@
 -- The reply is the call's number, the last error if any, a newline, and then 64-bit integers. An
 -- operation's last is the time; negated if it refuses, and 0 if it failed.
 
+local function describe(problem)
+  return string.gsub(type(problem) == 'table' and problem.err or tostring(problem), '\n', ' ')
+end
+
 local described, failure = {}, ''
 for index = 6, #ARGV - 1 do
   local operation = cjson.decode(ARGV[index])
@@ -20,11 +24,14 @@ for index = 1, #order do
   if ran then
     reply[last] = refused and -now or now
   else
-    failure = string.gsub(type(refused) == 'table' and refused.err or tostring(refused), '\n', ' ')
+    failure = describe(refused)
     for at = replied + 1, last do reply[at] = 0 end
   end
   taken, replied = taken + operation.keys, last
 end
+
+local saved, problem = pcall(save_rows)
+if not saved then failure = describe(problem) end
 
 local parts = { pack('<d', ARGV[2]), failure, '\n' }
 for from = 1, replied, 4000 do -- unpack takes fewer than 8,000

@@ -1,0 +1,206 @@
+"""The file's format and statements. Everything here blocks, so it is called in a thread."""
+
+import fcntl
+import os
+import secrets
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+
+from policies.stores.journal import Journal, Period
+from policies.stores.ledger import KEPT_FOR, PAGE_SIZE, TIER_KEPT_FOR, Entry, Origins
+
+FORMAT_VERSION = 2
+_APPLICATION_ID = 0x47545759  # "GTWY", so that another program's database is never written to
+_BUSY_TIMEOUT = 5.0  # bans and overrides are written through another connection
+# Many rows to a statement: SQLite gives up the interpreter's lock at each one, and winning it back
+# from a busy event loop is slow.
+_ROWS_AT_ONCE = 2000
+_SWEPT_AT_ONCE = 20_000
+_IN_USE = "is in use by another process; give each gateway its own, or use Redis"
+
+_SCHEMA = """
+    CREATE TABLE usage (
+        ends_us INTEGER, family TEXT, subject TEXT, updated_us INTEGER DEFAULT 0,
+        used INTEGER DEFAULT 0, extra INTEGER DEFAULT 0, terms TEXT DEFAULT '',
+        PRIMARY KEY (ends_us, family, subject)
+    ) WITHOUT ROWID;
+    CREATE INDEX unrecorded ON usage (ends_us) WHERE terms = '';
+    CREATE TABLE restored (
+        ends_us INTEGER, family TEXT, subject TEXT, origin TEXT, units INTEGER,
+        PRIMARY KEY (ends_us, family, subject, origin)
+    ) WITHOUT ROWID;
+    CREATE TABLE origins (id TEXT PRIMARY KEY, kind TEXT) WITHOUT ROWID;
+    CREATE TABLE tiers (subject TEXT PRIMARY KEY, tier TEXT, seen_us INTEGER) WITHOUT ROWID;
+    CREATE INDEX tiers_by_age ON tiers (seen_us);
+"""
+_FROM_FORMAT_1 = """
+    INSERT INTO usage (ends_us, family, subject, updated_us, used)
+    SELECT ends_us, family, subject, updated_us, used FROM quotas;
+    DROP TABLE quotas;
+"""
+_PERIOD = "ends_us, family, subject"
+_ENTRY = "family, subject, ends_us, used, extra, terms"
+
+
+class QuotaFileError(Exception):
+    """The file cannot be used. It has been left as it was."""
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        """Open and lock the file, and bring it to the present format."""
+        self.upgraded = False
+        self._lock: int | None = None
+        self._connection: sqlite3.Connection
+        try:
+            self._connection = sqlite3.connect(path, timeout=0.5, check_same_thread=False)
+        except sqlite3.Error as error:
+            raise _explain(path, error) from None
+        self._execute = self._connection.execute
+        try:
+            version = self._check()
+            self._lock = os.open(f"{path.resolve()}-lock", os.O_RDONLY | os.O_CREAT, 0o666)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._prepare(version)
+        except (sqlite3.Error, ValueError, OSError) as error:
+            self.close()
+            raise _explain(path, error) from None
+
+    def _check(self) -> int:
+        """Returns the file's format, which is 0 if it has never held quotas."""
+        if self._execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+            raise sqlite3.DatabaseError("it fails SQLite's integrity check")
+        if not self._execute("SELECT 1 FROM sqlite_master").fetchone():
+            return 0
+        if self._execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
+            raise ValueError("is another program's database; set [store] file to another path")
+        version: int = self._execute("PRAGMA user_version").fetchone()[0]
+        if version > FORMAT_VERSION:
+            raise ValueError(f"has format {version}, from a newer gateway; upgrade this one")
+        return version
+
+    def _prepare(self, version: int) -> None:
+        self._execute("PRAGMA journal_mode = WAL")
+        steps = ""
+        if version < FORMAT_VERSION:
+            steps = f"{_SCHEMA} INSERT INTO origins VALUES ('{secrets.token_hex(8)}', 'self');"
+        self.upgraded = version == 1
+        self._connection.executescript(f"""
+            BEGIN EXCLUSIVE;
+            PRAGMA application_id = {_APPLICATION_ID};
+            PRAGMA user_version = {FORMAT_VERSION};
+            {steps} {_FROM_FORMAT_1 if self.upgraded else ""}
+            COMMIT;
+            PRAGMA wal_checkpoint;
+            PRAGMA busy_timeout = {round(_BUSY_TIMEOUT * 1000)};
+        """)
+
+    def close(self) -> None:
+        self._connection.close()
+        if self._lock is not None:
+            os.close(self._lock)
+
+    def checkpoint(self) -> None:
+        self._execute("PRAGMA wal_checkpoint")
+
+    def live(self, now: int) -> Iterator[tuple[int, str, str, int, int]]:
+        query = f"SELECT {_PERIOD}, updated_us, used FROM usage WHERE ends_us > ? AND used > 0"
+        return self._execute(query, (now,))
+
+    def write(self, journal: Journal, now: int) -> None:
+        with self._connection:
+            self._insert(
+                f"INSERT INTO usage ({_PERIOD}, updated_us, used, terms) VALUES {{}}"
+                f" ON CONFLICT ({_PERIOD}) DO UPDATE SET updated_us = excluded.updated_us,"
+                " used = excluded.used, terms = coalesce(nullif(excluded.terms, ''), terms)",
+                [period + count for period, count in journal.counts.items()],
+            )
+            self._insert(
+                f"INSERT INTO usage ({_PERIOD}, extra) VALUES {{}}"
+                f" ON CONFLICT ({_PERIOD}) DO UPDATE SET extra = extra + excluded.extra",
+                [(*period, units) for period, units in journal.extras.items()],
+            )
+            restored = [(*key, units) for key, units in journal.restored.items()]
+            self._insert("REPLACE INTO restored VALUES {}", restored)
+            self._insert("REPLACE INTO tiers VALUES {}", [(*t, now) for t in journal.tiers.items()])
+
+    def _insert(self, statement: str, rows: Sequence[Sequence[object]]) -> None:
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            some = rows[start : start + _ROWS_AT_ONCE]
+            places = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
+            self._execute(statement.format(places), [value for row in some for value in row])
+
+    def sweep(self, now: int) -> bool:
+        """Delete some of what is no longer kept. Returns whether there was any."""
+        lapsed = [
+            ("usage", _PERIOD, "INDEXED BY unrecorded WHERE terms = '' AND ends_us <= ?", now),
+            ("usage", _PERIOD, "WHERE ends_us <= ?", now - KEPT_FOR),
+            ("restored", f"{_PERIOD}, origin", "WHERE ends_us <= ?", now - KEPT_FOR),
+            ("tiers", "subject", "WHERE seen_us <= ?", now - TIER_KEPT_FOR),
+        ]
+        deleted = 0
+        with self._connection:
+            for table, key, where, time in lapsed:
+                some = f"SELECT {key} FROM {table} {where} LIMIT {_SWEPT_AT_ONCE}"
+                statement = f"DELETE FROM {table} WHERE ({key}) IN ({some})"
+                deleted += self._execute(statement, (time,)).rowcount
+        return deleted > 0
+
+    def count(self, after: int, until: int) -> int:
+        query = "SELECT count(*) FROM usage WHERE ends_us > ? AND ends_us <= ?"
+        return int(self._execute(query, (after, until)).fetchone()[0])
+
+    def read(self, after: Period, until: int) -> list[Entry]:
+        query = (
+            f"SELECT {_ENTRY} FROM usage WHERE ({_PERIOD}) > (?, ?, ?) AND ends_us <= ?"
+            f" ORDER BY {_PERIOD} LIMIT {PAGE_SIZE}"
+        )
+        return [Entry(*row) for row in self._execute(query, (*after, until))]
+
+    def entry(self, period: Period) -> Entry:
+        query = f"SELECT {_ENTRY} FROM usage WHERE ({_PERIOD}) = (?, ?, ?)"
+        row = self._execute(query, period).fetchone()
+        return Entry(*row) if row else Entry(*period[1:], period[0], 0, 0, "")
+
+    def restored(self, period: Period, origin: str) -> int:
+        query = f"SELECT units FROM restored WHERE ({_PERIOD}, origin) = (?, ?, ?, ?)"
+        row = self._execute(query, (*period, origin)).fetchone()
+        return row[0] if row else 0
+
+    def origins(self, more: Origins) -> Origins:
+        with self._connection:
+            self._insert("INSERT OR IGNORE INTO origins VALUES {}", list(more.items()))
+        return dict(self._execute("SELECT id, kind FROM origins"))
+
+    def tier_of(self, subject: str) -> str | None:
+        row = self._execute("SELECT tier FROM tiers WHERE subject = ?", (subject,)).fetchone()
+        return row[0] if row else None
+
+
+def live_usage(path: Path, now: int) -> tuple[int, str | None]:
+    """How many of a file's quotas are in use, and its id if it has one. Changes nothing."""
+    read_only = f"{path.resolve().as_uri()}?mode=ro"
+    with suppress(sqlite3.Error), closing(sqlite3.connect(read_only, 0, uri=True)) as file:
+        released = file.execute("PRAGMA user_version").fetchone() == (1,)
+        query = f"SELECT count(*) FROM {'quotas' if released else 'usage'}"
+        (count,) = file.execute(f"{query} WHERE ends_us > ? AND used > 0", (now,)).fetchone()
+        if released:
+            return count, None
+        return count, file.execute("SELECT id FROM origins WHERE kind = 'self'").fetchone()[0]
+    return 0, None
+
+
+def _explain(path: Path, error: Exception) -> QuotaFileError:
+    code = getattr(error, "sqlite_errorname", "")
+    unwritable = ("SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_IOERR", "SQLITE_FULL")
+    if isinstance(error, ValueError):
+        problem = str(error)
+    elif isinstance(error, BlockingIOError) or code.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
+        problem = _IN_USE
+    elif isinstance(error, OSError) or code.startswith(unwritable):
+        problem = f"cannot be written ({error}); it and its folder must be writable"
+    else:
+        problem = f"is damaged ({error}); restore it, or move it away to restart all quotas"
+    return QuotaFileError(f"the quota file {path} {problem}")

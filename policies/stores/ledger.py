@@ -1,0 +1,65 @@
+"""The record of what each quota has used, period by period, as both stores offer it."""
+
+from typing import Any, Literal, NamedTuple, Protocol
+
+from policies.model import SECOND
+
+_DAY = 86_400 * SECOND
+# From a period's end. No 13 months are longer.
+KEPT_FOR = 397 * _DAY
+# A tier that a token or the lookup gave is remembered for longer than any period lasts.
+TIER_KEPT_FOR = 62 * _DAY
+# Reading or merging this many holds Redis, or the event loop, for a few milliseconds.
+PAGE_SIZE = 500
+
+# Where a listing goes on. It means something only to the store that gave it; None is both ends.
+Cursor = Any
+# By a store's id: this store; one whose backups are added here; one whose usage is here otherwise.
+Origins = dict[str, Literal["self", "added", "included"]]
+
+
+class Entry(NamedTuple):
+    """One quota of one subject, in one period."""
+
+    family: str
+    subject: str
+    end: int
+    used: int  # what counts against the allowance
+    extra: int  # what counts only in the record: use before a reset, and late corrections
+    terms: str  # an encoded Terms; empty if the entry goes when its period ends
+
+    @property
+    def limit(self) -> str:
+        return self.family.partition(":")[0]
+
+    @property
+    def total(self) -> int:
+        return max(0, self.used + self.extra)
+
+
+class Ledger(Protocol):
+    # Whether there may be usage that a gateway without a record stored. Whoever records it
+    # clears this.
+    has_older_usage: bool
+
+    async def count(self, after: int, until: int) -> int:
+        """About how many entries `read` will give."""
+
+    async def read(self, after: int, until: int, cursor: Cursor) -> tuple[list[Entry], Cursor]:
+        """Some of the entries whose periods end after `after`, and no later than `until`."""
+
+    async def merge(self, entries: list[Entry], origin: str = "") -> None:
+        """Add what this store has not yet had from `origin`; then the higher count stands."""
+
+    async def origins(self, more: Origins) -> Origins:
+        """Those known so far, with any of `more` that are new."""
+
+    def note_tier(self, subject: str, tier: str) -> None: ...
+
+    async def tier_of(self, subject: str) -> str | None: ...
+
+
+def merged(ours: Entry, theirs: Entry, unseen: int) -> tuple[int, int]:
+    """The `used` and `extra` after a merge that adds `unseen` units. ledger.lua has its twin."""
+    used = max(ours.used + min(unseen, theirs.used), theirs.used)
+    return used, max(ours.total + unseen, theirs.total) - used

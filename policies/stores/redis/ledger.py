@@ -1,0 +1,146 @@
+"""The record of quotas in Redis, read a page at a time. script/ledger.lua writes it."""
+
+import asyncio
+import json
+import re
+from importlib.resources import files
+from struct import Struct
+from typing import Any
+
+from policies.model import MILLISECOND, StoreUnavailable
+from policies.stores import Clock, new_ticket
+from policies.stores.ledger import KEPT_FOR, PAGE_SIZE, TIER_KEPT_FOR, Cursor, Entry, Origins
+from policies.stores.redis.channel import Channel
+from policies.stores.redis.connection import Refused
+from policies.stores.redis.store import Answer, encode
+
+_LISTING = files("policies.stores.redis.script").joinpath("listing.lua").read_text("utf-8")
+_STATE = Struct("<ddd")  # the end, the last use, the units
+_TIMEOUT = 5.0
+# Matching a key's name costs far less than reading it.
+_SEARCHED_AT_ONCE = 10 * PAGE_SIZE
+_MERGED_AT_ONCE = 128
+_OWN_KEY = re.compile(r".*?:(?:sliding_log-\d+-\d+|slots):")
+
+_SWEEP = encode("sweep", keys=0, kept=KEPT_FOR)
+_NOTE_TIER = encode("note", ticketed=True, kept=TIER_KEPT_FOR)
+
+
+class RedisLedger:
+    """A cursor holds the ledgers still to be read, and the place in the first of them.
+
+    After the ledgers come the subjects' own hashes, which an empty name stands for.
+    """
+
+    def __init__(self, channel: Channel, clock: Clock) -> None:
+        self.has_older_usage = False
+        self._channel = channel
+        self._clock = clock
+        self._subjects = channel.prefix
+        self._record = channel.prefix.removesuffix("v1:") + "v2:"
+        self._ledgers = f"{self._record}ledger:"
+
+    async def command(self, *command: object) -> Any:
+        """Raises Refused, or StoreUnavailable."""
+        if not (connection := self._channel.connection):
+            raise StoreUnavailable("Redis is away")
+        replies: asyncio.Queue[object] = asyncio.Queue()
+        connection.send(command, replies.put_nowait)
+        try:
+            reply = await asyncio.wait_for(replies.get(), _TIMEOUT)
+        except TimeoutError:
+            raise StoreUnavailable(f"Redis gave no answer within {_TIMEOUT:g}s") from None
+        if isinstance(reply, Refused):
+            raise reply
+        return reply
+
+    async def _ask(self, *command: object) -> Any:
+        try:
+            return await self.command(*command)
+        except Refused as refusal:
+            raise StoreUnavailable(f"Redis answered: {refusal}") from None
+
+    async def _sources(self, after: int, until: int | str) -> list[str]:
+        names = await self._ask("ZRANGEBYSCORE", f"{self._record}ledgers", f"({after}", until)
+        any_open = isinstance(until, str) or until > self._clock()
+        return [name.decode() for name in names] + [""] * any_open
+
+    async def count(self, after: int, until: int) -> int:
+        ledgers = filter(None, await self._sources(after, until))
+        return sum(await asyncio.gather(*(self._ask("HLEN", ledger) for ledger in ledgers)))
+
+    async def read(self, after: int, until: int, cursor: Cursor) -> tuple[list[Entry], Cursor]:
+        sources, place = cursor or (await self._sources(after, until), 0)
+        if not sources:
+            return [], None
+        family = sources[0].removeprefix(self._ledgers).rpartition(":")[0]
+        place, values = await self._ask(
+            *("EVAL", _LISTING, 1, sources[0] or f"{self._record}ledgers"),
+            *(self._subjects, self._ledgers, self._clock(), place, PAGE_SIZE, family),
+        )
+        entries = []
+        for start in range(0, len(values), 5):
+            name, subject, state, extra, terms = values[start : start + 5]
+            end, _, used = map(int, _STATE.unpack(state))
+            if after < end <= until:
+                entry = Entry(
+                    name.decode(), subject.decode(), end, used, int(extra), terms.decode()
+                )
+                entries.append(entry)
+        return entries, _next(sources, place)
+
+    async def find_subjects(self, part: str, cursor: Cursor) -> tuple[set[str], Cursor]:
+        sources, place = cursor or (await self._sources(self._clock(), "+inf"), 0)
+        pattern = "*" + re.sub(r"([][*?\\])", r"\\\1", part) + "*"
+        if sources[0]:
+            place, rows = await self._ask(
+                "HSCAN", sources[0], place, "MATCH", pattern, "COUNT", _SEARCHED_AT_ONCE
+            )
+            return {subject.decode() for subject in rows[::2]}, _next(sources, place)
+        place, keys = await self._ask(
+            "SCAN", place, "MATCH", self._subjects + pattern, "COUNT", _SEARCHED_AT_ONCE
+        )
+        names = (key.decode().removeprefix(self._subjects) for key in keys)
+        return {_OWN_KEY.sub("", name, 1) for name in names}, _next(sources, place)
+
+    async def merge(self, entries: list[Entry], origin: str = "") -> None:
+        operation = encode("merge", ticketed=True, origin=origin)
+        for start in range(0, len(entries), _MERGED_AT_ONCE):
+            answers = []
+            for entry in entries[start : start + _MERGED_AT_ONCE]:
+                ticket = json.dumps([entry.family, entry.end, entry.used, entry.total, entry.terms])
+                answers.append(
+                    self._channel.ask(operation, [self._subjects + entry.subject], ticket)
+                )
+            await asyncio.gather(*answers)
+
+    async def origins(self, more: Origins) -> Origins:
+        key = f"{self._record}origins"
+        if await self._ask("HSETNX", key, "self", new_ticket()):  # so there is no ledger yet
+            await self._ask("PEXPIRE", key, KEPT_FOR // MILLISECOND)
+        for origin, kind in more.items():
+            await self._ask("HSETNX", key, origin, kind)
+        texts = [text.decode() for text in await self._ask("HGETALL", key)]
+        known = dict(zip(texts[::2], texts[1::2], strict=True))
+        own = known.pop("self")
+        return known | {own: "self"}
+
+    async def has_had(self, origin: str) -> bool:
+        return bool(await self._ask("HEXISTS", f"{self._record}origins", origin))
+
+    def note_tier(self, subject: str, tier: str) -> None:
+        if self._channel.connection:
+            self._channel.ask(_NOTE_TIER, [f"{self._record}tier:{subject}"], json.dumps(tier))
+
+    async def tier_of(self, subject: str) -> str | None:
+        text = await self._ask("GET", f"{self._record}tier:{subject}")
+        return json.loads(text) if text else None
+
+    def sweep(self) -> Answer:
+        return self._channel.ask(_SWEEP, [], "")
+
+
+def _next(sources: list[str], place: bytes) -> Cursor:
+    if int(place):
+        return sources, int(place)
+    return (sources[1:], 0) if sources[1:] else None

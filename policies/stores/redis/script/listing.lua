@@ -1,0 +1,61 @@
+#!lua flags=allow-oom
+-- A script of its own, since it answers with text. It reads one page of what ledger.lua keeps.
+-- Its answer is the next cursor, and then each entry's family, subject, state, extra and terms.
+
+local call, STATE_SIZE = redis.call, 24
+local MOST_BUCKETS = 1000 -- a larger hash is not a subject's
+local subjects, ledgers, now, cursor, count = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4], ARGV[5]
+local family, entries = ARGV[6], {}
+
+local function add(...)
+  for _, value in ipairs({ ... }) do entries[#entries + 1] = value end
+end
+
+local function read_ledger(ledger)
+  local page = call('HSCAN', ledger, cursor, 'COUNT', count)
+  for index = 1, #page[2], 2 do
+    local subject, row = page[2][index], page[2][index + 1]
+    local state, terms = string.sub(row, 1, STATE_SIZE), string.sub(row, STATE_SIZE + 1)
+    local ends = struct.unpack('<d', state)
+    -- An older gateway counts in the subject's hash alone.
+    local live = ends > now and call('HGET', subjects .. subject, family)
+    if live and live ~= state and struct.unpack('<d', live) == ends then
+      state = live
+      call('HSET', ledger, subject, live .. terms)
+    end
+    add(family, subject, state, call('HGET', ledger .. ':extra', subject) or 0, terms)
+  end
+  return page[1]
+end
+
+local function read_subject(key)
+  local fields, quotas = call('HGETALL', key), {}
+  for index = 1, #fields, 2 do
+    local name, plus = string.match(fields[index], '^(.*:quota%-%l+)(%+?)$')
+    if name then
+      local ends, _, units = struct.unpack('<ddd', fields[index + 1])
+      if ends > now then
+        quotas[name] = quotas[name] or { ends = ends, used = 0, extra = 0 }
+        quotas[name][plus == '' and 'used' or 'extra'] = units
+        if plus == '' then quotas[name].ends = ends end
+      end
+    end
+  end
+  local subject = string.sub(key, #subjects + 1)
+  for name, quota in pairs(quotas) do
+    if call('HEXISTS', string.format('%s%s:%d', ledgers, name, quota.ends), subject) == 0 then
+      add(name, subject, struct.pack('<ddd', quota.ends, 0, quota.used), quota.extra, '')
+    end
+  end
+end
+
+-- The quotas that are in no ledger.
+local function read_subjects()
+  local page = call('SCAN', cursor, 'MATCH', subjects .. '*', 'COUNT', count, 'TYPE', 'hash')
+  for _, key in ipairs(page[2]) do
+    if call('HLEN', key) <= MOST_BUCKETS then read_subject(key) end
+  end
+  return page[1]
+end
+
+return { family ~= '' and read_ledger(KEYS[1]) or read_subjects(), entries }
