@@ -119,7 +119,7 @@ async def test_a_copy_of_the_quota_file_alone_holds_the_usage(start_gateway, tmp
     def copied():
         shutil.copy(gateway.folder / "gateway.db", copy)
         with closing(sqlite3.connect(copy)) as database:
-            return database.execute("SELECT used FROM quotas").fetchall() == [(7,)]
+            return database.execute("SELECT used FROM usage").fetchall() == [(7,)]
 
     gateway, copy = await start_gateway(MONTHLY), tmp_path / "copy.db"
     await gateway.statuses(7)
