@@ -10,6 +10,7 @@ from aiohttp.typedefs import Handler
 from gateway.admin import page
 from gateway.admin.common import SUPERVISOR, AdminError
 from gateway.admin.reports import Reports
+from gateway.admin.site import AdminSite
 from gateway.config.problems import ConfigError
 from gateway.http.fields import host_name
 from gateway.runtime.supervisor import Supervisor
@@ -71,7 +72,7 @@ class Admin:
         )
         await runner.setup()
         for listener in self._supervisor.admin_sockets:
-            await web.SockSite(runner, listener).start()
+            await AdminSite(runner, listener).start()
         return runner
 
     @web.middleware

@@ -26,6 +26,7 @@ main = _Group(
         serve.demo,
         files.init,
         files.check,
+        files.schema,
         serve.run,
         files.key,
         explain.explain,

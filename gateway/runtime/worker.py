@@ -22,8 +22,10 @@ from gateway.handlers.proxy import Proxy
 from gateway.identity.caller import Client
 from gateway.limiter import usage as allowances
 from gateway.limiter.limiter import Limiter
+from gateway.limiter.thresholds import Thresholds
 from gateway.net.watchdog import Watchdog
 from gateway.telemetry import logs
+from gateway.telemetry.events import EventSender
 from gateway.telemetry.stats import FLUSH_EVERY, Series, Stats
 from gateway.telemetry.top import Top
 from gateway.upstream.upstreams import Upstreams
@@ -59,6 +61,9 @@ class Worker:
         self._store = self._open_store(settings, index)
         self._store_settings = settings.store
         self._quota_file: QuotaFile | None = None
+        self._events = EventSender()
+        self._thresholds = Thresholds(self._store, self._events.send)
+        self._store.on_added = self._thresholds.on_added
         self._watchdog = Watchdog()
         self._upstreams = Upstreams(self._store, self._watchdog)
         self._server = HttpServer(self._watchdog)
@@ -105,6 +110,9 @@ class Worker:
         self._listeners.tls = tls or self._listeners.tls
         self._upstreams.configure(settings, contexts)
         self._store.forget_refusals()
+        self._events.configure(settings.events)
+        notifies = self._thresholds.configure(settings.limits)
+        self._stats.on_finished = self._thresholds.on_finished if notifies else None
         self._server.configure(
             settings.server, Proxy(limiter, self._upstreams.by_name, self._stats)
         )
@@ -142,6 +150,8 @@ class Worker:
         for task in self._tasks:
             task.cancel()
         self._upstreams.close()
+        await self._thresholds.close()
+        await self._events.close()
         for provider in self._limiter.authenticator.providers:
             await provider.close()
         if self._quota_file:
@@ -163,10 +173,12 @@ class Worker:
         counters["log_lines_dropped",] += logs.dropped_lines()
         counters["connections_turned_away",] += self._listeners.turned_away
         counters.update({("store_faults", f): n for f, n in self._store.faults.counts.items()})
+        counters.update({("events", *labels): n for labels, n in self._events.counts.items()})
         used = resource.getrusage(resource.RUSAGE_SELF)
         counters["cpu_microseconds",] += round((used.ru_utime + used.ru_stime) * 1e6)
         gauges = Series()
         gauges["workers",] = 1
+        gauges["event_backlog",] = self._events.backlog
         gauges["store_up",] = int(self._store.available)
         gauges["client_connections",] = len(self._server.clients)
         if isinstance(self._store, MemoryStore):
