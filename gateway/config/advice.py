@@ -39,6 +39,10 @@ def warnings(config: Config) -> Iterator[str]:
     for tier in sorted(named - config.tiers - {ANONYMOUS, DEFAULT_TIER}):
         if hint := suggest(tier, {ANONYMOUS} - named):
             yield f'no listed client has tier "{tier}"; {hint}'.strip()
+    yield from _unknown_names(config)
+    if not settings.events:
+        for name in (name for name, limit in settings.limits.items() if limit.notify_at):
+            yield f"limit {name} has notify_at, which without [events] only writes to the log"
     yield from _unused_routes(settings.routes)
     has_proxies = settings.server.trusted_proxies or settings.decide
     if settings.server.given("client_ip_header") and not has_proxies:
@@ -65,6 +69,22 @@ def warnings(config: Config) -> Iterator[str]:
 def _may_reject_clients_host(upstream: Upstream) -> bool:
     chosen = upstream.given("preserve_host") or "host" in map(str.lower, upstream.set_headers)
     return not chosen and any(url.tls for url in upstream.url)
+
+
+def _unknown_names(config: Config) -> Iterator[str]:
+    """Tiers and clients that a condition or a queue waits for, and no request can have."""
+    settings, keys = config.settings, config.settings.keys
+    tiers = {tier for each in settings.conditions for tier in each.tier or ()}
+    tiers.update(*(each.queue.priority for each in settings.upstreams.values() if each.queue))
+    known = {*config.tiers, ANONYMOUS, DEFAULT_TIER}
+    if not (keys.lookup or (keys.jwt and keys.jwt.tier_claim)):
+        for tier in sorted(tier for tier in tiers - known if "*" not in tier):
+            hint = suggest(tier, known)
+            yield f'no client can have tier "{tier}"; {hint}give it to one under [clients]'
+    clients = {name for each in settings.conditions for name in each.client or ()}
+    if not _names_unlisted_keys(keys):
+        for name in sorted(n for n in clients if "*" not in n and not config.listed(n)):
+            yield f'a condition names client "{name}", which is not listed under [clients]'
 
 
 def _names_unlisted_keys(keys: Keys) -> bool:
@@ -94,7 +114,8 @@ def _covers(earlier: Route, later: Route) -> bool:
 def _capped_by_address(limits: dict[str, Limit], tier: str) -> Iterator[str]:
     def requests_a_second(limit: Limit) -> float | None:
         numbers = limit.numbers(tier)
-        if not numbers or not numbers.rate or limit.shadow or limit.cost_from or not limit.cost:
+        varies = limit.cost_from or limit.count_status or limit.in_dollars
+        if not numbers or not numbers.rate or limit.shadow or varies or not limit.cost:
             return None
         return numbers.rate.units / limit.cost / numbers.rate.period
 
