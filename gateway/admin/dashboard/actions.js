@@ -1,0 +1,116 @@
+// The changes that the page can make. Each asks first, in a dialog that names its subject.
+
+import {api, path} from "./api.js";
+import {$, h, show, small, span} from "./dom.js";
+
+const REASON = {name: "reason", label: "Reason", hint: "Optional. It is logged, and listed here."};
+const lasting = value =>
+  ({name: "for", label: "For how long", value, hint: "Such as 10min, 48h or 7d. Leave it empty for no end."});
+
+function field({name, label, hint, value = "", required = false}) {
+  const input = h("input", {name, value, autocapitalize: "off", autocomplete: "off"});
+  input.required = required;
+  return h("label", {}, span("", label), input, small(hint));
+}
+
+// `send` gets the fields that were filled in. After an error the dialog stays, with what was typed.
+function ask({verb, what, effect, fields = [], send, done}) {
+  show($("#outcome"));
+  show($("#action-error"));
+  show($("#action-title"), `${verb} ${what}`);
+  show($("#action-effect"), effect);
+  show($("#confirm"), verb);
+  $("#action-fields").replaceChildren(...fields.map(field));
+  $("#cancel").onclick = () => $("#action").close();
+  $("#action-form").onsubmit = async event => {
+    event.preventDefault();
+    const filled = [...new FormData(event.target)].map(([name, text]) => [name, text.trim()]);
+    $("#confirm").disabled = true;  // a second click must not grant twice
+    try {
+      const answer = await send(Object.fromEntries(filled.filter(([, text]) => text)));
+      $("#action").close();
+      show($("#outcome"), span("good", done), answer.warning && span("bad", ` ${answer.warning}`));
+      $("#outcome").scrollIntoView({block: "nearest"});
+    } catch (error) {
+      const text = error.status ? `That failed: ${error.message}`
+        : `No answer came (${error.message}). It may have taken effect, so look before you try again.`;
+      show($("#action").open ? $("#action-error") : $("#outcome"), span("bad", text));
+    }
+    $("#confirm").disabled = false;
+    document.dispatchEvent(new Event("changed"));
+  };
+  $("#action").showModal();
+  if (!fields.length) $("#cancel").focus();  // so that Enter, pressed twice, changes nothing
+}
+
+const numberOrText = text => /^\d+$/.test(text) ? Number(text) : text;
+
+export const ban = who => ask({
+  verb: "Ban", what: who,
+  effect: "Its requests get 403 on every route, across the fleet.",
+  fields: [lasting("1h"), REASON],
+  send: given => api("bans", "POST", {who, ...given}),
+  done: `Banned ${who}.`,
+});
+
+export const unban = who => ask({
+  verb: "Unban", what: who,
+  effect: "Every ban on it ends, across the fleet. Its limits still apply.",
+  send: () => api(path`bans/${who}`, "DELETE"),
+  done: `Unbanned ${who}.`,
+});
+
+export const override = (client, limit, policy) => ask({
+  verb: "Override", what: `${limit} for ${client}`,
+  effect: `It is now ${policy}. What has been used is kept.`,
+  fields: [
+    {name: "number", label: "New number", required: true, hint: "As in the file, such as 500/min, or unlimited."},
+    {name: "burst", label: "Burst", hint: "Optional, for a token bucket."},
+    lasting("24h"), REASON,
+  ],
+  send: ({burst, ...given}) =>
+    api(path`overrides/${limit}/${client}`, "PUT", {...given, burst: burst && numberOrText(burst)}),
+  done: `Overrode ${limit} for ${client}.`,
+});
+
+export const endOverride = (client, limit) => ask({
+  verb: "End", what: `the override of ${limit} for ${client}`,
+  effect: "The file's number applies again. What has been used is kept.",
+  send: () => api(path`overrides/${limit}/${client}`, "DELETE"),
+  done: `Ended the override of ${limit} for ${client}.`,
+});
+
+export const grant = (client, limit, money) => ask({
+  verb: "Grant", what: `${client} more of ${limit}`,
+  effect: "It is added to the allowance, for this period only.",
+  fields: [
+    {name: "units", label: money ? "Dollars" : "Units", required: true, hint: money ? "Such as $5." : "Such as 5000."},
+    REASON,
+  ],
+  send: ({units, ...given}) => api("grants", "POST",
+    {client, limit, units: money ? units.replace(/^\$?/, "$$") : numberOrText(units), ...given}),
+  done: `Granted ${client} more of ${limit}.`,
+});
+
+export const endGrants = (client, limit) => ask({
+  verb: "Take back", what: `the grants of ${limit} to ${client}`,
+  effect: "All of this period's grants end. What has been used is kept.",
+  send: () => api(path`overrides/${limit}/${client}?grants=1`, "DELETE"),
+  done: `Took back the grants of ${limit} to ${client}.`,
+});
+
+const notCovered = names => names?.length && `This does not cover ${names.join(", ")}, which may still refuse it.`;
+
+export function reset(who, limit) {
+  const what = limit ? `${limit} for ${who}` : `the allowances of ${who}`;
+  ask({
+    verb: "Reset", what,
+    effect: `${limit ? "The allowance becomes" : "All of them, quotas included, become"} whole again,`
+      + " across the fleet. This cannot be undone.",
+    async send() {
+      const usage = await api(limit ? path`usage/${who}?limit=${limit}` : path`usage/${who}`, "DELETE");
+      return {warning: !limit && notCovered(usage.not_covered)};
+    },
+    done: `Reset ${what}.`,
+  });
+}

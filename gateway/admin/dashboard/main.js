@@ -1,0 +1,109 @@
+// Polls the gateway, and has each part of the page draw the latest answers.
+
+import {showAlerts, showHealth} from "./alerts.js";
+import {api, hasToken, keepToken, path, read, takeTokenFromLink} from "./api.js";
+import {showChanges} from "./changes.js";
+import {$, show, span} from "./dom.js";
+import {History} from "./history.js";
+import {showLimits} from "./limits.js";
+import {showQuotas} from "./quotas.js";
+import {showRankings} from "./rankings.js";
+import {closeSubject, openSubject, refreshSubject} from "./subject.js";
+import {showUpstreams} from "./upstreams.js";
+
+const state = {search: ""};
+let connected = false;
+
+function draw() {
+  if (!connected) return;
+  $("#sign-in").hidden = true;
+  $("main").hidden = false;
+  $("main").classList.remove("stale");
+  for (const part of [showHealth, showRankings, showUpstreams, showLimits, showChanges, showQuotas]) part(state);
+}
+
+function showFailure(error) {
+  const locked = error.status === 401 || error.status === 403;
+  const asking = error.status === 401, opening = asking && $("#sign-in").hidden;
+  $("main").hidden = locked || !state.status;
+  $("main").classList.add("stale");
+  $("#sign-in").hidden = !asking;
+  show($("#outcome"));
+  show($("#summary"), !locked && span("bad", "● Unreachable"));
+  if (asking) {
+    showAlerts();
+    show($("#token-hint"), hasToken()
+      ? span("bad", "The gateway did not accept that token.")
+      : "Enter the [admin] token from the gateway's file. It is kept for this tab only.");
+    if (opening) $("#token").focus();
+  } else if (locked) {
+    showAlerts(["No token is configured.",
+      "Without one, the dashboard works on loopback only. Set token under [admin] and reload the gateway."]);
+  } else {
+    const age = state.status ? ` What you see is from ${new Date(state.status.time * 1000).toLocaleTimeString()}.` : "";
+    showAlerts(["The gateway cannot be reached.", `Trying again (${error.message}).${age}`]);
+  }
+}
+
+// Runs `step` again and again, never twice at once. The result asks for a run without delay.
+function every(seconds, step) {
+  let wanted, wake;
+  (async () => {
+    for (;;) {
+      wanted = false;
+      await step().catch(reportError);
+      if (!wanted) await new Promise(resolve => { wake = resolve; setTimeout(resolve, seconds * 1000); });
+    }
+  })();
+  return () => { wanted = true; wake?.(); };
+}
+
+takeTokenFromLink();
+
+// What comes from the store is polled apart, so that a slow Redis cannot hold up the alerts.
+const pollChanges = every(3, async () => {
+  if (!connected) return;
+  [state.bans, state.overrides] = await Promise.all([read("bans"), read("overrides"), refreshSubject(state)]);
+  draw();
+});
+const pollQuotas = every(15, async () => {
+  if (!connected) return;
+  state.quotas = await read("quotas");
+  draw();
+});
+const pollStore = () => { pollChanges(); pollQuotas(); };
+
+const pollGateway = every(1.5, async () => {
+  const {search} = state, wasUp = connected && state.status.store.up;
+  try {
+    const [status, history, top] = await Promise.all(["status", "history", path`top?search=${search}`].map(each => api(each)));
+    Object.assign(state, {status, history: new History(history), top: {...top, search}});
+  } catch (error) {
+    connected = false;
+    return showFailure(error);
+  }
+  const returned = !connected || (!wasUp && state.status.store.up);
+  if (returned) show($("#action-error"));
+  connected = true;
+  if (returned) pollStore();
+  draw();
+});
+
+$("#token-form").onsubmit = event => {
+  event.preventDefault();
+  keepToken($("#token").value.trim());
+  event.target.reset();
+  pollGateway();
+};
+$("#search").oninput = () => {
+  state.search = $("#search").value.trim();
+  closeSubject();  // or its buttons would seem to be for the name in the box
+  pollGateway();
+};
+$("#look-up").onsubmit = event => {
+  event.preventDefault();
+  if (state.search) openSubject(state.search, state);
+};
+document.addEventListener("chosen", ({detail: who}) => openSubject(who, state));
+document.addEventListener("changed", pollStore);
+window.onhashchange = takeTokenFromLink;  // a new link pasted into this tab does not load the page again

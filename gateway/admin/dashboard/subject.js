@@ -1,0 +1,94 @@
+// One subject: its bans and allowances, and what can be done for it.
+
+import {ban, grant, override, reset} from "./actions.js";
+import {path, read} from "./api.js";
+import {banItem, overrideItems} from "./changes.js";
+import {$, button, h, meter, note, shadowTag, show, small, span} from "./dom.js";
+import {duration, usedOf} from "./format.js";
+import {subjectLink} from "./link.js";
+
+const RANGE = /^[\da-f.:]+\/\d+$/i;
+
+let chosen = null;
+let calls = 0;  // a slow answer must not cover a later one
+
+export async function openSubject(who, state) {
+  closeSubject();
+  chosen = who;
+  $("#subject").hidden = false;
+  show($("#subject"), title(who), note("Looking it up…"));
+  $("#subject").focus({preventScroll: true});
+  $("#look-up").scrollIntoView();
+  await refreshSubject(state);
+}
+
+export function closeSubject() {
+  chosen = null;
+  calls++;
+  $("#subject").hidden = true;
+  show($("#outcome"));
+}
+
+export async function refreshSubject(state) {
+  if (chosen === null) return;
+  const who = chosen, call = ++calls;
+  const answers = await Promise.all(
+    [path`usage/${who}`, path`bans?who=${who}`, path`overrides?who=${who}`].map(read));
+  if (call === calls) show($("#subject"), ...parts(who, ...answers, state));
+}
+
+const title = (who, remark) =>
+  h("div", {class: "line"}, h("h2", {}, who, " ", small(remark)), button("Close", closeSubject));
+
+function parts(who, usage, bans, overrides, {status, top}) {
+  const failed = usage.failed ?? bans.failed ?? overrides.failed;
+  const inForce = [
+    ...(bans.bans ?? []).map(each => banItem(each, status.time)),
+    ...overrides.failed ? [] : overrideItems(overrides, status.time),
+  ];
+  const limits = usage.known ? Object.entries(usage.limits).sort(([, a], [, b]) => urgency(b) - urgency(a)) : [];
+  const canBan = usage.kind === "client" || usage.kind === "address" || RANGE.test(who);
+  return [
+    title(who, usage.kind === "client" && `tier ${usage.tier}`),
+    failed && h("p", {class: "bad"}, `Could not look it up: ${failed}`),
+    usage.known === false && note("No client of that name is listed, was seen lately or has used anything."),
+    ...refusedAs(who, top),
+    who.includes("|") && h("p", {}, "Its parts:", ...who.split("|").flatMap(part => [" ", subjectLink(part)])),
+    h("div", {class: "buttons"},
+      canBan && button("Ban", () => ban(who), "bad"),
+      limits.length && button("Reset all", () => reset(who))),
+    h("ul", {id: "in-force", "data-key": "in force"}, ...inForce),
+    h("ul", {id: "usage", "data-key": "usage"}, ...limits.map(([name, limit]) => allowance(who, usage.kind, name, limit))),
+    usage.known && !limits.length && note("No limit counts by this."),
+    usage.not_covered?.length &&
+      note(`Not shown or reset here, since they count by something else: ${usage.not_covered.join(", ")}.`),
+  ];
+}
+
+// A client can be refused as something else, such as its address, while all of its own limits pass.
+function refusedAs(who, top) {
+  return Object.entries(top.limits).flatMap(([name, {refused}]) => refused
+    .filter(({clients}) => clients?.includes(who))
+    .map(({subject}) => h("p", {class: "bad", "data-key": `${name} ${subject}`},
+      `Lately refused by ${name}, as `, subjectLink(subject))));
+}
+
+// The limits that refuse come first, then the fullest, then the shadows.
+const urgency = ({shadow, retry_after_seconds: wait, used, limit}) =>
+  shadow ? -1 : wait ? 2 : Math.min(1, limit ? used / limit : 0);
+
+function allowance(who, kind, name, limit) {
+  const {shadow, policy, used, money, retry_after_seconds: wait, reset_seconds: untilWhole} = limit;
+  const color = shadow ? "shadow" : "refused";
+  return h("li", {class: "allowance", "data-key": name},
+    h("div", {}, h("b", {}, name), " ", shadow && shadowTag(), " ", span("quiet", policy)),
+    h("div", {},
+      limit.limit !== null && meter(used, limit.limit, color), usedOf(used, limit.limit, money), " · ",
+      wait ? span(color, `${shadow ? "would wait" : "waits"} ${duration(wait)}`) : "passes",
+      used && untilWhole && h("small", {title: limit.resets_at}, `whole again in ${duration(untilWhole)}`),
+      limit.subjects?.length > 1 && small(`the most used of its ${limit.subjects.length} subjects`)),
+    h("div", {class: "buttons"},
+      kind === "client" && limit.quota && !limit.unlimited && button("Grant", () => grant(who, name, money)),
+      kind === "client" && button("Override", () => override(who, name, policy)),
+      button("Reset", () => reset(who, name))));
+}
