@@ -1,0 +1,125 @@
+"""The dashboard is tested in headless Chromium, against the real command."""
+
+import asyncio
+import os
+import shutil
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver import Keys
+
+from tests.support.waiting import until
+
+FLAGS = [
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    assert chromium and driver, "these tests need chromium and chromedriver on PATH"
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    for flag in (*FLAGS, f"--user-data-dir={tmp_path_factory.mktemp('chromium')}"):
+        options.add_argument(flag)
+    if os.geteuid() == 0:  # Chromium's sandbox does not run as root
+        options.add_argument("--no-sandbox")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
+    # Given the driver's path, selenium downloads nothing.
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
+        browser.get("about:blank")
+        yield browser
+
+
+class Page:
+    """Whatever waits on the browser runs in a thread, since the origin shares the test's loop."""
+
+    def __init__(self, browser):
+        self.browser = browser
+
+    async def open(self, gateway, fragment="#token=sesame"):
+        await asyncio.to_thread(self.browser.get, f"{gateway.admin_url}/{fragment}")
+
+    async def run(self, script, *arguments):
+        return await asyncio.to_thread(self.browser.execute_script, script, *arguments)
+
+    async def texts(self, selector):
+        """Of the visible matches, read in one step so that no redraw comes between."""
+        texts = await self.run(
+            "return [...document.querySelectorAll(arguments[0])]"
+            ".filter(node => node.checkVisibility()).map(node => node.innerText)",
+            selector,
+        )
+        return [" ".join(text.split()) for text in texts]
+
+    async def shows(self, selector, *parts):
+        await self._until(selector, lambda texts: any(all(p in t for p in parts) for t in texts))
+
+    async def lists(self, selector, expected):
+        await self._until(selector, lambda texts: texts == expected)
+
+    async def _until(self, selector, holds):
+        async def held():
+            await asyncio.sleep(0.1)  # each look costs the browser more than a poll does
+            return holds(await self.texts(selector))
+
+        try:
+            await until(held)
+        except AssertionError:
+            pytest.fail(f"{selector} shows {await self.texts(selector)}")
+
+    async def press(self, selector, label):
+        """The button with this label, inside what the selector matches."""
+        find = (
+            "return [...document.querySelectorAll(`${arguments[0]} button`)]"
+            ".find(node => node.checkVisibility() && node.innerText === arguments[1])"
+        )
+        button = await until(lambda: self.run(find, selector, label))
+        await asyncio.to_thread(button.click)
+
+    async def type(self, selector, text):
+        """In place of what is there."""
+        keys = (Keys.CONTROL, "a", Keys.NULL, Keys.BACKSPACE, text)
+        await asyncio.to_thread(lambda: self._find(selector).send_keys(*keys))
+
+    async def act(self, selector, label, **fields):
+        """Press an action's button, fill in its dialog, and confirm."""
+        await self.press(selector, label)
+        for name, text in fields.items():
+            await self.type(f"dialog [name={name.rstrip('_')}]", text)
+        await asyncio.to_thread(lambda: self._find("#confirm").click())
+
+    async def in_view(self, selector):
+        return await self.run(
+            "const box = document.querySelector(arguments[0]).getBoundingClientRect();"
+            "return box.width > 0 && box.top >= 0 && box.left >= 0"
+            " && box.bottom <= innerHeight && box.right <= innerWidth",
+            selector,
+        )
+
+    def resize(self, width, height):
+        """The viewport, since a window cannot be as narrow as a phone."""
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        self.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+
+    def _find(self, selector):
+        return self.browser.find_element("css selector", selector)
+
+
+@pytest.fixture
+def page(browser, start_gateway):
+    """Asks for `start_gateway` so that the page is left before its gateway stops."""
+    page = Page(browser)
+    page.resize(1280, 900)
+    yield page
+    browser.get("about:blank")
+    browser.get_log("performance")
+    # Chromium itself logs a 401 or a lost connection, under "network".
+    assert [line for line in browser.get_log("browser") if line["source"] != "network"] == []
