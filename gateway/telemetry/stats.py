@@ -3,7 +3,7 @@
 from array import array
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Mapping, MutableSequence
+from collections.abc import Callable, Mapping, MutableSequence
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from gateway.subjects import display
 from gateway.summed_log import SummedLog
 from gateway.telemetry.record import Record
 from gateway.telemetry.top import Top
-from policies.model import Plan, Rule
+from policies.model import Plan, Rule, Verdict
 
 FLUSH_EVERY = 0.2
 # Objects that outlive their request for long scatter the heap, which slows every request.
@@ -43,6 +43,7 @@ class Stats:
         self.queue_waits: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
         self.store_latencies = array("d")
         self.top: Top | None = None  # kept only if there is an admin listener to ask for it
+        self.on_finished: Callable[[Verdict, int], None] | None = None  # with the status
         self._decided: defaultdict[tuple[object, ...], Rows] = defaultdict(list)  # by _Decided
         self._finished: defaultdict[tuple[int, str, str], int] = defaultdict(int)
         self._refusal_logs: dict[tuple[str, str, bool], SummedLog] = {}
@@ -67,6 +68,8 @@ class Stats:
 
     def record_response(self, record: Record, status: int, error: str, upstream: str) -> None:
         self._finished[status, error, upstream] += 1
+        if self.on_finished:
+            self.on_finished(record.verdict, status)
         if error and (status < 500 or status == 503):  # the others are failures, not refusals
             client = record.client.subject if record.client else ""
             event = "shed" if status == 503 else "denied"
