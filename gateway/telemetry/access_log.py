@@ -27,12 +27,14 @@ def write(record: Record, status: int, error: str, seconds: float) -> None:
         f' "host": "{request.host}", "path": {quoted(request.path[:_LONGEST_PATH])},'
         f' "status": {status or CLIENT_LEFT}, "ms": {seconds * 1000:.1f}'
     )
+    if record.request_id:
+        line += f', "request_id": {quoted(record.request_id)}'
     if user_agent := request.headers.get("User-Agent"):
         line += f', "user_agent": {quoted(user_agent[:_LONGEST_USER_AGENT])}'
     if client:
         line += f', "client": {quoted(client.name)}, "tier": {quoted(client.tier)}'
     if record.refused_by:
         line += f', "limit": "{record.refused_by.limit}"'
-    elif error:
+    if error:
         line += f', "error": "{error}"'
     logs.write_json(line + "}")

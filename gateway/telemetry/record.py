@@ -13,6 +13,7 @@ class Record(Protocol):
     address: Address
     client: Client | None
     tier: str
+    request_id: str
     verdict: Verdict
     refused_by: Rule | None
     costs_missing: tuple[str, ...]

@@ -70,7 +70,8 @@ class Stats:
         self._finished[status, error, upstream] += 1
         if self.on_finished:
             self.on_finished(record.verdict, status)
-        if error and (status < 500 or status == 503):  # the others are failures, not refusals
+        # A limit's refusal is counted already, and the other 5xx are failures.
+        if error and not record.refused_by and (status < 500 or status == 503):
             client = record.client.subject if record.client else ""
             event = "shed" if status == 503 else "denied"
             self._count_refusals(event, error, {(client or record.address.subject, client): 1})

@@ -65,8 +65,9 @@ async def test_a_client_is_named_however_it_is_turned_away(start_gateway, gate):
         assert sum(line["count"] for line in lines) == count
 
 
-async def test_a_frozen_worker_does_not_hold_up_the_reports(start_gateway):
-    gateway = await start_gateway(ADMIN + "server.workers = 2")
+async def test_a_frozen_worker_does_not_hold_up_the_reports(start_gateway, redis):
+    store = f'store = {{ url = "{redis.url}", timeout = "5s" }}\n'
+    gateway = await start_gateway(store + ADMIN + "server.workers = 2")
     await gateway.statuses(20)
     await gateway.metric_reaches(20, "gateway_responses_total")
     pid = gateway.process.pid
@@ -85,10 +86,11 @@ async def test_a_frozen_worker_does_not_hold_up_the_reports(start_gateway):
     await gateway.metric_reaches(2, "gateway_workers")
 
 
-async def test_the_access_log_has_the_user_agent_as_text(start_gateway):
-    gateway = await start_gateway("log.access = true")
+async def test_the_access_log_has_the_user_agent_and_the_request_id(start_gateway):
+    gateway = await start_gateway('log.access = true\nresponses.request_id = "X-Request-Id"')
     await gateway.request(headers={"User-Agent": 'a"b\\' + "c" * 600})
-    await gateway.request()
+    await gateway.request(headers={"X-Request-Id": "abc-1"})
     await gateway.stop()
     agents = [line.get("user_agent") for line in gateway.events("request")]
     assert agents == ['a"b\\' + "c" * 508, None]
+    assert gateway.events("request")[1]["request_id"] == "abc-1"
