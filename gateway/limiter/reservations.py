@@ -1,0 +1,172 @@
+"""Limits with `cost_from`: what a request reserves, and what that is settled to.
+
+Each such limit has a companion bucket in the store, which holds just the reservations that are
+still open, across the fleet. It is charged in the same step as the limit, and never refuses. So a
+refusal can tell a spent budget from one that will have room when other calls end.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from gateway.config.limits import Limit
+from gateway.config.values import LLM, Source
+from gateway.identity.caller import Caller
+from gateway.limiter.llm import PricedCall, PriceList
+from gateway.metering.meter import Meter
+from policies import receipts
+from policies.model import MAX_UNITS, SECOND, Charge, Plan, Rule, StoreError, Verdict
+from policies.rates import DOLLAR
+from policies.stores import LimitStore, OnVerdict
+
+SHORT_WAIT = SECOND
+# A reservation counts as open for at least this long, and a crashed gateway's for little longer.
+_LONGEST_OPEN = 900 * SECOND
+_SLICES = 3
+
+
+class _Metered(NamedTuple):
+    place: int  # in the plan
+    rule: Rule
+    source: Source
+    in_dollars: bool
+    refund_status: frozenset[int]
+    stated_cost: int | None  # None if the reservation comes from the request
+
+
+class Settled(NamedTuple):
+    """What a request cost one limit in the end."""
+
+    place: int
+    limit: str
+    units: int
+    reported: bool  # if not, it is the reservation or an estimate
+
+
+def _companion(rule: Rule) -> Rule:
+    return Rule(
+        limit=f"{rule.limit}!open",  # no limit in a file can have this name
+        per=rule.per,
+        algorithm="sliding_window",
+        count=MAX_UNITS,
+        period=_LONGEST_OPEN,
+        capacity=MAX_UNITS,
+        slices=_SLICES,
+        shadow=True,
+        settles=True,
+    )
+
+
+class MeteredLimits:
+    """Those of a set of limits that have `cost_from`."""
+
+    def __init__(self, limits: Sequence[Limit], plan: Plan) -> None:
+        self.plan = plan
+        self.limits = [
+            _Metered(
+                place,
+                rule,
+                limit.cost_from,
+                limit.in_dollars,
+                limit.refund_status,
+                cost if limit.given("cost") or cost != limit.cost else None,
+            )
+            for place, (limit, (rule, cost)) in enumerate(zip(limits, plan.charges, strict=True))
+            if limit.cost_from
+        ]
+        self.llm = [each for each in self.limits if each.source == LLM]
+        self.strict = any(not each.rule.shadow for each in self.llm)
+        self.needs_price = any(each.in_dollars and not each.rule.shadow for each in self.llm)
+        self.refusing = [m.place for m in self.limits if not (m.rule.shadow or m.rule.unlimited)]
+        companions = [Charge(_companion(plan.charges[place].rule), 0) for place in self.refusing]
+        self.with_companions = Plan([*plan.charges, *companions])
+
+
+class Reservation:
+    """One request's."""
+
+    __slots__ = ("_metered", "_receipt", "crowded", "llm", "plan")
+
+    def __init__(self, metered: MeteredLimits, caller: Caller, prices: PriceList) -> None:
+        """Raises HttpError for a request that cannot be metered."""
+        self._metered = metered
+        self._receipt: Verdict | None = None  # the store's own verdict, with the companions
+        self.crowded: list[Rule] = []  # those that refused only because of open reservations
+        self.llm: PricedCall | None = None
+        self.plan = metered.plan
+        if metered.llm:
+            if caller.request.method == "POST":
+                self.llm = PricedCall(caller, prices, metered.strict, metered.needs_price)
+            self.plan = self.plan.with_costs({m.place: self._to_reserve(m) for m in metered.llm})
+
+    def _to_reserve(self, limit: _Metered) -> int:
+        if not self.llm:
+            return 0
+        if limit.stated_cost is not None:
+            return limit.stated_cost
+        most = self.llm.cost(self.llm.call.most, limit.in_dollars) or 0
+        return min(most, limit.rule.ceiling, MAX_UNITS)
+
+    def around(self, check: Callable[..., None]) -> Callable[..., None]:
+        """Makes a store's `check` charge the companions too. Its caller sees nothing of them."""
+
+        def check_with_companions(plan: Plan, subjects: tuple[str, ...], then: OnVerdict) -> None:
+            refusing, costs = self._metered.refusing, [cost for _, cost in plan.charges]
+            costs += [costs[place] for place in refusing]
+            check(
+                self._metered.with_companions.with_costs(dict(enumerate(costs))),
+                (*subjects, *[subjects[place] for place in refusing]),
+                lambda outcome: then(self._without_companions(outcome)),
+            )
+
+        return check_with_companions
+
+    def _without_companions(self, full: Verdict | StoreError) -> Verdict | StoreError:
+        if not isinstance(full, Verdict):
+            return full
+        self._receipt, self.crowded, count = full, [], len(self.plan.charges)
+        waits = list(full.waits[:count])
+        for companion, place in enumerate(() if full.allowed else self._metered.refusing, count):
+            rule, cost = self.plan.charges[place]
+            if waits[place] and full.used(place) - full.used(companion) <= rule.room(cost):
+                waits[place] = min(waits[place], SHORT_WAIT)
+                self.crowded.append(rule)
+        return replace(
+            full,
+            plan=self.plan,
+            subjects=full.subjects[:count],
+            waits=waits,
+            remaining=full.remaining[:count],
+            resets=full.resets[:count],
+            balances=full.balances[:count],
+        )
+
+    def true_costs(self, status: int, meter: Meter | None) -> Iterator[Settled]:
+        """`meter` has followed the response, if it came through the gateway."""
+        for limit in self._metered.limits:
+            units, reported = self._true_cost(limit, status, meter)
+            yield Settled(limit.place, limit.rule.limit, min(units, MAX_UNITS), reported)
+
+    def _true_cost(self, limit: _Metered, status: int, meter: Meter | None) -> tuple[int, bool]:
+        reserved = self.plan.charges[limit.place].cost
+        if status in limit.refund_status:
+            return 0, True
+        if limit.source != LLM:
+            if (figure := meter.figure(limit.source) if meter else None) is None:
+                return reserved, False
+            return math.ceil(figure * DOLLAR if limit.in_dollars else figure), True
+        if not (self.llm and 200 <= status < 300):
+            return 0, True
+        if not meter:
+            return reserved, False
+        cost = self.llm.cost(meter.tokens(self.llm.call.most.input), limit.in_dollars)
+        if cost is not None and meter.tokens_are_final:
+            return cost, True
+        return max(cost or 0, reserved), False
+
+    def close(self, store: LimitStore) -> None:
+        """Call it once the limits themselves are settled."""
+        if receipt := self._receipt:
+            companions = range(len(self.plan.charges), len(receipt.subjects))
+            receipts.settle(store, receipt, dict.fromkeys(companions, 0))
