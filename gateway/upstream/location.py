@@ -16,6 +16,8 @@ def rewrite_location(
     head: ResponseHead, request: RequestInfo, heads: RequestHeads, server: Endpoint, prefix: str
 ) -> None:
     """Takes the server's base path off the Location, and puts the route's `prefix` on."""
+    if not (server.base_path or prefix):
+        return
 
     def rewritten(field: re.Match[bytes]) -> bytes:
         url = _URL.match(field[2].decode(errors="surrogateescape"))
