@@ -130,6 +130,39 @@ async def test_the_name_that_a_client_asks_for_picks_the_certificate(start_gatew
     assert all(line.startswith("{") for line in gateway.log.splitlines())
 
 
+async def test_plain_requests_are_redirected_to_https(start_gateway, origin):
+    site = Site()
+    gateway = await start_gateway(
+        "log.access = true\n[server]\n" + TLS.replace("}", ", redirect = true }"),
+        files={"site.pem": site.pem},
+    )
+    port = tls_port(gateway)
+    with await gateway.connect() as wire:
+        for host, expected in {
+            "a.test": "a.test",
+            "a.test:80": "a.test",
+            "a.test:8080": f"a.test:{port}",
+            "[::1]": "[::1]",
+        }.items():
+            forged = {"Host": host, "X-Forwarded-Proto": "https"}
+            moved = await wire.request("/a%20b?c=d", "POST", headers=forged, body=b"x")
+            assert (moved.status, moved.headers["Location"]) == (
+                308,
+                f"https://{expected}/a%20b?c=d",
+            )
+    assert (await until(lambda: gateway.events("request")))[0]["status"] == 308
+    assert await gateway.statuses(1, headers={"Host": ""}) == [400]
+    assert await gateway.statuses(1, "/.well-known/acme-challenge/../../admin") == [308]
+    assert not origin.requests
+
+    assert await gateway.statuses(1, "/.well-known/acme-challenge/aB_1-x") == [200]
+    with await Wire.to(port, ssl=site.client) as wire:
+        assert (await wire.request()).status == 200
+    await gateway.reload("[server]", '[server]\ntrusted_proxies = "127.0.0.1"')
+    assert await gateway.statuses(1, headers={"X-Forwarded-Proto": "https"}) == [200]
+    assert await gateway.statuses(1, headers={"X-Forwarded-Proto": "http"}) == [308]
+
+
 async def test_the_proxy_protocol_names_the_client_also_before_tls(start_gateway, origin):
     site = Site()
     gateway = await start_gateway(

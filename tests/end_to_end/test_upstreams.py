@@ -95,3 +95,74 @@ async def test_a_base_path_goes_before_the_requests_own(start_gateway, origin):
         await gateway.request(target)
     seen = [request.target for request in origin.requests]
     assert seen == ["/openai/v1/models?a=b", "/openai/v1/models", "/openai/"]
+
+
+async def test_no_path_leads_out_of_a_base_path(start_gateway, origin):
+    gateway = await start_gateway('upstreams.api.url = "$ORIGIN/openai"')
+    for target in "/../admin", "/v1/%2e%2e/%2E%2E/admin", "/..;/admin", "/..\\admin":
+        assert await gateway.statuses(1, target) == [400]
+    assert not origin.requests
+
+
+@pytest.mark.parametrize("base", ["", "/site"])
+async def test_restore_prefix_keeps_an_app_under_its_prefix(start_gateway, origin, base):
+    gateway = await start_gateway(f"""
+        server.trusted_proxies = "192.0.2.1"
+        routes = [{{ path = "/app/**", strip_prefix = "/app", restore_prefix = true }}, {{}}]
+        upstreams.api.url = "$ORIGIN{base}"
+    """)
+
+    async def relayed(location, target="/app/a"):
+        origin.answer = always(response_bytes(status="302 Found", headers={"location": location}))
+        response = await gateway.request(target, headers={"X-Forwarded-Prefix": "/outer"})
+        return response.headers["Location"]
+
+    for location, expected in {
+        f"{base}/login?next=/a": "/app/login?next=/a",
+        f"{base}/": "/app/",
+        f"{base}/apple": "/app/apple",
+        f"https://gateway.test{base}/login": "https://gateway.test/app/login",
+        f"{origin.url}{base}/login": "/app/login",
+    }.items():
+        assert await relayed(location) == expected
+    for same in "/app/login", "login", "?page=2", "//other.test/a", "http://gateway.test:81/a":
+        assert await relayed(same) == same
+    assert origin.requests[0].target == f"{base}/a"
+    assert origin.requests[0].headers.getall("X-Forwarded-Prefix") == ["/app"]
+
+    assert await relayed(f"{base}/login", "/elsewhere") == "/login"
+    assert "X-Forwarded-Prefix" not in origin.requests[-1].headers
+    if base:
+        assert await relayed(f"{base}//other.test", "/elsewhere") == "/other.test"
+
+    await gateway.reload("192.0.2.1", "127.0.0.1")
+    assert await relayed("/outer/app/login") == "/outer/app/login"
+    assert origin.requests[-1].headers.getall("X-Forwarded-Prefix") == ["/outer/app"]
+
+
+@pytest.mark.parametrize("source", ["header:X-User", "cookie:user", "json:/user"])
+async def test_a_sticky_value_stays_on_its_server_on_every_gateway(
+    start_gateway, start_origin, source
+):
+    origins = [await start_origin(always(response_bytes(b"%d" % n))) for n in range(3)]
+    first, second = [
+        await start_gateway(pool(*order, more=f'sticky = "{source}"'))
+        for order in (origins, origins[::-1])
+    ]
+
+    async def places(gateway):
+        return [
+            (await gateway.request("/", "POST", headers=headers, body=b'{"user": %d}' % user)).body
+            for user in range(48)
+            for headers in [{"X-User": user, "Cookie": f"user={user}"}]
+        ]
+
+    before = await places(first)
+    assert set(before) == {b"0", b"1", b"2"}
+    assert before == await places(first) == await places(second)
+    await origins[0].stop()
+    during = await places(first)
+    assert {old for old, new in zip(before, during, strict=True) if old != new} == {b"0"}
+    await start_origin(origins[0].answer, port=origins[0].port)
+    await until(lambda: first.events("upstream_recovered"))
+    assert await places(first) == before
