@@ -1,0 +1,89 @@
+"""Requests that are held rather than refused."""
+
+import asyncio
+
+from tests.support.waiting import until
+
+
+async def begin_in_order(gateway, *targets, **options):
+    wires = []
+    for target in targets:
+        wires.append(await gateway.begin(target, **options))
+        await asyncio.sleep(0.02)
+    return wires
+
+
+async def outcomes(wires):
+    responses = [await wire.response() for wire in wires]
+    for wire in wires:
+        wire.close()
+    return responses
+
+
+async def test_requests_leave_in_order_and_those_that_would_wait_too_long_are_refused(
+    start_gateway, origin, store
+):
+    gateway = await start_gateway(
+        store + 'limits.a = { per = "ip", rate = "1/s", max_wait = "2500ms" }'
+    )
+    responses = await outcomes(await begin_in_order(gateway, "/0", "/1", "/2", "/3"))
+    assert [response.status for response in responses] == [200, 200, 200, 429]
+    assert [request.target for request in origin.requests] == ["/0", "/1", "/2"]
+    assert responses[3].json == {"error": "rate_limited", "limit": "a", "retry_after_seconds": 3}
+
+
+async def test_a_cheap_request_does_not_overtake_and_another_subject_does_not_wait(
+    start_gateway, origin, store
+):
+    gateway = await start_gateway(f"""{store}
+        [limits.a]
+        per = "query:u"
+        rate = "10/s"
+        max_wait = "5s"
+        costs = {{ path = "/dear", cost = 10 }}
+    """)
+    targets = ["/dear?u=a", "/dear?u=a&again", "/cheap?u=a", "/dear?u=b"]
+    await outcomes(await begin_in_order(gateway, *targets))
+    assert [request.target for request in origin.requests] == [targets[i] for i in (0, 3, 1, 2)]
+
+
+async def test_a_client_that_leaves_is_not_charged(start_gateway, origin, store):
+    gateway = await start_gateway(f"""{store}
+        limits.a = {{ per = "ip", rate = "1/s", max_wait = "5s" }}
+        limits.total = {{ per = "ip", rate = "10/day" }}
+    """)
+    first, leaving, last = await begin_in_order(gateway, "/first", "/leaving", "/last")
+    leaving.close()
+    assert '"total";r=8' in (await outcomes([first, last]))[1].headers["RateLimit"]
+    assert [request.target for request in origin.requests] == ["/first", "/last"]
+
+
+async def test_another_limit_refuses_at_once(start_gateway):
+    gateway = await start_gateway("""
+        limits.a = { per = "ip", rate = "1/min", max_wait = "2min" }
+        limits.b = { per = "ip", rate = "1/hour" }
+    """)
+    assert await gateway.statuses(2) == [200, 429]
+
+
+async def test_a_request_waits_for_a_slot(start_gateway, gate, store):
+    gateway = await start_gateway(
+        store + 'limits.a = { per = "ip", in_flight = 1, max_wait = "9s" }'
+    )
+    wires = await begin_in_order(gateway, "/hold", "/hold", "/hold")
+    await until(lambda: gate.held)
+    gate.opened.set()
+    assert [response.status for response in await outcomes(wires)] == [200] * 3
+    assert gate.most_held == 1
+
+
+async def test_two_gateways_hold_against_one_allowance(start_gateway, redis, origin):
+    toml = f"""
+        store = {{ url = "{redis.url}", timeout = "5s" }}
+        limits.a = {{ per = "ip", rate = "20/s", burst = 1, max_wait = "5s" }}
+    """
+    fleet = [await start_gateway(toml), await start_gateway(toml)]
+    began = asyncio.get_running_loop().time()
+    responses = await asyncio.gather(*(gateway.request() for gateway in fleet * 10))
+    assert {response.status for response in responses} == {200}
+    assert asyncio.get_running_loop().time() - began >= 19 / 20
