@@ -15,6 +15,7 @@ _MAPPED = 0xFFFF << 32
 # RFC 4291's IPv4-mapped prefix, and RFC 6052's for NAT64.
 _IPV4_PREFIXES = (inet_pton(AF_INET6, "::ffff:0:0")[:12], inet_pton(AF_INET6, "64:ff9b::")[:12])
 _HALF = 2**64
+_PREFIX_LENGTHS = {str(bits): bits for bits in range(129)}
 
 
 class Address:
@@ -73,13 +74,12 @@ def span_of(network: IPv4Network | IPv6Network) -> Span:
 def parse_span(text: str) -> Span:
     """An address or a range. Raises ValueError."""
     address, slash, bits = text.partition("/")
-    if ":" in address or (slash and not (bits.isascii() and bits.isdecimal() and int(bits) <= 32)):
-        return span_of(ip_network(text, strict=False))
-    try:  # five times as fast as ipaddress, for lists of half a million
-        number = _MAPPED | int.from_bytes(inet_pton(AF_INET, address))
-    except OSError:
-        raise ValueError("not an address") from None
-    size = 1 << 32 - int(bits or 32)
+    family, width, base = (AF_INET6, 128, 0) if ":" in address else (AF_INET, 32, _MAPPED)
+    try:  # five times as fast as ipaddress, which matters for lists of half a million
+        number = base | int.from_bytes(inet_pton(family, address))
+        size = 1 << width - _PREFIX_LENGTHS[bits] if slash else 1
+    except (OSError, LookupError, ValueError):
+        return span_of(ip_network(text, strict=False))  # which also reads netmasks and zones
     return number & -size, (number & -size) + size
 
 

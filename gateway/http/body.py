@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 from gateway.config.values import Source
 from gateway.http.errors import ClientError, ErrorReply, HttpError
 from gateway.http.json_body import find_all, parse_json, pointer_steps
-from gateway.http.parameters import Fields, as_text, form_fields
+from gateway.http.parameters import form_values
 from gateway.http.request import NO_HEADERS, Headers
 from gateway.http.spelling import FIELD_NAMES, fold_case
 
@@ -68,8 +68,7 @@ class Body:
             # Rails, Laravel and Express take the same field from JSON as from a form.
             found = find_all(self.json, re.findall(r"[^\[\]]+", source.name))
         else:
-            fields: Fields = self._once("form", lambda t: form_fields(self.data, t), content_type)
-            found = [as_text(value) for name, value in fields if name == FIELD_NAMES[source.name]]
+            found = form_values(self.data, content_type, FIELD_NAMES[source.name])
         if len(found) > _MOST_REPEATS:
             raise ClientError(f"{source} is repeated; send it once")
         return [_json_text(value) for value in found]

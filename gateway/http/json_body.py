@@ -10,6 +10,7 @@ from gateway.http.spelling import fold_case
 
 # Parsing holds the interpreter's lock between two objects or numbers, even in a thread.
 MAX_VALUES = 500_000
+MAX_STRUCTURES = 100_000  # arrays, objects and their members
 _LONGEST_NUMBER = 400
 _SLICE = 256 * 1024
 
@@ -44,24 +45,27 @@ def _real(text: str) -> float:
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_int=_integer, parse_float=_real)
 
 
-def _count_values(text: str) -> int:
-    """By the commas and opening brackets outside strings, a slice at a time."""
-    count, in_string, escape = 0, False, ""
+def _check_size(text: str) -> None:
+    """Counts the punctuation outside strings, a slice at a time."""
+    values = structures = 0
+    in_string, escape = False, ""
     for start in range(0, len(text), _SLICE):
         piece = (escape + text[start : start + _SLICE]).replace("\\\\", "").replace('\\"', "")
         escape = "\\" if piece.endswith("\\") else ""
         runs = piece.split('"')
         outside = "".join(runs[in_string::2])
-        count += outside.count(",") + outside.count("[") + outside.count("{")
+        values += outside.count(",")
+        structures += sum(map(outside.count, "[{:"))
+        if values > MAX_VALUES or structures > MAX_STRUCTURES:
+            raise ClientError("the JSON body has too many values; send it in several requests")
         in_string ^= len(runs) % 2 == 0
-    return count
 
 
 def parse_json(data: bytes) -> Any:
     try:
         text = data.decode(json.detect_encoding(data), "surrogatepass")
-        if len(text) > MAX_VALUES and _count_values(text) > MAX_VALUES:
-            raise ClientError(f"the JSON body has over {MAX_VALUES:,} values; send fewer")
+        if len(text) > MAX_STRUCTURES:
+            _check_size(text)
         return _DECODER.decode(text)
     except RecursionError:
         raise ClientError("the JSON body is nested too deeply; flatten it") from None

@@ -13,10 +13,11 @@ from gateway.http.errors import ClientError
 from gateway.http.fields import encode
 from gateway.http.spelling import FIELD_NAMES
 
-Fields = list[tuple[str, bytes]]  # each name is folded
-
 MAX_FIELDS = 10_000
 
+# Decoding escapes is slow, so only names and the wanted field are decoded, within these bounds.
+_LONGEST_NAME = 1024
+_LONGEST_VALUE = 256 * 1024
 _MAX_PART_HEAD = 8 * 1024
 _CHARSETS = ("utf-8", "utf8", "us-ascii", "iso-8859-1")
 _PLAIN_ENCODINGS = ("7bit", "8bit", "binary")
@@ -24,7 +25,7 @@ _COOKIE_ESCAPE = re.compile(r"\\(?:([0-3][0-7]{2})|(.))")
 _TOO_MANY = f"the form has over {MAX_FIELDS:,} fields; send fewer"
 
 
-def as_text(value: bytes) -> str:
+def _as_text(value: bytes) -> str:
     try:
         return value.decode()
     except UnicodeDecodeError:  # as Django and Tomcat read it
@@ -40,7 +41,7 @@ def query_values(query: str, name: str) -> list[str]:
     for pair in query.replace("#", "&").split("&"):  # some servers end the query at a "#"
         key, _, value = pair.partition("=")
         if "%" in pair or "+" in pair or not pair.isascii():
-            key, value = as_text(_unescape(encode(key))), as_text(_unescape(encode(value)))
+            key, value = _as_text(_unescape(encode(key))), _as_text(_unescape(encode(value)))
         if FIELD_NAMES[key] == name:
             values.append(value)
     return values
@@ -75,7 +76,7 @@ def _check_charset(content_type: Message) -> None:
         raise ClientError("the form's charset cannot be read; send it as UTF-8", 415)
 
 
-def form_fields(body: bytes, content_type: str) -> Fields:
+def form_values(body: bytes, content_type: str, name: str) -> list[str]:
     """A body of any other type has none. One with no type is a form to Rack."""
     kind = content_type.lower()
     if kind and not kind.startswith(("application/x-www-form-urlencoded", "multipart/")):
@@ -83,11 +84,16 @@ def form_fields(body: bytes, content_type: str) -> Fields:
     if ";" in kind:
         _check_charset(_parsed_header("Content-Type", content_type))
     if kind.startswith("multipart/"):
-        return list(_multipart_fields(body, content_type))
+        return [_as_text(v) for key, v in _multipart_fields(body, content_type) if key == name]
     pairs = [pair.partition(b"=") for pair in body.split(b"&", MAX_FIELDS)]
     if len(pairs) > MAX_FIELDS:
         raise ClientError(_TOO_MANY)
-    return [(FIELD_NAMES[as_text(_unescape(key))], _unescape(value)) for key, _, value in pairs]
+    if any(len(key) > _LONGEST_NAME for key, _, _ in pairs):
+        raise ClientError("a form field's name is over 1 KiB; shorten it")
+    values = [value for key, _, value in pairs if FIELD_NAMES[_as_text(_unescape(key))] == name]
+    if sum(map(len, values)) > _LONGEST_VALUE:
+        raise ClientError("a form field that a limit counts by is over 256 KiB; shorten it")
+    return [_as_text(_unescape(value)) for value in values]
 
 
 class _Part:
@@ -134,7 +140,7 @@ def _multipart_fields(body: bytes, content_type: str) -> Iterator[tuple[str, byt
     except ValueError:
         raise ClientError("the multipart body is malformed; check its boundaries") from None
     for part in parts:
-        for name in _part_names(as_text(bytes(part.head))):
+        for name in _part_names(_as_text(bytes(part.head))):
             yield FIELD_NAMES[unquote(name)], bytes(part.content)
 
 

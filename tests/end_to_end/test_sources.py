@@ -1,12 +1,13 @@
 """What a limit counts by, and what a condition tests."""
 
+import asyncio
 import json
 import time
 
 import jwt
 import pytest
 
-from tests.support.gateway import ADMIN
+from tests.support.gateway import ADMIN, command
 from tests.support.origin import always, response_bytes
 from tests.support.waiting import until
 
@@ -183,7 +184,8 @@ async def test_a_class_of_statuses_is_refunded(start_gateway, origin):
 async def test_a_new_source_can_be_reset(start_gateway):
     gateway = await start_gateway(ADMIN + 'limits.a = { per = "query:u", rate = "1/hour" }')
     assert await gateway.statuses(2, "/?u=ann") == [200, 429]
-    assert (await gateway.admin("/api/reset?who=Ann", "POST", "sesame")).status == 200
+    arguments = "reset", "Ann", "--admin", gateway.admin_url, "-c", gateway.file
+    assert (await asyncio.to_thread(command, *arguments)).returncode == 0
     assert await gateway.statuses(1, "/?u=ann") == [200]
 
 

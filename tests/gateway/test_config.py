@@ -108,6 +108,27 @@ def test_sizes(loaded, text, size):
         (UPSTREAM + "admin.token = '$TOKEN'", "admin.token", "needs braces"),
         (UPSTREAM + "listen = 80", "listen = 80", "under [server]"),
         (UPSTREAM + "log.access = True", "is not valid TOML", "look at log.access"),
+        (UPSTREAM + "routes = [{ ip = '10.0.0.0/33' }]", "routes[0].ip", "a range such as"),
+        (UPSTREAM + "routes = [{ ip = 'file:none' }]", "routes[0].ip", "cannot read"),
+        (UPSTREAM + "routes = [{ json.model = 'a' }]", "routes[0].json.model", 'begins with "/"'),
+        (UPSTREAM + "limits.a = { per = 'ip/7', rate = '1/s' }", "limits.a.per", '"ip/8"'),
+        (UPSTREAM + "limits.a = { per = 'path:id', rate = '1/s' }", "limits.a.per", "{id}"),
+        (UPSTREAM + "limits.a = { per = 'claim:x', rate = '1/s' }", "limits.a.per", "keys.jwt"),
+        (
+            UPSTREAM + "limits.a = { per = 'form:u', rate = '1/s', ban = '1h' }",
+            "limits.a.ban",
+            "a stranger",
+        ),
+        (
+            UPSTREAM + "limits.a = { per = 'ip', rate = '$1/s', cost = 5 }",
+            "limits.a.cost",
+            "in dollars",
+        ),
+        (
+            UPSTREAM + "limits.a = { per = 'ip', rate = '1/s' }\nclients.c.limits.b = '2/s'",
+            "clients.c.limits.b",
+            "the limits are a",
+        ),
         (UPSTREAM + "routes = [{ path = '/a/:id' }]", "routes[0].path", '"/users/{id}"'),
         (UPSTREAM + "routes = [{ path = '/a, /b' }]", "routes[0].path", "as a list"),
         (UPSTREAM + "routes = [{ methods = 'PSOT' }]", "routes[0].methods", 'mean "POST"'),
@@ -227,3 +248,28 @@ def test_no_broken_url_shows_its_password(problems, url):
 def test_what_is_valid_but_probably_not_meant(loaded, text, advice):
     (warning,) = warnings(loaded(text))
     assert advice in warning
+
+
+def test_a_tier_or_client_that_nothing_names_is_pointed_out(loaded):
+    text = f"""{UPSTREAM}
+        clients.acme = {{ keys = "k", tier = "pro" }}
+        limits.a = {{ per = "ip", rate = "9/s", tiers.pro = "unlimited" }}
+        routes = [{{ tier = "proo", deny = true }}, {{ client = "acne", deny = true }}, {{}}]
+    """
+    tier, client = warnings(loaded(text))
+    assert 'tier "proo"; did you mean "pro"' in tier and 'client "acne"' in client
+
+
+def test_a_list_names_its_wrong_line(problems, tmp_path):
+    (tmp_path / "list.txt").write_bytes(b"\xef\xbb\xbf# note\r\n\r\n10.0.0.0/8\r\n10.0.0\r\n")
+    (problem,) = problems(UPSTREAM + "server.trusted_proxies = 'file:list.txt'")
+    assert "line 4 of" in problem
+
+
+def test_one_string_may_hold_several_ranges(loaded):
+    def trusted(value):
+        return loaded(f"{UPSTREAM}server.trusted_proxies = {value}").settings.server.trusted_proxies
+
+    assert trusted("'10.0.0.9/8, ::1 1.2.3.4/255.255.255.0'") == trusted(
+        "['10.0.0.0/8', '::1/128', '1.2.3.0/24']"
+    )
