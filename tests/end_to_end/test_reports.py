@@ -39,7 +39,7 @@ async def test_a_client_is_named_however_it_is_turned_away(start_gateway, gate):
     gateway = await start_gateway(
         f"""{ADMIN}{CLIENT}
         routes = [{{ path = "/closed", deny = true }}, {{ upstream = "api" }}]
-        limits.edge = {{ per = "ip", rate = "1/day", match.path = "/edge" }}
+        limits.edge = {{ per = "ip", rate = "1/day", match.path = "/hold" }}
         """,
         "queue = { in_flight = 1, size = 0 }",
     )
@@ -47,9 +47,9 @@ async def test_a_client_is_named_however_it_is_turned_away(start_gateway, gate):
         await gateway.request("/closed", ip=f"198.51.100.{number}")
     acme = {"key": "k", "ip": "192.0.2.1"}
     assert await gateway.statuses(2, "/closed", **acme) == [403] * 2
-    assert await gateway.statuses(4, "/edge", **acme) == [200, 429, 429, 429]
-    with await gateway.begin("/hold"):
+    with await gateway.begin("/hold", **acme):
         await gateway.metric_reaches(1, "gateway_upstream_open_requests")
+        assert await gateway.statuses(3, "/hold", **acme) == [429] * 3
         assert await gateway.statuses(5, **acme) == [503] * 5
         gate.opened.set()
     expected = {"edge 192.0.2.1 (acme) 3 192.0.2.1 4", "queue_full acme 5", "forbidden acme 2"}
@@ -76,7 +76,10 @@ async def test_a_frozen_worker_does_not_hold_up_the_reports(start_gateway, redis
     try:
         started = time.monotonic()
         scrape, status, _ = await asyncio.gather(
-            *(gateway.admin(path, token="sesame") for path in ("/metrics", "/api/status", "/api/top"))
+            *(
+                gateway.admin(path, token="sesame")
+                for path in ("/metrics", "/api/status", "/api/top")
+            )
         )
         assert time.monotonic() - started < 2
     finally:

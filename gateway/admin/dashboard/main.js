@@ -11,6 +11,9 @@ import {showRankings} from "./rankings.js";
 import {closeSubject, openSubject, refreshSubject} from "./subject.js";
 import {showUpstreams} from "./upstreams.js";
 
+// A lookup and the list of quotas scan the store, and an open page must not keep a large one busy.
+const STORE_PATIENCE = 10;
+
 const state = {search: ""};
 let connected = false;
 
@@ -46,13 +49,16 @@ function showFailure(error) {
 }
 
 // Runs `step` again and again, never twice at once. The result asks for a run without delay.
-function every(seconds, step) {
+// The pause is at least `patience` times as long as the step took.
+function every(seconds, step, patience = 0) {
   let wanted, wake;
   (async () => {
     for (;;) {
       wanted = false;
+      const started = performance.now();
       await step().catch(reportError);
-      if (!wanted) await new Promise(resolve => { wake = resolve; setTimeout(resolve, seconds * 1000); });
+      const pause = Math.max(seconds * 1000, patience * (performance.now() - started));
+      if (!wanted) await new Promise(resolve => { wake = resolve; setTimeout(resolve, pause); });
     }
   })();
   return () => { wanted = true; wake?.(); };
@@ -65,12 +71,12 @@ const pollChanges = every(3, async () => {
   if (!connected) return;
   [state.bans, state.overrides] = await Promise.all([read("bans"), read("overrides"), refreshSubject(state)]);
   draw();
-});
+}, STORE_PATIENCE);
 const pollQuotas = every(15, async () => {
   if (!connected) return;
   state.quotas = await read("quotas");
   draw();
-});
+}, STORE_PATIENCE);
 const pollStore = () => { pollChanges(); pollQuotas(); };
 
 const pollGateway = every(1.5, async () => {

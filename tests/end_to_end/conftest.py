@@ -1,4 +1,4 @@
-"""The dashboard is tested in headless Chromium, against the real command."""
+"""Headless Chromium, for the pages that the gateway serves."""
 
 import asyncio
 import os

@@ -102,7 +102,9 @@ async def test_an_incident_that_is_over_is_told_and_charted(start_gateway, page,
     await page.shows("#upstreams [data-key=db]", "4 got 502 because the upstream did not answer")
     await page.shows("#alerts", "api: 8 shed", "db: 4 got 502")
     await page.shows("#refused", "127.0.0.1 queue_full 8")
-    height = "return document.querySelector('#upstreams [data-key=db] path.refused').getBBox().height"
+    height = (
+        "return document.querySelector('#upstreams [data-key=db] path.refused').getBBox().height"
+    )
     assert await page.run(height) > 0
 
 
