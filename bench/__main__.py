@@ -11,12 +11,20 @@ from bench import host
 try:
     from bench.proxies.contenders import PEERS
     from bench.rig import Options, Rig
-    from bench.suites import features, proxy, queue, soak
+    from bench.suites import commands, features, llm, proxy, queue, shares, soak
     from bench.table import Table
 except ModuleNotFoundError as error:
     sys.exit(f"bench: {error.name} is missing; run: pip install -e '.[bench]'")
 
-_SUITES = {"proxy": proxy, "features": features, "queue": queue, "soak": soak}
+_SUITES = {
+    "proxy": proxy,
+    "features": features,
+    "shares": shares,
+    "llm": llm,
+    "commands": commands,
+    "queue": queue,
+    "soak": soak,
+}
 
 
 def _positive(text: str) -> int:

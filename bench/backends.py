@@ -6,6 +6,7 @@ from bench import nginx
 from bench.rig import LOOPBACK, Rig, Server, free_port
 
 EVENTS_A_STREAM = 200
+EMBEDDINGS_MIB = 8
 
 _LUA = Path(__file__).with_name("origin.lua")
 # With the five that nginx sends by itself, eleven.
@@ -37,6 +38,7 @@ def origin(rig: Rig) -> Server:
             location /api/files/ {{ sendfile on; alias {rig.folder}/; }}
             location /api/upload/ {{ content_by_lua_block {{ origin.read_all("{page}") }} }}
             location /api/events/ {{ content_by_lua_block {{ origin.stream({EVENTS_A_STREAM}) }} }}
+            location /api/embed/ {{ content_by_lua_block {{ origin.embed({EMBEDDINGS_MIB}) }} }}
             location /lookup {{ content_by_lua_block {{ origin.look_up() }} }}
         }}
         """,
@@ -62,7 +64,9 @@ class Arrivals:
         ]
 
 
-def redis(rig: Rig, port: int | None = None) -> Server:
+def redis(rig: Rig, port: int | None = None, saves: bool = False) -> Server:
+    """One that `saves` does so as it stops, for the next one on its port."""
     port = port or free_port()
-    command = ("redis-server", "--bind", LOOPBACK, "--port", port, "--save", "")
+    command = ("redis-server", "--bind", LOOPBACK, "--port", port)
+    command += ("--save", "86400 1" if saves else "", "--dbfilename", f"{port}.rdb")
     return rig.serve(port, *command, "--tcp-backlog", 4096, greeting=b"PING\r\n")

@@ -16,12 +16,34 @@ end
 
 -- A chat completion: one event to a chunk, and the usage in the last.
 function origin.stream(events)
+  ngx.req.read_body()
   ngx.header.content_type = "text/event-stream"
   for _ = 2, events do
     ngx.print('data: {"id":"chat-1","object":"chat.completion.chunk","model":"large",'
       .. '"choices":[{"index":0,"delta":{"content":" word"}}],"usage":null}\n\n')
   end
-  ngx.print('data: {"choices":[],"usage":{"total_tokens":', events, '}}\n\ndata: [DONE]\n\n')
+  ngx.print('data: {"id":"chat-1","object":"chat.completion.chunk","model":"large","choices":[],',
+    '"usage":{"prompt_tokens":0,"completion_tokens":', events, ',"total_tokens":', events, '}}\n\n',
+    'data: [DONE]\n\n')
+end
+
+-- Vectors of 1,536 numbers, with the usage after them.
+local embeddings
+function origin.embed(mebibytes)
+  if not embeddings then
+    local numbers, items = {}, {}
+    for n = 1, 1536 do numbers[n] = string.format("%.9f", math.sin(n) / 20) end
+    local vector = table.concat(numbers, ",")
+    for n = 1, math.ceil(mebibytes * 2 ^ 20 / #vector) do
+      items[n] = string.format('{"object":"embedding","index":%d,"embedding":[%s]}', n - 1, vector)
+    end
+    embeddings = '{"object":"list","data":[' .. table.concat(items, ",")
+      .. '],"model":"large","usage":{"prompt_tokens":200,"total_tokens":200}}'
+  end
+  ngx.req.read_body()
+  ngx.header.content_type = "application/json"
+  ngx.header.content_length = #embeddings
+  ngx.print(embeddings)
 end
 
 -- Every key is valid, and names a client by its number.

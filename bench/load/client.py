@@ -13,10 +13,15 @@ from bench.rig import LOOPBACK, Rig
 class Client:
     def __init__(self, rig: Rig, port: int) -> None:
         self._connection = HTTPConnection(LOOPBACK, port, timeout=30)
-        rig.callback(self._connection.close)
+        rig.callback(self.close)
 
-    def ask(self, path: str, headers: Mapping[str, str], method: str = "GET") -> bytes:
-        self._connection.request(method, path, headers=headers)
+    def close(self) -> None:
+        self._connection.close()
+
+    def ask(
+        self, path: str, headers: Mapping[str, str], method: str = "GET", body: str | None = None
+    ) -> bytes:
+        self._connection.request(method, path, body, headers)
         return self._read()
 
     def status(self, path: str, headers: Mapping[str, str]) -> int:
@@ -31,11 +36,14 @@ class Client:
         return time.perf_counter() - started
 
     def download(self, file: Path) -> None:
+        self.drain(f"/api/files/{file.name}")
+
+    def drain(self, path: str, method: str = "GET", body: str | None = None) -> None:
         """Not left to wrk, which reads 8 KiB at a time and would be the slowest party."""
-        self._connection.request("GET", f"/api/files/{file.name}", headers=identity(0))
+        self._connection.request(method, path, body, identity(0))
         response, buffer = self._connection.getresponse(), bytearray(MIB)
         size = sum(iter(lambda: response.readinto(buffer), 0))
-        if response.status != 200 or size != file.stat().st_size:
+        if response.status != 200 or str(size) != response.headers["Content-Length"]:
             raise Failure(f"a download gave status {response.status} and {size} bytes")
 
     def upload(self, file: Path) -> None:

@@ -1,4 +1,4 @@
-"""Connections that cost their sender nothing: idle ones, and ones that send a byte a second."""
+"""Connections that cost their sender little: idle ones, slow ones and abandoned ones."""
 
 import contextlib
 import socket
@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException, HTTPResponse
+from pathlib import Path
 
 from bench.load.traffic import CALLERS, Traffic
 from bench.rig import LOOPBACK
@@ -77,3 +78,26 @@ def slow(port: int, count: int) -> Iterator[None]:
             dribbling.result()
             for connection in connections:
                 connection.close()
+
+
+@contextlib.contextmanager
+def abandoning(port: int, count: int, file: Path) -> Iterator[None]:
+    """Half begin to download `file` and half to upload. After a moment they leave, and return."""
+    stop = threading.Event()
+    download = Traffic().request(0).replace("/api/items/0", f"/api/files/{file.name}").encode()
+
+    def come_and_go() -> None:
+        while not stop.is_set():
+            with contextlib.ExitStack() as stack:
+                for index in range(count):
+                    connection = stack.enter_context(_connect(port))
+                    connection.sendall(_UNFINISHED[1] + bytes(50_000) if index % 2 else download)
+                stop.wait(0.2)
+
+    with ThreadPoolExecutor(1) as pool:
+        going = pool.submit(come_and_go)
+        try:
+            yield
+        finally:
+            stop.set()
+            going.result()

@@ -56,6 +56,8 @@ def identity(caller: int) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Traffic:
+    """In the folder, the suffix and the body, CALLER stands for the caller's number."""
+
     callers: int = CALLERS
     identity: Callable[[int], Mapping[str, str]] = identity
     folder: str = "/api/items"
@@ -64,16 +66,21 @@ class Traffic:
     body: str = ""
     connections: int = 64
     urls: int = CALLERS
+    asks: bool = False  # whether it may pass, as nginx's auth_request does
 
     def request(self, number: int) -> str:
         caller = number % self.callers
         fields = {"Host": "bench", **self.identity(caller), **self.headers}
-        if self.body:
-            fields["Content-Length"] = str(len(self.body))
-        head = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+        if body := self.body.replace("CALLER", str(caller)):
+            fields["Content-Length"] = str(len(body))
         method = "POST" if self.body else "GET"
-        target = f"{self.folder}/{number % self.urls}{self.suffix}"
-        return f"{method} {target} HTTP/1.1\r\n{head}\r\n{self.body}"
+        target = f"{self.folder}/{number % self.urls}{self.suffix}".replace("CALLER", str(caller))
+        if self.asks:
+            described = {"Method": method, "Uri": target, "Host": fields["Host"]}
+            fields |= {f"X-Forwarded-{name}": value for name, value in described.items()}
+            target = "/"
+        head = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+        return f"{method} {target} HTTP/1.1\r\n{head}\r\n{body}"
 
 
 REALISTIC = Traffic(

@@ -22,12 +22,18 @@ class Gateway:
     algorithm: str = "token_bucket"
     clients: int = CALLERS
     rules: int = 3  # of limits and of routes; three limits and the last route match
+    server: str = ""  # TOML, inside [server]
+    first_routes: str = ""  # TOML
+    last_per: str = "client"  # what the last limit counts by
+    last_path: str = "/api/**"
     more: str = ""  # TOML, which starts inside the last limit
 
     def __call__(self, rig: Rig, job: Job) -> Proxy:
-        redis = backends.redis(rig) if self.redis else None
+        return self.start(rig, job, backends.redis(rig) if self.redis else None)
+
+    def start(self, rig: Rig, job: Job, redis: Server | None) -> Proxy:
         tls_port = free_port() if job.pem else None
-        text = '[server]\ntrusted_proxies = ["127.0.0.1"]\n'
+        text = '[server]\ntrusted_proxies = ["127.0.0.1"]\n' + self.server
         if job.pem:
             files = f'cert = "{job.pem}", key = "{job.pem}"'
             text += f'tls = {{ listen = "{LOOPBACK}:{tls_port}", {files} }}\n'
@@ -43,18 +49,19 @@ class Gateway:
     def policies(self, job: Job) -> str:
         numbers = self._numbers(job, job.burst)
         others = [f"/api/other{n}/**" for n in range(self.rules - 1)]
-        paths = [*others[2:], "/api/**"]
+        counted = [*(("client", path) for path in others[2:]), (self.last_per, self.last_path)]
         return "".join(
             [
                 *map(_client, range(self.clients)),
+                self.first_routes,
                 *(f'[[routes]]\npath = "{path}"\n' for path in others),
                 # A key that went unrecognised is then an error, not a cheaper request.
                 '[[routes]]\npath = "/api/**"\nrequire_key = true\n',
                 f'[limits.address]\nper = "ip"\n{numbers}',
                 f'[limits.key]\nper = "client"\n{self._numbers(job, job.key_burst)}',
                 *(
-                    f'[limits.path{n}]\nper = "client"\nmatch = {{ path = "{path}" }}\n{numbers}'
-                    for n, path in enumerate(paths)
+                    f'[limits.path{n}]\nper = "{per}"\nmatch = {{ path = "{path}" }}\n{numbers}'
+                    for n, (per, path) in enumerate(counted)
                 ),
                 self.more,
             ]

@@ -133,7 +133,7 @@ def latency(rig: Rig) -> Table:
     rows = in_turns(trials | {"no proxy": prepare(Proxy(origin))}, rig.options.rounds)
     for name in trials:
         rows[name]["Added, µs"] = rows[name]["Median, µs"] - rows["no proxy"]["Median, µs"]
-    return Table("One connection, one request at a time.", rows)
+    return Table("One connection, one request at a time.", with_ratios(rows, LUA.name))
 
 
 def _variation(caption: str, traffic: Traffic) -> Callable[[Rig], Table]:
