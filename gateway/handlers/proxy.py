@@ -36,6 +36,7 @@ from gateway.limiter.usage import own_usage
 from gateway.telemetry import access_log
 from gateway.telemetry.stats import Stats
 from gateway.upstream.connection import UpstreamConnection
+from gateway.upstream.location import rewrite_location
 from gateway.upstream.request_head import signs_in_connection
 from gateway.upstream.response_head import ResponseHead
 from gateway.upstream.retry_after import pause_length
@@ -86,7 +87,7 @@ class Exchange:
     __slots__ = (
         *("_proxy", "_client", "_request", "_state", "_decision", "_upstream", "_connection"),
         *("_pending", "_permit", "_meter", "_status", "_started_at", "_sent_at", "_uploaded"),
-        *("_chunked", "_resent", "_reader"),
+        *("_chunked", "_resent", "_reader", "_sticky"),
     )
 
     _decision: Decision
@@ -107,6 +108,7 @@ class Exchange:
         self._started_at = monotonic() if proxy.logs_access else 0.0
         self._sent_at = 0.0  # stays so unless some of the request goes to an upstream
         self._resent = False
+        self._sticky = ""  # the subject that picks the server
 
     # 1. Check
 
@@ -137,6 +139,8 @@ class Exchange:
                 self._wait(partial(own_usage, proxy.limiter, decision), self._report_usage)
             else:
                 self._upstream = upstream = proxy.upstreams[decision.route.upstream]
+                if decision.route.sticky:
+                    self._sticky = decision.route.sticky.subject(decision)
                 if upstream.queue is None:
                     self._connect(upstream)
                 else:
@@ -168,9 +172,9 @@ class Exchange:
             client.evict()
             self._finish()
         elif client.pinned and (own := client.pinned.pop(pool, None)):
-            self._send(pool.take_pinned(cast(UpstreamConnection, own)))
+            self._send(pool.take_pinned(cast(UpstreamConnection, own), self._sticky))
         else:
-            self._send(pool.take_idle())
+            self._send(pool.take_idle(self._sticky))
 
     # 4. Send
 
@@ -178,7 +182,7 @@ class Exchange:
         upstream, request, decision = self._upstream, self._request, self._decision
         assert upstream
         if not connection:
-            self._wait(upstream.pool.connect, self._send)
+            self._wait(partial(upstream.pool.connect, None, self._sticky), self._send)
             return
         self._connection, self._state = connection, SENT
         limits = decision.limits
@@ -192,6 +196,7 @@ class Exchange:
             connection.backend.endpoint,
             decision.route.strip_prefix,
             limits.reads_response_body,
+            decision.route.restore_prefix,
         )
         if decision.request_id and (ids := self._proxy.replies.ids):
             data = ids.added_to(data, request, decision.request_id)
@@ -242,6 +247,10 @@ class Exchange:
         proxy.stats.upstream_latencies[self._upstream.name].append(monotonic() - self._sent_at)
         if self._permit and head.status in self._upstream.pause_on:
             self._permit.queue.pause(pause_length(head), self._decision.subject)
+        if (route := self._decision.route).confined:
+            prefix = route.strip_prefix if route.restore_prefix else ""
+            server = connection.backend.endpoint
+            rewrite_location(head, self._request, self._upstream.heads, server, prefix)
         fields = self._decision.limits.headers.render(self._decision.verdict)
         if proxy.replies.origins:
             fields += proxy.replies.exposure(self._request)
@@ -313,7 +322,8 @@ class Exchange:
             if error.unanswered and self._may_resend(upstream, connection):
                 self._state, self._connection, self._resent = WAITING, None, True
                 upstream.pool.release(connection)
-                self._wait(partial(upstream.pool.connect, connection.backend), self._send)
+                again = partial(upstream.pool.connect, connection.backend, self._sticky)
+                self._wait(again, self._send)
                 return
             if self._state is not TUNNEL and not self._client.disconnected:
                 upstream.failures.add(error.cause)

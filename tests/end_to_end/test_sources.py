@@ -184,7 +184,7 @@ async def test_a_class_of_statuses_is_refunded(start_gateway, origin):
 async def test_a_new_source_can_be_reset(start_gateway):
     gateway = await start_gateway(ADMIN + 'limits.a = { per = "query:u", rate = "1/hour" }')
     assert await gateway.statuses(2, "/?u=ann") == [200, 429]
-    arguments = "reset", "Ann", "--admin", gateway.admin_url, "-c", gateway.file
+    arguments = "reset", "Ann", "--admin", gateway.admin_url, "--token", "sesame"
     assert (await asyncio.to_thread(command, *arguments)).returncode == 0
     assert await gateway.statuses(1, "/?u=ann") == [200]
 
