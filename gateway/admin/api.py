@@ -7,7 +7,7 @@ import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from gateway.admin import page
+from gateway.admin import changes, page
 from gateway.admin.common import SUPERVISOR, AdminError
 from gateway.admin.reports import Reports
 from gateway.admin.site import AdminSite
@@ -18,7 +18,7 @@ from policies.model import StoreUnavailable
 
 SERVER_NAME = "gateway-admin"  # by which the commands know that they have the right port
 
-_ROUTE_TABLES: list[web.RouteTableDef] = []
+_ROUTE_TABLES = [changes.routes]
 _NO_TOKEN = 'this needs a token: add token = "..." under [admin], and send the gateway SIGHUP'
 _IDLE_TIMEOUT = 75
 

@@ -28,8 +28,11 @@ async def in_worker(
 
     It travels by name, so it is a module's own function. A worker that takes 10 s is replaced.
     """
+    return cast(Result, await ask_one(request, "run", function, *arguments))
+
+
+async def ask_one(request: web.Request, method: str, *arguments: Any) -> Any:
     try:
-        answer = await request.app[SUPERVISOR].workers.ask_one("run", function, *arguments)
+        return await request.app[SUPERVISOR].workers.ask_one(method, *arguments)
     except ConnectionError:
         raise AdminError(503, "overloaded", "no worker answered; try again") from None
-    return cast(Result, answer)

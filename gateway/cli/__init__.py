@@ -2,7 +2,7 @@
 
 import click
 
-from gateway.cli import admin, explain, files, serve, simulate, top
+from gateway.cli import admin, changes, explain, files, serve, simulate, top
 from gateway.config.problems import ConfigError
 
 
@@ -34,6 +34,12 @@ main = _Group(
         top.top,
         admin.usage,
         admin.reset,
+        changes.ban,
+        changes.unban,
+        changes.bans,
+        changes.override,
+        changes.grant,
+        changes.overrides,
         admin.reload,
     ],
 )

@@ -2,13 +2,14 @@
 
 import asyncio
 import gc
+import os
 import resource
 import socket
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from ssl import SSLContext
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import structlog
 
@@ -24,12 +25,17 @@ from gateway.limiter import usage as allowances
 from gateway.limiter.limiter import Limiter
 from gateway.limiter.thresholds import Thresholds
 from gateway.net.watchdog import Watchdog
+from gateway.runtime.fleet import Fleet
 from gateway.telemetry import logs
 from gateway.telemetry.events import EventSender
 from gateway.telemetry.stats import FLUSH_EVERY, Series, Stats
 from gateway.telemetry.top import Top
 from gateway.upstream.upstreams import Upstreams
 from policies.background import repeat
+from policies.changes.copy import Changes
+from policies.changes.file import FileChanges
+from policies.changes.follower import Follower
+from policies.changes.redis import RedisChanges
 from policies.stores import Store
 from policies.stores.fleet.store import FleetStore
 from policies.stores.memory import MemoryStore
@@ -64,6 +70,8 @@ class Worker:
         self._events = EventSender()
         self._thresholds = Thresholds(self._store, self._events.send)
         self._store.on_added = self._thresholds.on_added
+        self._follower, self._fleet = _open_changes(settings)
+        self._follower.on_ban = lambda ban: self._events.send_ban(ban.limit, ban.subject, ban.start)
         self._watchdog = Watchdog()
         self._upstreams = Upstreams(self._store, self._watchdog)
         self._server = HttpServer(self._watchdog)
@@ -84,7 +92,8 @@ class Worker:
 
     async def start(self, config: Config) -> None:
         await self._adopt(config, None)
-        await self._store.start()
+        await asyncio.gather(self._store.start(), self._follower.start())
+        self._fleet.start()
         self._tasks = [
             self._watchdog.start(),
             repeat(self._stats.flush, FLUSH_EVERY),
@@ -106,7 +115,8 @@ class Worker:
             self._open_quota_file(settings)
         except (OSError, QuotaFileError) as error:
             raise ConfigError([str(error)]) from None
-        self._limiter = limiter = Limiter(config, self._store, previous)
+        self._limiter = limiter = Limiter(config, self._store, previous, self._follower.changes)
+        self._fleet.config = config.hash
         self._listeners.tls = tls or self._listeners.tls
         self._upstreams.configure(settings, contexts)
         self._store.forget_refusals()
@@ -150,6 +160,8 @@ class Worker:
         for task in self._tasks:
             task.cancel()
         self._upstreams.close()
+        await self._fleet.close()
+        await self._follower.close()
         await self._thresholds.close()
         await self._events.close()
         for provider in self._limiter.authenticator.providers:
@@ -168,6 +180,14 @@ class Worker:
     async def run(self, function: Callable[..., Awaitable[object]], *arguments: object) -> object:
         return await function(self._limiter, *arguments)
 
+    async def run_with_follower(
+        self, function: Callable[..., Awaitable[object]], *arguments: object
+    ) -> object:
+        return await function(self._limiter, self._follower, *arguments)
+
+    async def fleet(self) -> dict[str, Any]:
+        return self._fleet.report()
+
     async def report(self) -> Report:
         counters = self._stats.series()
         counters["log_lines_dropped",] += logs.dropped_lines()
@@ -179,6 +199,9 @@ class Worker:
         gauges = Series()
         gauges["workers",] = 1
         gauges["event_backlog",] = self._events.backlog
+        gauges["bans",] = self._follower.changes.ban_count
+        gauges["overrides",] = sum(map(len, self._follower.changes.by_client.values()))
+        gauges["fleet_configs",] = len({g["config"] for g in self._fleet.report()["gateways"]})
         gauges["store_up",] = int(self._store.available)
         gauges["client_connections",] = len(self._server.clients)
         if isinstance(self._store, MemoryStore):
@@ -205,6 +228,13 @@ class Worker:
 
     async def reset(self, who: str, client: Client | None) -> None:
         await allowances.reset(self._limiter, who, client)
+
+
+def _open_changes(settings: Settings) -> tuple[Follower, Fleet]:
+    store = settings.store
+    redis = RedisChanges(Link(store.url), store.prefix, store.timeout) if store.url else None
+    supervisor = os.getppid() if settings.server.workers > 1 else os.getpid()
+    return Follower(Changes(), redis or FileChanges(store.file)), Fleet(redis, supervisor)
 
 
 def _contexts(settings: Settings) -> tuple[SSLContext | None, dict[str, SSLContext | None]]:

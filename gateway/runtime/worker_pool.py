@@ -26,7 +26,7 @@ _EXIT_MARGIN = 5.0
 _PING_EVERY = 2.0
 _STUCK_AFTER = 10.0
 # Reports leave out a worker that takes longer, so that a frozen one cannot hold up a scrape.
-_PATIENCE = {"report": 1.0, "top": 1.0}
+_PATIENCE = {"report": 1.0, "top": 1.0, "fleet": 1.0}
 
 log = structlog.get_logger()
 

@@ -1,0 +1,249 @@
+"""The routes for bans, overrides and grants."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Annotated, Any, TypeVar, cast
+
+import structlog
+from aiohttp import web
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from gateway.addresses import parse_span
+from gateway.admin.common import SUPERVISOR, AdminError, ask_one
+from gateway.config import values
+from gateway.identity.caller import Client
+from gateway.limiter import ban_actions, change_list, override_actions
+from gateway.limiter.bans import hashed_key, is_address
+from gateway.limiter.change_list import BadChange
+from gateway.subjects import display
+from policies.changes.model import FOREVER, PAGE, Change, Full
+from policies.model import MAX_UNITS, SECOND, StoreUnavailable
+from policies.rates import Dollars
+
+Result = TypeVar("Result")
+Model = TypeVar("Model", bound=BaseModel)
+
+_MOST_LISTED = 10_000
+_YEAR_2200 = 7_258_118_400 * SECOND
+_UNKNOWN = "no client of that name is listed or was seen here lately; check its spelling"
+
+log = structlog.get_logger()
+routes = web.RouteTableDef()
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("use printable characters, on one line")
+    return text.strip()
+
+
+_Text = Annotated[str, Field(max_length=200), AfterValidator(_printable)]
+_Name = Annotated[_Text, Field(min_length=1)]
+
+
+class _Reasoned(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    reason: _Text = ""
+
+
+class _Timed(_Reasoned):
+    seconds: values.Timeout | None = Field(default=None, alias="for")
+
+    @property
+    def length(self) -> int:
+        return round((self.seconds or 0) * SECOND)
+
+
+class _Ban(_Timed):
+    who: _Name | None = None
+    key: str | None = None
+
+
+class _Override(_Timed):
+    number: _Name
+    burst: values.Burst | None = None
+
+
+class _Grant(_Reasoned):
+    client: _Name
+    limit: _Name
+    units: _Name
+
+
+async def _body(request: web.Request, model: type[Model]) -> Model:
+    try:
+        return model.model_validate_json(await request.read())
+    except ValidationError as error:
+        raise AdminError(400, "bad_request", _first_problem(error)) from None
+
+
+def _first_problem(error: ValidationError) -> str:
+    first = error.errors()[0]
+    cause = first.get("ctx", {}).get("error") or first["msg"].lower()
+    return f"{first['loc'][0] if first['loc'] else 'the body'}: {cause}"
+
+
+def _filters(request: web.Request) -> tuple[str, int]:
+    most = request.query.get("max", "1000")
+    if not (most.isdecimal() and len(most) < 9 and int(most) <= _MOST_LISTED):
+        raise AdminError(400, "bad_request", f"max is a whole number up to {_MOST_LISTED}")
+    return request.query.get("who", "").strip(), int(most)
+
+
+async def _run(
+    request: web.Request, action: Callable[..., Awaitable[Result]], *arguments: Any
+) -> Result:
+    try:
+        return cast(Result, await ask_one(request, "run_with_follower", action, *arguments))
+    except BadChange as error:
+        raise AdminError(400, "bad_request", str(error)) from None
+    except Full as error:
+        raise AdminError(409, "store_full", str(error)) from None
+
+
+async def _change(
+    request: web.Request, action: Callable[..., Awaitable[Result]], *arguments: Any
+) -> Result:
+    """When this returns, the change is stored, and in force in all our workers."""
+    try:
+        result = await _run(request, action, *arguments)
+    except StoreUnavailable as cause:
+        message = f"the store did not confirm the change, so do not count on it: {cause}"
+        log.error("change_failed", cause=str(cause))
+        raise AdminError(503, "store_unavailable", message) from None
+    with contextlib.suppress(StoreUnavailable):  # then they have it when the store is back
+        await request.app[SUPERVISOR].workers.ask("run_with_follower", change_list.catch_up)
+    return result
+
+
+async def _client(request: web.Request, name: str) -> Client | None:
+    found = await request.app[SUPERVISOR].workers.ask("find_client", name.removeprefix("@"))
+    return next(filter(None, found), None)
+
+
+def _log(event: str, shown: dict[str, Any]) -> None:
+    log.info(event, **{name: value for name, value in shown.items() if value is not None})
+
+
+@routes.get("/api/bans")
+async def _bans(request: web.Request) -> web.Response:
+    return web.json_response(await _run(request, ban_actions.listing, *_filters(request)))
+
+
+@routes.post("/api/bans")
+async def _ban(request: web.Request) -> web.Response:
+    body = await _body(request, _Ban)
+    key = (body.key or "").strip()
+    if bool(body.who) == bool(key):
+        raise AdminError(400, "bad_request", "give either who or key")
+    who = body.who or display(hashed_key(key))
+    ban = await _change(request, ban_actions.ban, who, body.length, body.reason)
+    _log("banned", ban)
+    unknown = ban["type"] == "client" and not await _client(request, who)
+    return web.json_response({"ban": ban, "warning": _UNKNOWN if unknown else None})
+
+
+@routes.delete("/api/bans/{who:.+}")
+async def _unban(request: web.Request) -> web.Response:
+    who = request.match_info["who"]
+    outcome = await _change(request, ban_actions.unban, who, await _client(request, who))
+    if not outcome["ended"]:
+        ranges = ", ".join(ban["who"] for ban in outcome["remaining"])
+        message = f"it is banned only as part of {ranges}; unban that" if ranges else "no such ban"
+        raise AdminError(404, "not_found", message)
+    for ban in outcome["ended"]:
+        _log("unbanned", ban)
+    return web.json_response(outcome)
+
+
+@routes.get("/api/overrides")
+async def _overrides(request: web.Request) -> web.Response:
+    return web.json_response(await _run(request, override_actions.listing, *_filters(request)))
+
+
+@routes.put("/api/overrides/{limit}/{client:.+}")
+async def _override(request: web.Request) -> web.Response:
+    body, who = await _body(request, _Override), request.match_info["client"]
+    client = await _client(request, who)
+    burst = str(body.burst) if isinstance(body.burst, Dollars) else body.burst
+    shown = await _change(
+        request,
+        override_actions.override,
+        *(who, client, request.match_info["limit"], body.number, burst, body.length, body.reason),
+    )
+    _log("overridden", shown)
+    return web.json_response({"override": shown, "warning": None if client else _UNKNOWN})
+
+
+@routes.delete("/api/overrides/{limit}/{client:.+}")
+async def _clear(request: web.Request) -> web.Response:
+    kind = "grant" if request.query.get("grants") else "override"
+    names = request.match_info["client"], request.match_info["limit"]
+    ended = await _change(request, override_actions.clear, *names, kind)
+    if not ended:
+        raise AdminError(404, "not_found", f"that client has no {kind} for that limit")
+    _log(f"{kind}_cleared", ended[0])
+    return web.json_response({"ended": ended})
+
+
+@routes.post("/api/grants")
+async def _grant(request: web.Request) -> web.Response:
+    body = await _body(request, _Grant)
+    client = await _client(request, body.client)
+    shown = await _change(
+        request, override_actions.grant, body.client, client, body.limit, body.units, body.reason
+    )
+    _log("granted", shown | {"added": body.units})
+    return web.json_response({"grant": shown, "warning": None if client else _UNKNOWN})
+
+
+@routes.get("/api/fleet")
+async def _fleet(request: web.Request) -> web.Response:
+    return web.json_response(await fleet(request))
+
+
+async def fleet(request: web.Request) -> dict[str, Any]:
+    supervisor = request.app[SUPERVISOR]
+    alone = {"config": supervisor.config.hash, "agree": True, "gateways": []}
+    return next(iter(await supervisor.workers.ask("fleet")), alone)
+
+
+# For backups
+
+_RECORD = TypeAdapter(Change)
+
+
+async def export(request: web.Request) -> AsyncIterator[list[dict[str, Any]]]:
+    position = None
+    while position != "":
+        changes, position = await _run(request, change_list.export, position or "")
+        if changes:
+            yield [change._asdict() for change in changes]
+
+
+def check(record: object) -> Change:
+    """Raises ValueError, with the cause, if this is not what `export` gives."""
+    try:
+        change = _RECORD.validate_python(record)
+    except ValidationError as error:
+        raise ValueError(_first_problem(error)) from None
+    times = change.start, change.end, change.refused_until
+    if not all(time == FOREVER or 0 <= time < _YEAR_2200 for time in times):
+        raise ValueError("a time is out of range")
+    if not 0 <= change.amount <= MAX_UNITS or change.start == FOREVER:
+        raise ValueError("a number is out of range")
+    if not change.subject or " " in change.subject + change.limit:
+        raise ValueError("a name is malformed")
+    if is_address(change.subject):
+        parse_span(change.subject)
+    return change
+
+
+async def restore(request: web.Request, records: list[dict[str, Any]]) -> int:
+    """Returns how many were added."""
+    changes = [check(record) for record in records]
+    added = 0
+    for start in range(0, len(changes), PAGE):
+        added += await _change(request, change_list.restore, changes[start : start + PAGE])
+    return added

@@ -1,0 +1,179 @@
+"""The commands for bans, overrides and grants."""
+
+import sys
+from typing import Any
+
+import click
+
+from gateway.cli.client import AdminClient, Answer, admin_options, segment
+from gateway.cli.common import print_table
+from gateway.limiter.bans import hashed_key
+from gateway.subjects import display
+
+_for = click.option("--for", "length", metavar="TIME", help="Such as 1h or 2d; by default for ever.")
+_reason = click.option("--reason", default="", help="Kept with it, and logged.")
+_max = click.option("--max", "most", default=1000, help="List at most this many, up to 10000.")
+_key = click.option("--key", is_flag=True, help="Read a key or token from standard input instead.")
+
+
+def _who(who: str | None, key: bool) -> str:
+    """A key is hashed here, so that it is in no shell's history and on no network."""
+    if key == bool(who):
+        raise click.UsageError("give WHO or --key, and not both; --key reads standard input")
+    if who:
+        return who
+    try:
+        text = click.prompt("Key", hide_input=True) if sys.stdin.isatty() else sys.stdin.read()
+    except UnicodeDecodeError:
+        raise click.ClickException("standard input is not UTF-8 text") from None
+    words = text.removeprefix("\ufeff").split()
+    if len(words) == 2 and words[0].lower() == "bearer":
+        del words[0]
+    if len(words) != 1:
+        raise click.ClickException("standard input must hold one key or token, and nothing else")
+    return display(hashed_key(words[0]))
+
+
+def _say(admin: AdminClient, answer: Answer, *lines: str) -> None:
+    if not admin.as_json:
+        click.echo("\n".join(lines))
+    if warning := answer.get("warning"):
+        click.echo(f"Warning: {warning}.", err=True)
+
+
+def _until(change: Answer) -> str:
+    return f"until {change['until']}" if change["until"] else "with no end"
+
+
+def _list(total: int, headings: list[str], rows: list[list[Any]], what: str) -> None:
+    if rows:
+        print_table(headings, rows)
+    if total > len(rows):
+        click.echo(f"\nAnd {total - len(rows):,} more; name one, or raise --max.")
+    elif not rows:
+        click.echo(f"No {what}.")
+
+
+@click.command()
+@click.argument("who", required=False)
+@_key
+@_for
+@_reason
+@admin_options
+def ban(admin: AdminClient, who: str | None, key: bool, length: str | None, reason: str) -> None:
+    """Refuse all requests from WHO: a client, an address or a range."""
+    body = {"who": _who(who, key), "for": length, "reason": reason}
+    answer = admin.call("POST", "/api/bans", body)
+    new = answer["ban"]
+    _say(admin, answer, f"Banned the {new['type']} {new['who']}, {_until(new)}.")
+
+
+@click.command()
+@click.argument("who", required=False)
+@_key
+@admin_options
+def unban(admin: AdminClient, who: str | None, key: bool) -> None:
+    """End the bans on WHO, automatic ones too."""
+    answer = admin.call("DELETE", f"/api/bans/{segment(_who(who, key))}")
+    _say(
+        admin,
+        answer,
+        *(f"Ended the ban on {each['who']}." for each in answer["ended"]),
+        *(f"It is still banned as part of {each['who']}." for each in answer["remaining"]),
+    )
+
+
+@click.command()
+@click.argument("who", default="")
+@_max
+@admin_options
+def bans(admin: AdminClient, who: str, most: int) -> None:
+    """List the bans in force, or those on WHO."""
+    answer = admin.call("GET", f"/api/bans?max={most}&who={segment(who)}")
+    if not admin.as_json:
+        rows = [
+            [b["who"], b["type"], b["limit"] or "(manual)", b["until"] or "never", b["reason"]]
+            for b in answer["bans"]
+        ]
+        _list(answer["total"], ["who", "type", "by", "ends", "reason"], rows, "bans")
+
+
+@click.command()
+@click.argument("client")
+@click.argument("limit")
+@click.argument("number", required=False)
+@click.option("--burst", metavar="N", help="For a token bucket.")
+@_for
+@_reason
+@click.option("--clear", is_flag=True, help="End the override instead.")
+@admin_options
+def override(
+    admin: AdminClient,
+    client: str,
+    limit: str,
+    number: str | None,
+    burst: str | None,
+    length: str | None,
+    reason: str,
+    clear: bool,
+) -> None:
+    """Give CLIENT its own NUMBER under LIMIT, such as 500/min, or unlimited."""
+    if clear == bool(number):
+        raise click.UsageError("give NUMBER or --clear, and not both")
+    path = f"/api/overrides/{segment(limit)}/{segment(client)}"
+    if clear:
+        _say(admin, admin.call("DELETE", path), f"{client} has the file's {limit} again.")
+        return
+    body = {"number": number, "burst": burst, "for": length, "reason": reason}
+    answer = admin.call("PUT", path, body)
+    new = answer["override"]
+    _say(admin, answer, f"{new['client']} has {limit} {_number(new)}, {_until(new)}.")
+
+
+def _number(change: Answer) -> str:
+    if "amount" in change:
+        return f"+{change['amount']}"
+    return str(change["number"]) + (f", burst {change['burst']}" if change["burst"] else "")
+
+
+@click.command()
+@click.argument("client")
+@click.argument("limit")
+@click.argument("units", required=False)
+@_reason
+@click.option("--clear", is_flag=True, help="Take back this period's grants instead.")
+@admin_options
+def grant(
+    admin: AdminClient, client: str, limit: str, units: str | None, reason: str, clear: bool
+) -> None:
+    """Add UNITS to the quota LIMIT of CLIENT, for this period only."""
+    if clear == bool(units):
+        raise click.UsageError("give UNITS or --clear, and not both")
+    if clear:
+        answer = admin.call("DELETE", f"/api/overrides/{segment(limit)}/{segment(client)}?grants=1")
+        _say(admin, answer, f"Took back {answer['ended'][0]['amount']} from {client}.")
+        return
+    body = {"client": client, "limit": limit, "units": units, "reason": reason}
+    answer = admin.call("POST", "/api/grants", body)
+    new = answer["grant"]
+    _say(admin, answer, f"{new['client']} has {new['amount']} more of {limit}, {_until(new)}.")
+
+
+@click.command()
+@click.argument("client", default="")
+@_max
+@admin_options
+def overrides(admin: AdminClient, client: str, most: int) -> None:
+    """List the overrides and grants in force, or those of CLIENT."""
+    answer = admin.call("GET", f"/api/overrides?max={most}&who={segment(client)}")
+    if not admin.as_json:
+        rows = [
+            [
+                *(each["client"], each["limit"]),
+                _number(each) + (f" (no effect: {each['problem']})" if each["problem"] else ""),
+                *(each["until"] or "never", each["reason"]),
+            ]
+            for each in (*answer["overrides"], *answer["grants"])
+        ]
+        headings = ["client", "limit", "number", "ends", "reason"]
+        _list(answer["total"], headings, rows, "overrides or grants")

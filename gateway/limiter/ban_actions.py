@@ -1,0 +1,109 @@
+"""What an operator does about bans."""
+
+import re
+from ipaddress import ip_network
+
+from gateway.addresses import parse_address
+from gateway.config.values import digest
+from gateway.identity.caller import Client
+from gateway.identity.tokens import looks_like_token
+from gateway.limiter.bans import is_address
+from gateway.limiter.change_list import BadChange, Shown, newest, show
+from gateway.limiter.limiter import Limiter
+from gateway.subjects import HASHED, client_subject, display
+from policies.changes.follower import Follower
+from policies.changes.model import FOREVER, Change
+
+_KEY_HASH = re.compile(HASHED + "[0-9a-f]{24}")
+# Taken for a client's name, a mistyped address would ban nobody.
+_LIKE_AN_ADDRESS = re.compile(r"(\d+\.[\d.*-]*|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*)(/.*)?", re.I)
+
+
+def named_client(limiter: Limiter, name: str) -> str:
+    """Its subject. A name is stored and logged, so a key in its place is refused."""
+    if looks_like_token(name) or limiter.config.by_key.get(digest(name)):
+        raise BadChange("that is a key, not a client's name; `gateway ban --key` bans a key")
+    return client_subject(name)
+
+
+def _subject(limiter: Limiter, who: str) -> str:
+    """A leading "@" marks a client whose name would be read as something else."""
+    if who.startswith("@") and len(who) > 1:
+        return named_client(limiter, who[1:])
+    if _KEY_HASH.fullmatch(who):
+        return "=" + who
+    if "/" not in who and (address := parse_address(who)):
+        return address.subject
+    return _range(who) if _LIKE_AN_ADDRESS.fullmatch(who) else named_client(limiter, who)
+
+
+def _range(text: str) -> str:
+    try:
+        network = ip_network(text, strict=False)
+    except ValueError:
+        fix = 'write an address, or a range such as 203.0.113.0/24; for a client put "@" first'
+        raise BadChange(f"{text} is neither an address nor a range: {fix}") from None
+    if not network.prefixlen:
+        raise BadChange(f"{text} is everyone; to close a path, give its route deny = true")
+    return str(network).removesuffix("/32") if network.version == 4 else str(network)
+
+
+def _show(ban: Change) -> Shown:
+    subject = ban.subject
+    if is_address(subject):
+        kind = "range" if "/" in subject else "address"
+    else:
+        kind = "client" if subject[0] == "@" and "/" not in subject else "key"
+    return show(ban, who=display(subject), type=kind, limit=ban.limit or None)
+
+
+def bans_on(limiter: Limiter, who: str) -> list[Change]:
+    """Those in force on it, on a network that it is in, or on one of its keys."""
+    subject, bans = _subject(limiter, who), limiter.bans
+    found = [bans.manual.by_subject.get(subject)]
+    if is_address(subject) and (address := parse_address(who.partition("/")[0])):
+        found += bans.manual.on_address(address)
+    for name, table in bans.automatic.items():
+        subjects = [subject, *limiter.router.extractors[name].named(who, None)]
+        if subject[0] == "@":
+            subjects += [each for each in table if each.startswith(subject + "/")]
+        found += map(table.get, subjects)
+    now = limiter.changes.now()
+    return [ban for ban in dict.fromkeys(found) if ban and ban.end > now]
+
+
+async def listing(limiter: Limiter, follower: Follower, who: str, most: int) -> Shown:
+    def enforced(change: Change) -> bool:
+        return change.kind == "ban" and (not change.limit or change.limit in limiter.bans.automatic)
+
+    if who:
+        bans = bans_on(limiter, who)
+        total = len(bans)
+    else:
+        total, bans = await newest(limiter, enforced, most)
+    return {"total": total, "bans": [_show(each) for each in bans[:most]]}
+
+
+async def ban(limiter: Limiter, follower: Follower, who: str, length: int, reason: str) -> Shown:
+    """A `length` of 0 is for ever. It replaces any manual ban on the same subject."""
+    now = limiter.changes.now()
+    end = now + length if length else FOREVER
+    new = Change("ban", "", _subject(limiter, who), now, end, reason)
+    await follower.edit({new.id: lambda _: new})
+    return _show(new)
+
+
+async def unban(limiter: Limiter, follower: Follower, who: str, client: Client | None) -> Shown:
+    """A manual ban on a range ends only when that range is named."""
+    await follower.catch_up()
+    subject = _subject(limiter, who)
+    ending = [each for each in bans_on(limiter, who) if each.automatic or each.subject == subject]
+    for each in ending:
+        # Or the next request would be refused, and bring the ban back. A quota is not forgiven.
+        if each.automatic and limiter.settings.limits[each.limit].rate:
+            met = limiter.router.allowances(client, [each.limit])
+            if met.plan.charges:
+                await limiter.store.reset(met.plan, (each.subject,))
+    if ending:
+        await follower.edit({each.id: lambda _: None for each in ending})
+    return {"ended": [*map(_show, ending)], "remaining": [*map(_show, bans_on(limiter, who))]}

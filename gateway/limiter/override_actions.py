@@ -1,0 +1,161 @@
+"""What an operator does about one client's numbers: overrides and grants."""
+
+import re
+
+from gateway.config.limits import DEFAULT_TIER, Limit, Numbers
+from gateway.config.values import suggest
+from gateway.identity.caller import Client
+from gateway.limiter.ban_actions import named_client
+from gateway.limiter.change_list import BadChange, Shown, newest, show
+from gateway.limiter.limiter import Limiter
+from gateway.limiter.overrides import numbers_of, parse_numbers
+from gateway.subjects import display
+from policies.changes.follower import Follower
+from policies.changes.model import FOREVER, Change, Kind, change_id
+from policies.model import MAX_UNITS, Charge, Plan
+from policies.rates import Dollars, parse_dollars
+
+
+def _limit(limiter: Limiter, name: str) -> Limit:
+    limits = limiter.settings.limits
+    if name not in limits:
+        known = ", ".join(limits) or "none"
+        raise BadChange(f"no limit has that name: {suggest(name, limits)}the limits are {known}")
+    return limits[name]
+
+
+def _in_file(limiter: Limiter, client: Client, name: str) -> Numbers | None:
+    return limiter.router.numbers(name, client.tier, client.terms)
+
+
+def _show(limiter: Limiter, change: Change) -> Shown:
+    limit = limiter.settings.limits.get(change.limit)
+    amount = Dollars(change.amount) if limit and limit.in_dollars else change.amount
+    fields: Shown = {"client": display(change.subject), "limit": change.limit}
+    if change.kind == "grant":
+        fields |= {"units": change.amount, "amount": str(amount)}
+    else:
+        fields |= {"number": change.number, "burst": change.amount or None}
+    return show(change, **fields, problem=_problem(change, limit))
+
+
+def _problem(change: Change, limit: Limit | None) -> str | None:
+    """Why it has no effect, now that the file has been edited."""
+    if not limit:
+        return "the file no longer has this limit"
+    if change.kind == "grant":
+        return None if limit.quota and limit.per_client else "this is no longer a client's quota"
+    try:
+        numbers_of(change, limit)
+    except ValueError as error:
+        return f"it no longer fits the limit: {error}"
+    return None
+
+
+async def listing(limiter: Limiter, follower: Follower, who: str, most: int) -> Shown:
+    subject = who and named_client(limiter, who)
+    total, changes = await newest(
+        limiter, lambda each: each.kind != "ban" and subject in ("", each.subject), most
+    )
+    return {"total": total} | {
+        f"{kind}s": [_show(limiter, each) for each in changes if each.kind == kind]
+        for kind in ("override", "grant")
+    }
+
+
+async def override(
+    limiter: Limiter,
+    follower: Follower,
+    who: str,
+    client: Client | None,
+    name: str,
+    number: str,
+    burst: int | str | None,
+    length: int,
+    reason: str,
+) -> Shown:
+    """A `length` of 0 is for ever."""
+    subject, limit = named_client(limiter, who), _limit(limiter, name)
+    try:
+        numbers = parse_numbers(limit, number.strip(), burst)
+    except ValueError as error:
+        raise BadChange(f"{name} cannot have that number: {error}") from None
+    if numbers:
+        _require_same_bucket(limiter, client or Client(who, DEFAULT_TIER), name, numbers)
+    now = limiter.changes.now()
+    end = now + length if length else FOREVER
+    amount = int(numbers.burst or 0) if numbers else 0
+    new = Change("override", name, subject, now, end, reason, amount, _number(numbers))
+    await follower.edit({new.id: lambda _: new})
+    return _show(limiter, new)
+
+
+def _number(numbers: Numbers | None) -> str:
+    if not numbers:
+        return "unlimited"
+    return str(numbers.in_flight or numbers.model_copy(update={"burst": None}))
+
+
+def _require_same_bucket(limiter: Limiter, client: Client, name: str, numbers: Numbers) -> None:
+    """A quota or window of another length is counted apart, so the units used would be lost."""
+    limit = limiter.settings.limits[name]
+    in_file = _in_file(limiter, client, name)
+    if in_file and limit.rule(name, in_file).family != limit.rule(name, numbers).family:
+        raise BadChange(
+            f"this client has {in_file}; write the new number for the same period,"
+            " so that what it has used is kept"
+        )
+
+
+async def grant(
+    limiter: Limiter,
+    follower: Follower,
+    who: str,
+    client: Client | None,
+    name: str,
+    units: int | str,
+    reason: str,
+) -> Shown:
+    """Grants in one period add up."""
+    subject, limit = named_client(limiter, who), _limit(limiter, name)
+    if not (limit.quota and limit.per_client):
+        raise BadChange(f"{name} is not a quota per client or key; for a rate use an override")
+    amount = _units(limit, str(units).strip())
+    client = client or limiter.authenticator.client(who)
+    if not (numbers := _in_file(limiter, client, name)):
+        raise BadChange(f"the file makes {name} unlimited for this client")
+    rule = limit.rule(name, numbers, client.billing_day)
+    now = limiter.changes.now()
+    end = rule.window_end(now)
+    if rule.keeps_end:  # only the store knows this client's billing day
+        (status,) = await limiter.store.peek(Plan([Charge(rule, 0)]), (subject,))
+        end = now + status.reset if status.reset else end
+
+    def add(stored: Change | None) -> Change:
+        earlier = stored.amount if stored and stored.end > now else 0
+        return Change("grant", name, subject, now, end, reason, min(earlier + amount, MAX_UNITS))
+
+    ((_, new),) = await follower.edit({change_id("grant", name, subject): add})
+    assert new
+    return _show(limiter, new)
+
+
+def _units(limit: Limit, text: str) -> int:
+    if limit.in_dollars:
+        try:
+            amount = int(parse_dollars(text))
+        except ValueError as error:
+            raise BadChange(f"this quota is in dollars: {error}") from None
+    else:
+        amount = int(re.sub("[,_]", "", text)) if re.fullmatch("[0-9][0-9,_]{0,20}", text) else 0
+    if not 1 <= amount <= MAX_UNITS:
+        raise BadChange(f"a grant is a whole number of units, from 1 to {MAX_UNITS:,}")
+    return amount
+
+
+async def clear(
+    limiter: Limiter, follower: Follower, who: str, name: str, kind: Kind
+) -> list[Shown]:
+    id = change_id(kind, name.replace(" ", "_"), named_client(limiter, who))
+    ((old, _),) = await follower.edit({id: lambda _: None})
+    return [_show(limiter, old)] if old and old.end > limiter.changes.now() else []
