@@ -10,7 +10,9 @@ from gateway.cli.common import print_table
 from gateway.limiter.bans import hashed_key
 from gateway.subjects import display
 
-_for = click.option("--for", "length", metavar="TIME", help="Such as 1h or 2d; by default for ever.")
+_for = click.option(
+    "--for", "length", metavar="TIME", help="Such as 1h or 2d; by default for ever."
+)
 _reason = click.option("--reason", default="", help="Kept with it, and logged.")
 _max = click.option("--max", "most", default=1000, help="List at most this many, up to 10000.")
 _key = click.option("--key", is_flag=True, help="Read a key or token from standard input instead.")

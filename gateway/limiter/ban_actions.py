@@ -14,6 +14,7 @@ from gateway.subjects import HASHED, client_subject, display
 from policies.changes.follower import Follower
 from policies.changes.model import FOREVER, Change
 
+_LONGEST_NAME = 200
 _KEY_HASH = re.compile(HASHED + "[0-9a-f]{24}")
 # Taken for a client's name, a mistyped address would ban nobody.
 _LIKE_AN_ADDRESS = re.compile(r"(\d+\.[\d.*-]*|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*)(/.*)?", re.I)
@@ -21,6 +22,8 @@ _LIKE_AN_ADDRESS = re.compile(r"(\d+\.[\d.*-]*|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*)(
 
 def named_client(limiter: Limiter, name: str) -> str:
     """Its subject. A name is stored and logged, so a key in its place is refused."""
+    if not 0 < len(name) <= _LONGEST_NAME:
+        raise BadChange(f"a client's name has 1 to {_LONGEST_NAME} characters")
     if looks_like_token(name) or limiter.config.by_key.get(digest(name)):
         raise BadChange("that is a key, not a client's name; `gateway ban --key` bans a key")
     return client_subject(name)

@@ -25,7 +25,8 @@ def _limit(limiter: Limiter, name: str) -> Limit:
 
 
 def _in_file(limiter: Limiter, client: Client, name: str) -> Numbers | None:
-    return limiter.router.numbers(name, client.tier, client.terms)
+    tier = limiter.router.allowances(client, []).tier
+    return limiter.router.numbers(name, tier, client.terms)
 
 
 def _show(limiter: Limiter, change: Change) -> Shown:

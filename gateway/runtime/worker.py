@@ -36,6 +36,7 @@ from policies.changes.copy import Changes
 from policies.changes.file import FileChanges
 from policies.changes.follower import Follower
 from policies.changes.redis import RedisChanges
+from policies.model import StoreUnavailable
 from policies.stores import Store
 from policies.stores.fleet.store import FleetStore
 from policies.stores.memory import MemoryStore
@@ -48,6 +49,8 @@ USAGE_LOST = 1  # the exit status of a stop that could not save all quota usage
 # In a drain, those in a queue get this long for their turn; then a 503 sends them elsewhere.
 _QUEUE_GRACE = 2.0
 _DRAIN_POLL = 0.02
+# Well before the supervisor would take a worker that waits on the store to be stuck.
+_CHANGE_DEADLINE = 6.0
 # Requests make little cyclic garbage, so collecting after every 700 objects is wasted work.
 _GC_THRESHOLDS = (20_000, 5, 20)
 
@@ -183,7 +186,11 @@ class Worker:
     async def run_with_follower(
         self, function: Callable[..., Awaitable[object]], *arguments: object
     ) -> object:
-        return await function(self._limiter, self._follower, *arguments)
+        try:
+            async with asyncio.timeout(_CHANGE_DEADLINE):
+                return await function(self._limiter, self._follower, *arguments)
+        except TimeoutError:
+            raise StoreUnavailable("it did not answer in time") from None
 
     async def fleet(self) -> dict[str, Any]:
         return self._fleet.report()

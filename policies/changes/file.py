@@ -50,6 +50,10 @@ class FileChanges:
         return page, max(page)[0] if page else ""
 
     async def swap(self, swaps: list[Swap]) -> list[str]:
+        # A thread cannot be cancelled, and what it writes must reach the copy.
+        return await asyncio.shield(self._write(swaps))
+
+    async def _write(self, swaps: list[Swap]) -> list[str]:
         outcome = await self._in_thread(_swap, swaps, self._capacity, create=True)
         assert outcome
         found, written = outcome
