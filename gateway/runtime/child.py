@@ -26,7 +26,7 @@ async def _work(channel: socket.socket) -> int:
         if method != "start":
             return await getattr(worker, method)(*arguments)
         config, listeners, index = arguments
-        sockets = [(socket.socket(fileno=descriptor), tls) for descriptor, tls in listeners]
+        sockets = [(socket.socket(fileno=descriptor), role) for descriptor, role in listeners]
         for listener, _ in sockets:
             listener.setblocking(False)
         starting = Worker(config, sockets, index)

@@ -50,10 +50,13 @@ def refuse_emptied(running: Config, new: Config) -> None:
 def keep_fixed(running: Config, new: Config) -> tuple[Config, list[str]]:
     """The new configuration with what cannot change left as it runs, and the names of that."""
     old, settings = running.settings, new.settings
+    if bool(old.upstreams) != bool(settings.upstreams):
+        raise ConfigError(["adding the first upstream, or removing the last, needs a restart"])
     fixed = {
         "server.listen": (old.server.listen, settings.server.listen),
         "server.tls.listen": tuple(s.server.tls and s.server.tls.listen for s in (old, settings)),
         "server.workers": (old.server.workers, settings.server.workers),
+        "decide.listen": tuple(s.decide and s.decide.listen for s in (old, settings)),
         "admin.listen": (old.admin.listen, settings.admin.listen),
         **{f"store.{key}": (was, getattr(settings.store, key)) for key, was in old.store},
     }
@@ -66,6 +69,7 @@ def keep_fixed(running: Config, new: Config) -> tuple[Config, list[str]]:
             "server": settings.server.model_copy(update=server),
             "admin": settings.admin.model_copy(update={"listen": old.admin.listen}),
             "store": old.store,
+            "decide": old.decide if "decide.listen" in changed else settings.decide,
         }
     )
     return replace(new, settings=settings), changed

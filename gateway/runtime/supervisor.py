@@ -31,7 +31,8 @@ class Supervisor:
         self._reload_wanted = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         server, admin = config.settings.server, config.settings.admin
-        shares = sockets.bind(server.endpoints, server.workers)
+        deciding = [config.settings.decide.listen] if config.settings.decide else []
+        shares = sockets.bind(config.settings.client_endpoints, server.workers, deciding)
         self.endpoints = [sockets.endpoint_of(*listener) for listener in shares[0]]
         self.admin_sockets = [s for s, _ in sockets.bind([admin.listen])[0]] if admin.listen else []
         self.admin_endpoints = [sockets.endpoint_of(listener) for listener in self.admin_sockets]

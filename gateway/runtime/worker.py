@@ -4,7 +4,6 @@ import asyncio
 import gc
 import os
 import resource
-import socket
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from ssl import SSLContext
@@ -19,7 +18,10 @@ from gateway.config.problems import ConfigError
 from gateway.config.schema import Settings
 from gateway.downstream.connection import HttpServer
 from gateway.downstream.listeners import Listeners
+from gateway.downstream.sockets import Sockets
+from gateway.handlers.decide import Decider
 from gateway.handlers.proxy import Proxy
+from gateway.handlers.redirect import Redirector
 from gateway.identity.caller import Client
 from gateway.limiter import usage as allowances
 from gateway.limiter.limiter import Limiter
@@ -63,7 +65,7 @@ class Report(NamedTuple):
 
 
 class Worker:
-    def __init__(self, config: Config, sockets: list[tuple[socket.socket, bool]], index: int):
+    def __init__(self, config: Config, sockets: Sockets, index: int):
         settings = config.settings
         self._stats = Stats()
         self._stats.top = Top() if settings.admin.listen else None
@@ -126,9 +128,12 @@ class Worker:
         self._events.configure(settings.events)
         notifies = self._thresholds.configure(settings.limits)
         self._stats.on_finished = self._thresholds.on_finished if notifies else None
-        self._server.configure(
-            settings.server, Proxy(limiter, self._upstreams.by_name, self._stats)
-        )
+        proxy = Proxy(limiter, self._upstreams.by_name, self._stats)
+        redirects = settings.server.tls and settings.server.tls.redirect
+        service = Redirector(proxy, self._listeners.tls_port) if redirects else proxy
+        self._server.configure(settings.server, service)
+        if settings.decide:
+            self._listeners.deciding.configure(settings.server, Decider(limiter, self._stats))
         for provider in limiter.authenticator.providers:
             provider.start()
         for provider in previous.authenticator.providers if previous else ():

@@ -10,13 +10,12 @@ from typing import Any, Protocol
 import structlog
 
 from gateway.config.loading import Config
+from gateway.downstream.sockets import Sockets
 from gateway.runtime.calls import Caller
 from gateway.runtime.worker import USAGE_LOST, Report, Worker
 from gateway.telemetry import logs
 from gateway.telemetry.stats import Series
 from policies.background import repeat
-
-Sockets = list[tuple[socket.socket, bool]]
 
 # So that a worker that dies as it starts does not take all of a core.
 _RESTART_PAUSE = 0.5
@@ -82,7 +81,7 @@ class ProcessPool:
 
     async def _spawn(self, index: int) -> None:
         ours, theirs = socket.socketpair()
-        listeners = [(listener.fileno(), tls) for listener, tls in self._shares[index]]
+        listeners = [(listener.fileno(), role) for listener, role in self._shares[index]]
         with theirs:
             self._processes[index] = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "gateway.runtime.child", str(theirs.fileno())),
