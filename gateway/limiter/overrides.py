@@ -8,7 +8,7 @@ from policies.cache import BoundedCache
 from policies.changes.copy import Changes
 from policies.changes.model import Change
 from policies.model import MAX_UNITS
-from policies.rates import Dollars
+from policies.rates import Dollars, Quota
 
 
 def parse_numbers(limit: Limit, number: str, burst: object = None) -> Numbers | None:
@@ -47,16 +47,13 @@ class Overrides:
             if change.kind == "override":
                 with contextlib.suppress(ValueError):
                     own[change.limit] = numbers_of(change, limit)
-            elif numbers := own.get(change.limit, limit.numbers(tier)):
-                own[change.limit] = (
-                    _with_grant(numbers, change.amount) if limit.per_client else numbers
-                )
+                continue
+            numbers = own.get(change.limit, limit.numbers(tier))
+            if numbers and numbers.quota and limit.per_client:
+                own[change.limit] = _with_grant(numbers.quota, change.amount)
         return tuple(own.items())
 
 
-def _with_grant(numbers: Numbers, granted: int) -> Numbers:
-    if not (quota := numbers.quota):
-        return numbers
-    units = min(quota.units + granted, MAX_UNITS)
-    quota = quota._replace(units=Dollars(units) if numbers.in_dollars else units)
-    return numbers.model_copy(update={"quota": quota})
+def _with_grant(quota: Quota, granted: int) -> Numbers:
+    units = type(quota.units)(min(quota.units + granted, MAX_UNITS))  # dollars stay dollars
+    return Numbers.model_construct(quota=quota._replace(units=units))

@@ -56,6 +56,10 @@ async def restart(gateway, how=signal.SIGTERM):
     await gateway.start("run", "--listen", "127.0.0.1:0")
 
 
+def last_row(table):
+    return " ".join(table.splitlines()[-1].split())
+
+
 def on(redis):
     return f'store = {{ url = "{redis.url}", timeout = "1s" }}\n'
 
@@ -74,7 +78,7 @@ async def test_a_ban_holds_on_every_route_and_from_the_first_request(start_gatew
 
     await restart(gateway, signal.SIGKILL)
     assert [await status(gateway, key=key) for key in ("acme-key", "zen-key")] == [403, 200]
-    assert (await run(gateway, "bans")).split()[-5:] == ["acme", "client", "(manual)", "never", "unpaid"]
+    assert last_row(await run(gateway, "bans")) == "acme client (manual) never unpaid"
     assert await run(gateway, "unban", "acme") == "Ended the ban on acme.\n"
     assert await gateway.statuses(4, key="acme-key") == [200, 200, 200, 429]
     assert gateway.events("unbanned")[0]["who"] == "acme"
