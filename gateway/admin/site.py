@@ -13,21 +13,17 @@ from aiohttp import web
 from gateway.downstream import proxy_protocol
 
 
-class AdminSite(web.BaseSite):
+class AdminSite:
+    """In place of aiohttp's SockSite. It accepts until the process ends, so through a drain."""
+
     def __init__(self, runner: web.BaseRunner, listener: socket.socket) -> None:
-        super().__init__(runner)
+        assert runner.server
+        self._new_http = runner.server
         self._listener = listener
 
-    @property
-    def name(self) -> str:
-        return str(self._listener.getsockname())
-
     async def start(self) -> None:
-        await super().start()
-        http = self._runner.server
-        assert http
-        self._server = await asyncio.get_running_loop().create_server(
-            lambda: _OptionalHeader(http()), sock=self._listener
+        await asyncio.get_running_loop().create_server(
+            lambda: _OptionalHeader(self._new_http()), sock=self._listener
         )
 
 

@@ -1,21 +1,28 @@
 """What one request would meet, worked out offline by the limiter that serves."""
 
+import os
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import click
+import structlog
 from multidict import CIMultiDict, CIMultiDictProxy
 
-from gateway.addresses import Networks, parse_address
+from gateway.addresses import parse_address
 from gateway.cli.common import config_option, print_table
-from gateway.config.limits import Limit
+from gateway.config.advice import named_tiers
+from gateway.config.limits import ANONYMOUS, DEFAULT_TIER, Limit
 from gateway.config.loading import load
-from gateway.http.request import RequestInfo, describe_request
+from gateway.config.values import suggest
+from gateway.http.body import MAX_BODY
+from gateway.http.request import Headers, RequestInfo, describe_request
+from gateway.identity.caller import Client
 from gateway.limiter.decision import Decision
 from gateway.limiter.limiter import Limiter, OfflineLimiter
 from gateway.limiter.paths import normalise
-from gateway.limiter.router import RouteMatch
+from gateway.limiter.routes import RouteMatch
 from gateway.subjects import display
+from policies.rates import Dollars
 
 
 @click.command()
@@ -24,11 +31,25 @@ from gateway.subjects import display
 @click.argument("url")
 @click.option("-H", "--header", "lines", multiple=True, metavar="'NAME: VALUE'", help="As curl's.")
 @click.option("--ip", default="203.0.113.1", metavar="ADDR", help="The address that connects.")
-def explain(path: Path, method: str, url: str, lines: tuple[str, ...], ip: str) -> None:
+@click.option("--client", "name", help="As if a token or the lookup service had named this client.")
+@click.option("--tier", help="As if it had named this tier.")
+@click.option("-d", "--data", metavar="BODY", help="As curl's: a form, JSON, or @FILE.")
+def explain(
+    path: Path,
+    method: str,
+    url: str,
+    lines: tuple[str, ...],
+    ip: str,
+    name: str | None,
+    tier: str | None,
+    data: str | None,
+) -> None:
     """Show the route, client and limits that one request would meet."""
     limiter = OfflineLimiter(load(path))
-    request = _request(method, url, lines, ip, limiter.settings.server.trusted_proxies)
-    decision = limiter.decide(request)
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())  # nothing is being served
+    body = _body(data or "")
+    request = _request(method, url, _headers(lines, body), ip, limiter)
+    decision = limiter.decide(request, _assumed_client(limiter, request, name, tier), body)
     route, met = decision.route, decision.limits
 
     facts = {
@@ -36,7 +57,7 @@ def explain(path: Path, method: str, url: str, lines: tuple[str, ...], ip: str) 
         "read as": normalise(request.path) or "/",
         "address": decision.address.subject,
         "client": _client(limiter, decision),
-        "tier": decision.client.tier if decision.client else met.tier,
+        "tier": _tier(limiter, decision, tier),
         "route": _route(limiter, route),
         "outcome": _outcome(decision, route),
     }
@@ -44,44 +65,64 @@ def explain(path: Path, method: str, url: str, lines: tuple[str, ...], ip: str) 
         del facts["read as"]
     click.echo("\n".join(f"{name:8} {fact}" for name, fact in facts.items()) + "\n")
 
-    charges = zip(met.limits, met.plan.charges, decision.verdict.subjects, strict=True)
+    charges = zip(met.met, decision.verdict.plan.charges, decision.verdict.subjects, strict=False)
     rows = [
         [
-            rule.limit + " (shadow)" * rule.shadow,
+            each.rule.limit + " (shadow)" * each.rule.shadow,
+            " + ".join(map(str, each.limit.per)),
             display(subject),
-            limit.numbers(met.tier),
-            f"{cost}, then {limit.cost_from}" if limit.cost_from else str(cost),
+            each.numbers or "unlimited, but counted",
+            _cost(each.limit, each.cost if each.limit.count_status else cost),
         ]
-        for limit, (rule, cost), subject in charges
+        for each, (_, cost), subject in charges
     ]
     if rows:
-        print_table(["meets limit", "subject", "allowance", "cost"], rows)
+        print_table(["meets limit", "per", "subject", "allowance", "cost"], rows)
     else:
         click.echo("It meets no limit.")
     reasons = limiter.router.reasons(decision)
-    names = {rule.limit for rule, _ in met.plan.charges}
+    names = {each.rule.limit for each in met.met}
     others = [
-        [name, _why_not(limit, reasons[name], route)]
-        for name, limit in limiter.settings.limits.items()
-        if name not in names
+        [other, _why_not(limit, reasons[other], decision)]
+        for other, limit in limiter.settings.limits.items()
+        if other not in names
     ]
     if others:
         click.echo()
         print_table(["not limit", "because"], others)
 
 
-def _request(
-    method: str, url: str, lines: tuple[str, ...], ip: str, trusted: Networks
-) -> RequestInfo:
+def _body(data: str) -> bytes:
+    if not data.startswith("@"):
+        return os.fsencode(data)
+    try:
+        with click.open_file(data[1:], "rb") as file:
+            body: bytes = file.read(MAX_BODY + 1)
+    except OSError as error:
+        problem = f"cannot read {data[1:]}: {error.strerror}"
+        raise click.BadParameter(problem, param_hint="-d") from None
+    if len(body) > MAX_BODY:
+        raise click.BadParameter("no limit reads a body of over 32 MiB", param_hint="-d")
+    return body
+
+
+def _headers(lines: tuple[str, ...], body: bytes) -> Headers:
+    if not all(":" in line for line in lines):
+        raise click.BadParameter("write each as 'Name: value'", param_hint="-H")
+    pairs = (line.split(":", 1) for line in lines)
+    headers = CIMultiDict((name.strip(), value.strip()) for name, value in pairs)
+    if body:
+        headers["Content-Length"] = str(len(body))
+        headers.setdefault("Content-Type", "application/x-www-form-urlencoded")
+    return CIMultiDictProxy(headers)
+
+
+def _request(method: str, url: str, headers: Headers, ip: str, limiter: Limiter) -> RequestInfo:
     address = parse_address(ip)
     if not address:
         raise click.BadParameter("write an IPv4 or IPv6 address", param_hint="--ip")
-    if not all(":" in line for line in lines):
-        raise click.BadParameter("write each as 'Name: value'", param_hint="-H")
     if not method.replace("-", "").isalpha():
         raise click.BadParameter("the method comes first, as in: GET /search", param_hint="METHOD")
-    pairs = (line.split(":", 1) for line in lines)
-    headers = CIMultiDictProxy(CIMultiDict((name.strip(), value.strip()) for name, value in pairs))
     host, target = "localhost", url
     if not url.startswith("/"):
         try:
@@ -89,16 +130,51 @@ def _request(
         except ValueError as error:
             raise click.BadParameter(str(error), param_hint="URL") from None
         host, target = parts.netloc.rpartition("@")[2], f"{parts.path or '/'}?{parts.query}"
+    trusted = address in limiter.settings.server.trusted_proxies
     return describe_request(
-        method.upper(), target, headers.get("Host", host), headers, address, address in trusted
+        method.upper(), target, headers.get("Host", host), headers, address, trusted
     )
+
+
+def _assumed_client(
+    limiter: Limiter, request: RequestInfo, name: str | None, tier: str | None
+) -> Client | None:
+    if not (name or tier) or (not name and tier == ANONYMOUS):
+        return None
+    caller = limiter.undecided(request)
+    limiter.authenticator.identify(caller)
+    if caller.client:
+        raise click.UsageError(
+            f"the request's key already names {caller.client.name}; leave out the key, or"
+            " --client and --tier"
+        )
+    return limiter.authenticator.client(name or "any-client", tier or DEFAULT_TIER)
+
+
+def _tier(limiter: Limiter, decision: Decision, asked: str | None) -> str:
+    if not decision.client:
+        return ANONYMOUS
+    tier = decision.client.tier
+    if asked and asked != tier:
+        return f"{tier}: its listing states that, which wins over {asked}"
+    named = named_tiers(limiter.config)
+    if tier not in named | limiter.config.tiers | {DEFAULT_TIER}:
+        return f"{tier}: the file does not name it; {suggest(tier, named)}it gets the defaults"
+    return tier
+
+
+def _cost(limit: Limit, units: int) -> str:
+    cost = str(Dollars(units) if limit.in_dollars else units)
+    if limit.count_status:
+        return f"{cost}, if the status is in count_status"
+    return f"{cost}, then {limit.cost_from}" if limit.cost_from else cost
 
 
 def _client(limiter: Limiter, decision: Decision) -> str:
     if decision.client:
         return decision.client.name
     if decision.unresolved:
-        return "unknown offline: keys.lookup or the JWKS would be asked. Shown as if it had no key"
+        return "unknown offline, so shown as if it had no key; name it with --client and --tier"
     if (tokens := limiter.authenticator.tokens) and (reason := tokens.last_rejection):
         return f"none: its token is rejected ({reason}), so limits per client count its address"
     return "none: no valid key, so limits per client count its address"
@@ -115,15 +191,20 @@ def _outcome(decision: Decision, route: RouteMatch) -> str:
         return f"{reply.status} {reply.error}: {reply.message}"
     if route.reads_usage:
         return "answered by the gateway with the client's allowances"
+    if not route.upstream:
+        return "passed by [decide], if the limits allow"
     stripped = f", without {route.strip_prefix}" if route.strip_prefix else ""
     return f"forwarded to upstream {route.upstream}{stripped}, if the limits allow"
 
 
-def _why_not(limit: Limit, reason: str, route: RouteMatch) -> str:
+def _why_not(limit: Limit, reason: str, decision: Decision) -> str:
     if reason == "match":
         return "it matches only " + " or ".join(map(str, limit.match or ()))
     if reason == "unless":
         return "its `unless` holds: " + " or ".join(map(str, limit.unless))
     if reason == "tiers":
-        return f"tier {route.limits.tier} is unlimited"
-    return "the route is exempt" if route.exempt else "such a request meets only limits per ip"
+        tier = decision.route.limits.tier
+        return "this client is unlimited" if limit.numbers(tier) else f"tier {tier} is unlimited"
+    if decision.route.exempt:
+        return "the route is exempt"
+    return "such a request meets only limits per ip"

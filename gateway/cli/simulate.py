@@ -123,6 +123,9 @@ def _show(summary: dict[str, Any]) -> None:
             for name, limit in limits.items()
         ),
     )
+    for name, limit in limits.items():
+        if banned := limit["subjects_banned"]:
+            click.echo(f"\n{name} would ban {banned:,} of them; its refusals include their bans.")
     blind: dict[str, list[str]] = {}
     for name, limit in limits.items():
         for spot in limit["cannot_evaluate"] if requests else ():

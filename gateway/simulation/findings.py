@@ -20,6 +20,7 @@ class Findings:
     def __init__(self) -> None:
         self.requests = 0
         self.refused: Counter[str] = Counter()
+        self.banned: set[str] = set()
         # For each subject of the sample: its bucket with no cap, and the most that ever held.
         self._subjects: dict[str, tuple[bytes | bytearray | None, int]] = {}
         self._one_in = 1
@@ -51,6 +52,7 @@ class Findings:
             "subjects": subjects,
             "subjects_estimated": self._one_in > 1,
             "subjects_refused": len(self.refused),
+            "subjects_banned": len(self.banned),
             "share_of_subjects": len(self.refused) / subjects if subjects else 0.0,
             "top": [
                 {"subject": display(subject), "refused": count}

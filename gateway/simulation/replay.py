@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import repeat
 from typing import Any
 
 from multidict import CIMultiDict, CIMultiDictProxy
@@ -10,6 +11,7 @@ from gateway.addresses import ADDRESSES, Address, Networks, span_of
 from gateway.config.loading import Config
 from gateway.config.values import PRIVATE_NETWORKS
 from gateway.http.request import NO_HEADERS, Headers, describe_request
+from gateway.limiter.decision import Decision
 from gateway.limiter.limiter import OfflineLimiter
 from gateway.simulation import coverage
 from gateway.simulation.findings import Findings
@@ -66,14 +68,30 @@ class Replay:
         if error and error.error == "overloaded":
             raise Overloaded(error.message)
         self._count_address(decision.address)
-        self._refused += not verdict.allowed
-        outcomes = zip(verdict.plan.charges, verdict.subjects, verdict.waits)  # noqa: B905 - slow
-        for (rule, cost), subject, wait in outcomes:
+        if error or not verdict.allowed:
+            status = error.status if error else 429
+        self._record(decision, status)
+        decision.finish(status, sent=verdict.allowed and not error)
+
+    def _record(self, decision: Decision, status: int) -> None:
+        verdict, error = decision.verdict, decision.error
+        banned_by = error.limit if error and error.error == "banned" else ""
+        self._refused += bool(banned_by) or not verdict.allowed
+        waits = verdict.waits or repeat(0)  # one that `max_wait` let pass has none
+        outcomes = zip(decision.limits.met, verdict.subjects, waits)  # noqa: B905 - strict is slow
+        for (limit, _, _, rule, cost), subject, wait in outcomes:
             findings = self._findings[rule.limit]
-            findings.count(rule, cost, subject, self._now)
+            free = limit.count_status and status not in limit.count_status
+            findings.count(rule, 0 if free else cost, subject, self._now)
             if wait:
                 findings.refused[subject] += 1
-        decision.finish(error.status if error else status, sent=not error)
+        if banned_by:
+            findings = self._findings[banned_by]
+            subject = self._limiter.router.extractors[banned_by].subject(decision)
+            findings.banned.add(subject)
+            if not verdict.subjects:  # it met the ban, and so no limit
+                findings.requests += 1
+                findings.refused[subject] += 1
 
     def _headers(self, logged: dict[str, str]) -> Headers:
         sent = CIMultiDict({name: value for name, value in logged.items() if value})

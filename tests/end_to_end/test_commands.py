@@ -76,13 +76,50 @@ def test_explain_says_what_is_met_and_why_the_rest_is_not():
     output = " ".join(command("explain", *arguments).stdout.split())
     for expected in (
         "read as /search address 192.0.2.1 client acme tier pro",
-        "plan acme 9/s 5",
+        "plan client acme 9/s 5",
         "edge tier pro is unlimited",
         "office its `unless` holds: from 192.0.2.0/24",
         "login it matches only /login",
     ):
         assert expected in output
     assert "MARKER" not in output
+
+
+EXPLAINED = f"""{UPSTREAM}
+    keys.lookup = "http://127.0.0.1:9000/keys"
+    clients.bigco = {{ keys = "big", tier = "pro", limits.plan = "99/s" }}
+    limits.plan = {{ per = "client", rate = "1/s", tiers.pro = "9/s" }}
+    limits.login = {{ per = ["form:user", "ip/24"], rate = "5/h", match.path = "/login" }}
+    limits.big = {{ per = "json:/model", rate = "2/h", match = {{ path = "/v1", json."/n" = 2 }} }}
+    limits.scans = {{ per = "ip", rate = "3/h", count_status = 404 }}
+"""
+
+
+@pytest.mark.parametrize(
+    "arguments, expected",
+    [
+        (["/", "-H", "X-API-Key: new"], "name it with --client"),
+        (["/", "-H", "X-API-Key: new", "--client", "acme"], "plan client acme 1/s 1"),
+        (["/", "--client", "acme", "--tier", "pro"], "plan client acme 9/s 1"),
+        (["/", "--tier", "pro"], "plan client any-client 9/s 1"),
+        (["/", "--tier", "prro"], 'did you mean "pro"?'),
+        (["/", "--client", "bigco", "--tier", "free"], "pro: its listing states that"),
+        (["/", "--client", "bigco"], "plan client bigco 99/s 1"),
+        (["/", "--tier", "pro", "-H", "X-API-Key: big"], "key already names bigco"),
+        (["/"], "scans ip 203.0.113.1 3/hour 1, if the status"),
+        (["/login", "-d", "user=%41dmin"], "login form:user + ip/24 admin|203.0.113.0/24"),
+        (["/login", "-d", "user=a&user=b"], "400 bad_request"),
+        (["/v1", "-d", "@body.json"], "big json:/model gpt 2/hour 1"),
+        (["/v1", "-d", '{"model": "gpt", "n": 1}'], "big it matches only"),
+        (["/v1", "-d", "{"], "400 bad_request"),
+        (["/v1", "-d", "@missing"], "cannot read missing"),
+    ],
+)
+def test_explain_takes_a_client_a_tier_and_a_body(arguments, expected):
+    Path("gateway.toml").write_text(EXPLAINED)
+    Path("body.json").write_text('{"model": "GPT", "n": 2}')
+    result = command("explain", "POST", *arguments)
+    assert expected in " ".join((result.stdout + result.stderr).split())
 
 
 @pytest.mark.parametrize(

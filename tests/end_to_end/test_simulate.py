@@ -230,3 +230,39 @@ def test_very_many_subjects_are_estimated_from_a_sample(monkeypatch):
     summary = found.summary()
     assert summary["subjects_estimated"] and 9000 < summary["subjects"] < 11_000
     assert (summary["requests"], summary["burst_for_99_percent"]) == (34_000, 7)
+
+
+SCAN = [
+    *(Visit("192.0.2.1", n, "GET", "/", 200, "browser") for n in range(10)),
+    *(Visit("192.0.2.2", n, "GET", f"/{n}.php", 404, "scanner") for n in range(4)),
+    *(Visit("192.0.2.2", n, "GET", "/", 200, "scanner") for n in (20, 30, 40)),
+]
+
+
+@pytest.mark.parametrize(
+    "more, refused, banned",
+    [("", 1, 0), (', ban = "30s"', 3, 1), (', ban = "30s", shadow = true', 0, 0)],
+)
+def test_statuses_are_counted_and_bans_last_on_the_logs_clock(more, refused, banned):
+    toml = f'limits.a = {{ per = "ip", rate = "1/5s", burst = 3, count_status = "4xx"{more} }}'
+    found = report(toml, map(combined, SCAN))
+    limit = found["limits"]["a"]
+    assert (found["refused"], limit["subjects_banned"], limit["requests"]) == (refused, banned, 17)
+    assert limit["top"] == [{"subject": "192.0.2.2", "refused": refused or 1}]
+
+
+def test_a_request_that_would_be_held_counts_and_is_not_refused():
+    toml = 'limits.a = { per = "ip", rate = "1/s", burst = 1, max_wait = "2s" }'
+    limit = report(toml, [line("192.0.2.1", 0)] * 5)["limits"]["a"]
+    assert (limit["requests"], limit["refused"]) == (5, 2)
+
+
+def test_conditions_use_what_the_log_has_and_name_what_it_lacks():
+    toml = """
+        limits.bots = { per = "global", rate = "1/h", match.user_agent = "*APP*" }
+        limits.search = { per = "global", rate = "1/h", match.query.n = ["1", "2"] }
+        limits.login = { per = ["form:user", "host", "cookie:id"], rate = "99/s" }
+    """
+    limits = report(toml, map(combined, VISITS))["limits"].values()
+    found = [(limit["refused"], len(limit["cannot_evaluate"])) for limit in limits]
+    assert found == [(3, 0), (1, 0), (0, 3)]
