@@ -11,6 +11,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from policies.algorithms.pace import GRANT_AHEAD
@@ -125,6 +126,7 @@ class Queue:
 
     def vacate(self, pace: Pace, ticket: str) -> None:
         self._store.vacate(pace, ticket)
+        self._denied = False
         self._nudged.set()
 
     def pause(self, seconds: float, client: str) -> None:
@@ -144,7 +146,11 @@ class Queue:
             self._shed(self._waiters.pop_excess(), reason)
 
     def _trim(self) -> None:
-        while len(self._waiters) > self._size:
+        # A departure that is late only by a quicker round trip than expected is no wait.
+        soon = self._clock() + _CATCH_UP + max(self._round_trips, default=0)
+        excess = len(self._waiters) - self._size
+        leaving = sum(each.due <= soon for each in islice(self._departures, max(excess, 0)))
+        for _ in range(excess - leaving):
             self._shed(self._waiters.pop_excess(), "queue_full")
 
     def _shed(self, waiter: asyncio.Future[Permit | Shed], reason: Reason) -> None:

@@ -161,6 +161,25 @@ async def test_size_bounds_only_those_that_wait(scene):
     assert [outcome and outcome.reason for outcome in outcomes] == [None] * 7 + ["queue_full"] * 2
 
 
+@pytest.mark.parametrize("numbers", [{"rate": 10}, {"in_flight": 1}])
+@on_a_fake_clock
+async def test_an_idle_queue_of_no_size_sheds_nothing_when_the_store_speeds_up(scene, numbers):
+    queue = scene.queue(size=0, **numbers)
+    for scene.store.round_trip in (0.3, 0.05, 0.0005, 0):
+        assert await asyncio.gather(*scene.send(queue)) == [None]
+        await asyncio.sleep(1)
+
+
+@on_a_fake_clock
+async def test_a_slot_that_has_just_come_free_is_not_taken_for_a_full_queue(scene):
+    queue = scene.queue(in_flight=1, size=0)
+    permit = await queue.enter("a")
+    with pytest.raises(Shed):
+        await queue.enter("a")
+    permit.release()
+    assert await queue.enter("a")
+
+
 @on_a_fake_clock
 async def test_a_flood_sheds_its_own_newest_and_another_client_goes_next(scene):
     queue = scene.queue(rate=1, size=10)
