@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import sys
+import time
 
 import pytest
 
@@ -154,3 +155,66 @@ async def test_a_leaver_with_a_body_never_reaches_the_origin(start_gateway, orig
     await first.response()
     await gateway.request("/next")
     assert [request.target for request in origin.requests] == ["/hold", "/next"]
+
+
+PAYING = 'clients.paying = { keys = ["paying-key-0123456789"], tier = "pro" }\n'
+PAYING_KEY = "paying-key-0123456789"
+
+
+async def start_gateways(start_gateway, store, toml, queue):
+    """With Redis there are two, and otherwise the one stands for both."""
+    one = await start_gateway(store + ADMIN + ANY_KEY + toml, queue)
+    return one, await start_gateway(store + ADMIN + ANY_KEY + toml, queue) if store else one
+
+
+async def test_a_paying_client_passes_thirty_free_ones_and_is_never_shed_first(
+    start_gateway, store, origin, gate
+):
+    queue = 'queue = { in_flight = 1, size = 30, priority = ["pro"], max_wait = "20s" }'
+    one, _ = await start_gateways(start_gateway, store, PAYING, queue)
+    first = await one.begin("/hold")
+    await until(lambda: gate.held)
+    free = [await one.begin("/free", key=f"free{number}") for number in range(30)]
+    await one.metric_reaches(30, "gateway_queue_depth")
+    paying = [await one.begin("/paying", key=PAYING_KEY) for _ in range(3)]
+    assert [(await wire.response()).json["error"] for wire in free[-3:]] == ["queue_full"] * 3
+    gate.opened.set()
+    assert {(await wire.response()).status for wire in (first, *paying, *free[:-3])} == {200}
+    assert [request.target for request in origin.requests[1:4]] == ["/paying"] * 3
+
+
+async def test_priority_holds_between_gateways(start_gateway, redis, origin, gate):
+    store = f'store = {{ url = "{redis.url}", timeout = "5s" }}\n'
+    queue = 'queue = { in_flight = 1, priority = ["pro"], max_wait = "20s" }'
+    one, other = await start_gateways(start_gateway, store, PAYING, queue)
+    wires = [await one.begin("/hold")]
+    await until(lambda: gate.held)
+    wires += [await one.begin("/free", key=f"free{number}") for number in range(30)]
+    await one.metric_reaches(30, "gateway_queue_depth")
+    wires += [await other.begin("/paying", key=PAYING_KEY) for _ in range(5)]
+    await other.metric_reaches(5, "gateway_queue_depth")
+    gate.opened.set()
+    assert {(await wire.response()).status for wire in wires} == {200}
+    assert [request.target for request in origin.requests[1:7]].count("/paying") == 5
+
+
+async def test_a_429_pauses_every_gateway_and_who_caused_it_goes_last(start_gateway, store, origin):
+    arrivals = []
+
+    async def answer(request, wire):
+        arrivals.append(time.monotonic())
+        if request.target == "/too-much":
+            return response_bytes(status="429 Too Many Requests", headers={"Retry-After": 2})
+        await asyncio.sleep(0.05)
+        return response_bytes()
+
+    origin.answer = answer
+    queue = 'queue = { in_flight = 1, priority = ["pro"], pause_on = [429] }'
+    one, other = await start_gateways(start_gateway, store, PAYING, queue)
+    refusal = await one.request("/too-much", key=PAYING_KEY)
+    assert (refusal.status, refusal.headers["Retry-After"]) == (429, "2")
+    wires = [await other.begin("/again", key=PAYING_KEY) for _ in range(2)]
+    wires += [await one.begin("/free", key=f"free{number}") for number in range(3)]
+    assert {(await wire.response()).status for wire in wires} == {200}
+    assert [request.target for request in origin.requests[1:]] == ["/free"] * 3 + ["/again"] * 2
+    assert arrivals[1] - arrivals[0] > 1.99
