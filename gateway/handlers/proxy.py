@@ -15,7 +15,7 @@ import structlog
 
 from gateway.downstream.connection import ClientConnection
 from gateway.handlers.bodies import BodyReader
-from gateway.handlers.metering import Meter
+from gateway.handlers.metering import MeteredExchange
 from gateway.handlers.replies import LocalReplies, shed_reply
 from gateway.handlers.response_head import interim_head, response_head
 from gateway.handlers.tunnel import open_tunnel
@@ -102,7 +102,7 @@ class Exchange:
         self._connection: UpstreamConnection | None = None
         self._pending: asyncio.Task[None] | asyncio.TimerHandle | None = None
         self._permit: Permit | None = None
-        self._meter: Meter | None = None
+        self._meter: MeteredExchange | None = None
         self._reader: BodyReader | None = None
         self._status = self._uploaded = 0
         self._started_at = monotonic() if proxy.logs_access else 0.0
@@ -186,8 +186,8 @@ class Exchange:
             return
         self._connection, self._state = connection, SENT
         limits = decision.limits
-        if limits.cost_sources:
-            self._meter = Meter(limits.cost_sources)
+        if decision.reservation:
+            self._meter = MeteredExchange(decision)
         if signs_in_connection(request):
             connection.pinned = True
         data = upstream.heads.build(
@@ -201,7 +201,8 @@ class Exchange:
         if decision.request_id and (ids := self._proxy.replies.ids):
             data = ids.added_to(data, request, decision.request_id)
         if request.body_length != 0:
-            data += self._take_body(connection)
+            body = self._take_body(connection)
+            data = self._meter.request(decision, data, body) if self._meter else data + body
         self._sent_at = monotonic()
         connection.send(data, self, upstream.read_timeout, request.method == "HEAD")
 
@@ -257,15 +258,15 @@ class Exchange:
         if head.status == 101:
             self._open_tunnel(connection, head, fields, body)
             return
-        data, self._chunked = response_head(self._client, self._request, head, fields)
-        self._status, self._state = head.status, RELAYING
         if self._meter:
             self._meter.begin(head)
+        data, self._chunked = response_head(self._client, self._request, head, fields)
+        self._status, self._state = head.status, RELAYING
         self.on_response_body(body, done, data)
 
     def on_response_body(self, body: bytes, done: bool, head: bytes = b"") -> None:
         if self._meter:
-            self._meter.feed(body)
+            body = self._meter.relay(body, done)
         data = head + (chunk(body, done) if self._chunked else body)
         client = self._client
         if done:
@@ -390,8 +391,8 @@ class Exchange:
         if error and (client.disconnected or state is TUNNEL):
             error = None
         status = self._status or (error.status if error else 0)
-        costs = self._meter.costs() if self._meter else None
-        released = decision.finish(status, bool(self._sent_at), costs)
+        meter = self._meter.end() if self._meter else None
+        released = decision.finish(status, bool(self._sent_at), meter)
         if error and not self._status:
             status, last_bytes = proxy.replies.error(client, decision, error)
 

@@ -50,9 +50,10 @@ def frame(answer: Answer, connection_field: bytes, head_only: bool = False) -> b
     return _FRAMES[status] % (date_field(), fields, connection_field, len(body), content)
 
 
-def _refusal(rule: Rule, seconds: int) -> ErrorReply:
+def _refusal(rule: Rule, seconds: int, crowded: bool) -> ErrorReply:
+    """`crowded` says that only open reservations stand in the way."""
     error = "too_many_in_flight" if rule.algorithm == "slots" else "rate_limited"
-    error = "quota_exceeded" if rule.calendar else error
+    error = "quota_exceeded" if rule.calendar and not crowded else error
     return ErrorReply(429, error, "", seconds * SECOND, rule.limit)
 
 
@@ -86,7 +87,9 @@ class LocalReplies:
         else:
             assert decision.refused_by
             status, wait = 429, decision.wait
-            error, fields, body = self._refusals[decision.refused_by, -(-wait // SECOND)]
+            rule, reservation = decision.refused_by, decision.reservation
+            crowded = reservation is not None and rule in reservation.crowded
+            error, fields, body = self._refusals[rule, -(-wait // SECOND), crowded]
         if wants_page:
             fields, body = as_page(self._page, error, decision.request_id)
         if wait:
@@ -98,7 +101,7 @@ class LocalReplies:
             fields += b"X-Should-Retry: false\r\n"
         return status, fields + self._common_fields(decision), body
 
-    def _refusal_parts(self, key: tuple[Rule, int]) -> tuple[ErrorReply, bytes, bytes]:
+    def _refusal_parts(self, key: tuple[Rule, int, bool]) -> tuple[ErrorReply, bytes, bytes]:
         reply = _refusal(*key)
         return reply, *self._as_json(reply)
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from gateway.http.errors import ClientError
@@ -88,9 +88,14 @@ def find_all(document: Any, steps: Sequence[str]) -> list[Any]:
     return found
 
 
+def pairs_of(members: dict[str, Any]) -> Iterable[tuple[str, Any]]:
+    """With each value of a name that stands twice."""
+    return members.pairs if isinstance(members, _Repeating) else members.items()
+
+
 def _members(outer: Any, step: str) -> Iterator[Any]:
     if isinstance(outer, dict):
-        for name, value in outer.pairs if isinstance(outer, _Repeating) else outer.items():
+        for name, value in pairs_of(outer):
             if (name.lower() if name.isascii() else fold_case(name)) == step:
                 yield value
     elif isinstance(outer, list) and step.isdecimal() and int(step) < len(outer):

@@ -1,17 +1,18 @@
 """What the limiter says of one request, and what becomes of its charges."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from gateway.config.limits import ANONYMOUS
-from gateway.config.values import Source
 from gateway.http.body import NO_BODY
 from gateway.http.errors import STORE_AWAY, ErrorReply
 from gateway.http.request import RequestInfo
 from gateway.identity.caller import Caller, Client
 from gateway.limiter.limit_set import NO_LIMITS, LimitSet
+from gateway.limiter.reservations import Reservation
 from gateway.limiter.routes import NO_MATCH, RouteMatch
+from gateway.metering.meter import Meter
 from policies import receipts
 from policies.model import SECOND, Overloaded, Rule, StoreError, Verdict
 from policies.stores import LimitStore
@@ -24,7 +25,7 @@ class Decision(Caller):
 
     __slots__ = (
         *("route", "limits", "tier", "verdict", "refused_by", "wait", "costs_missing"),
-        *("request_id", "_store", "_then"),
+        *("costs_settled", "reservation", "request_id", "_store", "_then"),
     )
 
     def __init__(
@@ -51,6 +52,8 @@ class Decision(Caller):
         self.refused_by: Rule | None = None
         self.wait = 0  # after a refusal, until the same request would pass
         self.costs_missing: tuple[str, ...] = ()  # the limits whose true cost was not reported
+        self.costs_settled: tuple[tuple[str, int], ...] = ()  # of each limit with `cost_from`
+        self.reservation: Reservation | None = None
 
     def intercept(self, step: Callable[["Decision"], None]) -> None:
         """Run `step` once the decision is made, before the caller hears of it."""
@@ -77,12 +80,12 @@ class Decision(Caller):
         then(self)
 
     def finish(
-        self, status: int, sent: bool, costs: Mapping[Source, int | None] | None = None
+        self, status: int, sent: bool, meter: Meter | None = None
     ) -> asyncio.Future[Any] | None:
         """Free the request's slots and settle its charges. Call it once, however the request ends.
 
-        `sent` says whether any of it reached an upstream, and `costs` are what the response
-        reported. The result, if any, ends when the rest of the fleet sees the slots as free.
+        `sent` says whether any of it reached an upstream, and `meter` has followed the
+        response. The result, if any, ends when the rest of the fleet sees the slots as free.
         """
         verdict = self.verdict
         if self.limits.counts_statuses and verdict.subjects:
@@ -93,7 +96,9 @@ class Decision(Caller):
         if not sent:
             self.verdict = receipts.refund_unsent(self._store, verdict)
         elif self.limits.settles:
-            self._settle(status, costs or {})
+            self._settle(status, meter)
+        if self.reservation:
+            self.reservation.close(self._store)
         return released
 
     def _count_status(self, status: int) -> None:
@@ -101,13 +106,12 @@ class Decision(Caller):
         costs = {index: each.cost for index, each in met if status in each.limit.count_status}
         receipts.charge_after(self._store, self.verdict, costs)
 
-    def _settle(self, status: int, costs: Mapping[Source, int | None]) -> None:
-        true_costs = {}
-        for index, limit in enumerate(self.limits.limits):
-            if status in limit.refund_status:
-                true_costs[index] = 0
-            elif limit.cost_from and (cost := costs.get(limit.cost_from)) is not None:
-                true_costs[index] = cost
-            elif limit.cost_from:
-                self.costs_missing += (self.verdict.plan.charges[index].rule.limit,)
+    def _settle(self, status: int, meter: Meter | None) -> None:
+        limits = enumerate(self.limits.limits)
+        true_costs = {index: 0 for index, limit in limits if status in limit.refund_status}
+        for each in self.reservation.true_costs(status, meter) if self.reservation else ():
+            true_costs[each.place] = each.units
+            self.costs_settled += ((each.limit, each.units),)
+            if not each.reported:
+                self.costs_missing += (each.limit,)
         receipts.settle(self._store, self.verdict, true_costs)

@@ -165,7 +165,9 @@ class Holds:
         for decision in gone:
             self.withdraw(decision)
         for request, then in turn:
-            self._store.check(request.decision.limits.plan, request.subjects, then)
+            reservation = request.decision.reservation
+            check = reservation.around(self._store.check) if reservation else self._store.check
+            check(request.decision.limits.plan, request.subjects, then)
 
     def _answered(
         self, line: _Line, request: _Request, index: int, outcome: Verdict | StoreError

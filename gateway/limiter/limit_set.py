@@ -1,6 +1,7 @@
 """The limits that a kind of request meets, with everything about them worked out ahead."""
 
 from collections.abc import Callable, Collection
+from copy import copy
 from functools import cached_property
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from gateway.config.limits import ANONYMOUS, Limit, Numbers
 from gateway.config.responses import FieldStyle
 from gateway.identity.caller import Caller
 from gateway.limiter.ratelimit_headers import RateLimitHeaders
+from gateway.limiter.reservations import MeteredLimits
 from gateway.limiter.sources import Extractor
 from policies.model import Charge, Plan, Rule
 
@@ -30,7 +32,8 @@ class LimitSet:
         self.plan = Plan([Charge(m.rule, 0 if m.rule.charged_after else m.cost) for m in met])
         self.headers = RateLimitHeaders(self.plan, styles)
         self.cost_sources = [limit.cost_from for limit in limits if limit.cost_from]
-        self.reads_response_body = any(source.kind == "json" for source in self.cost_sources)
+        self.reads_response_body = any(source.kind != "header" for source in self.cost_sources)
+        self.metered = MeteredLimits(limits, self.plan) if self.cost_sources else None
         self.settles = any(limit.cost_from or limit.refund_status for limit in limits)
         self.counts_statuses = any(limit.count_status for limit in limits)
         self.bans = any(limit.ban for limit in limits)
@@ -44,6 +47,12 @@ class LimitSet:
         for extract in self._extractors:
             subjects += (extract(caller),)
         return subjects
+
+    def with_plan(self, plan: Plan) -> "LimitSet":
+        """For one request, which has costs of its own."""
+        limits = copy(self)
+        limits.plan = plan
+        return limits
 
     def _only(self, wanted: Callable[[MetLimit], object]) -> "LimitSet":
         return LimitSet(list(filter(wanted, self.met)), self.tier, self._styles)

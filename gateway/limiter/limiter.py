@@ -19,7 +19,9 @@ from gateway.identity.proxies import Proxies
 from gateway.limiter.bans import Bans
 from gateway.limiter.decision import Decision
 from gateway.limiter.holds import Check, Holds, holding_limit
+from gateway.limiter.llm import PriceList
 from gateway.limiter.lookup_reservation import LookupReservation
+from gateway.limiter.reservations import Reservation
 from gateway.limiter.router import Router
 from policies.changes.copy import Changes
 from policies.model import StoreError, Verdict
@@ -75,6 +77,7 @@ class Limiter:
         self.holds: Holds = previous.holds if previous else Holds(store)
         self._body_sources = config.settings.body_sources
         self._meters_llm = any(each.cost_from == LLM for each in config.settings.limits.values())
+        self._prices = PriceList(config.settings.prices)
         self._tasks: set[asyncio.Task[None]] = set()
 
     def check(
@@ -125,6 +128,10 @@ class Limiter:
             return
         try:
             subjects = limits.subjects(decision)
+            if limits.metered and not decision.error:
+                decision.reservation = Reservation(limits.metered, decision, self._prices)
+                limits = limits.with_plan(decision.reservation.plan)
+                check = decision.reservation.around(check)
         except HttpError as error:
             decision.error, limits = error.reply, limits.on_error
             subjects = limits.subjects(decision)

@@ -4,6 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from gateway.http.errors import ClientError, ErrorReply, HttpError
+from gateway.http.json_body import pairs_of
 from gateway.metering.tokens import Tokens, tokens_in
 
 DEFAULT_OUTPUT = 1024
@@ -40,7 +41,7 @@ def read_call(path: str, document: Any, body_length: int) -> Call:
     withholds_usage = False
     if fields.get("stream") not in _FALSE and path.endswith("/completions"):
         options = document.get("stream_options")
-        withholds_usage = not (isinstance(options, dict) and options.get("include_usage") is True)
+        withholds_usage = not (_folded(options) and options.get("include_usage") is True)
     return Call(
         model if isinstance(model, str) else "",
         Tokens(_input(document, body_length), _output(fields)),
@@ -50,12 +51,13 @@ def read_call(path: str, document: Any, body_length: int) -> Call:
 
 
 def _folded(value: Any) -> dict[str, Any]:
-    """Servers written in Go take a name in any letter case."""
+    """Go takes a name in any letter case, and parsers differ on which of two counts."""
     if not isinstance(value, dict):
         return {}
-    fields = {name.casefold(): each for name, each in value.items()}
-    if len(fields) < len(value):
-        raise ClientError("the body has two fields whose names differ only in letter case")
+    fields: dict[str, Any] = {}
+    for name, each in pairs_of(value):
+        if (first := fields.setdefault(name.casefold(), each)) is not each and first != each:
+            raise ClientError("a field of the body has two different values; send it once")
     return fields
 
 
