@@ -10,6 +10,7 @@ import websockets
 from tests.support.edges import DEPLOY, FILES, Edge
 from tests.support.origin import always, response_bytes
 from tests.support.waiting import free_port
+from tests.support.wire import Wire
 
 SETTINGS = """
 clients.acme = { keys = "acme-key", tier = "pro" }
@@ -107,6 +108,24 @@ async def test_forged_headers_gain_nothing(start_edge, origin, name):
 
     await client.get("/", headers={"X_Gateway_Client": "acme"})
     assert not any("X_Gateway_Client" in request.headers for request in origin.requests)
+
+
+@each_proxy
+async def test_no_spelling_of_an_http1_request_gets_past_a_route(start_edge, origin, name):
+    edge = await start_edge(name)
+    dropped = {"Connection": "X-Forwarded-Uri, X-Forwarded-For"} | FORGED
+    for target, method, headers in [
+        ("/admin", "GET", dropped),
+        ("//admin", "GET", {}),
+        ("/open/../admin", "GET", {}),
+        ("/open/%2e%2e/%61dmin?/open", "GET", {}),
+        ("https://gateway.test/admin", "GET", {}),
+        ("/.gateway/../admin", "GET", FORGED),
+        ("/export", "post", {}),
+    ]:
+        with await Wire.to(edge.port, ssl=edge.trust) as wire:
+            assert (await wire.request(target, method, headers=headers)).status in (400, 403)
+    assert not origin.requests
 
 
 @each_proxy
