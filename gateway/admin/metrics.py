@@ -21,6 +21,7 @@ COUNTERS = {
     "responses": ("status", "Responses to clients; 499 if the client left first."),
     "errors": ("error", "The gateway's own errors, other than 429s."),
     "upstream_responses": ("upstream status", "An upstream's statuses, or why it gave none."),
+    "settled_units": ("limit tier", "What cost_from settled to. Dollars are in millionths."),
     "costs_missing": ("limit", "Responses in which cost_from found no figure."),
     "store_faults": ("fault", "Faults of the store other than outages, by their log event."),
     "events": ("type outcome", "Events delivered or dropped, and attempts that failed."),
@@ -36,10 +37,16 @@ GAUGES = {
     "buckets": ("", "Buckets in the memory store."),
     "pending_adjustments": ("", "Buckets with usage that Redis has yet to be told of."),
     "event_backlog": ("", "Events that the receiver has yet to take."),
+    "config_info": ("hash", "Always 1; the label is the hash of the configuration in force."),
+    "fleet_configs": ("", "Different configurations among the gateways that share this Redis."),
+    "bans": ("", "Bans in force."),
+    "overrides": ("", "Overrides and grants in force."),
     "queue_depth": ("upstream", "Requests waiting in a queue."),
     "upstream_open_requests": ("upstream", "Requests in flight to an upstream."),
     "upstream_up": ("upstream url", "The share of workers that find a server healthy."),
 }
+# Each worker reports on the whole of these, so their sum would mean nothing.
+_AVERAGED = ("store_up", "upstream_up", "fleet_configs", "bans", "overrides")
 HISTOGRAMS = {
     "upstream_latency_seconds": ("upstream", "From sending a request to its response's head."),
     "queue_wait_seconds": ("upstream", "Time in a queue, of requests that got their turn."),
@@ -59,7 +66,7 @@ class _Snapshot(Collector):
         self._counters = _by_name(report.counters)
         self._gauges = _by_name(report.gauges)
         workers = report.gauges["workers",] or 1
-        self._divisors = {"cpu_seconds": 1e6, "store_up": workers, "upstream_up": workers}
+        self._divisors = {"cpu_seconds": 1e6} | dict.fromkeys(_AVERAGED, workers)
         self._counters["cpu_seconds"] = self._counters["cpu_microseconds"]
 
     def collect(self) -> Iterator[Metric]:

@@ -33,6 +33,9 @@ def write(record: Record, status: int, error: str, seconds: float) -> None:
         line += f', "user_agent": {quoted(user_agent[:_LONGEST_USER_AGENT])}'
     if client:
         line += f', "client": {quoted(client.name)}, "tier": {quoted(client.tier)}'
+    if record.costs_settled:
+        costs = ", ".join(f'"{limit}": {units}' for limit, units in record.costs_settled)
+        line += f', "costs": {{{costs}}}'
     if record.refused_by:
         line += f', "limit": "{record.refused_by.limit}"'
     if error:

@@ -17,3 +17,4 @@ class Record(Protocol):
     verdict: Verdict
     refused_by: Rule | None
     costs_missing: tuple[str, ...]
+    costs_settled: tuple[tuple[str, int], ...]

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, MutableSequence
 from operator import itemgetter
 from typing import NamedTuple
 
+import structlog
+
 from gateway.http.errors import ErrorReply
 from gateway.subjects import display
 from gateway.summed_log import SummedLog
@@ -26,6 +28,8 @@ ERROR_EVENTS = ("shed", "denied")
 Series = Counter[tuple[str, ...]]
 # The subjects of each request. After those of a refused one comes its client's, or "".
 Rows = list[tuple[str, ...]]
+
+log = structlog.get_logger()
 
 
 class _Decided(NamedTuple):
@@ -49,11 +53,12 @@ class Stats:
         self._refusal_logs: dict[tuple[str, str, bool], SummedLog] = {}
         self._rejections = SummedLog("request_rejected", "cause")
         self._series = Series()
+        self._missing_logged: set[str] = set()
 
     def record_decision(self, record: Record) -> None:
         """Before the request ends, which for a stream may be hours later."""
         verdict = record.verdict
-        plan = verdict.plan
+        plan = verdict.plan.base or verdict.plan
         shadows: tuple[int, ...] = ()
         if plan.shadows and verdict.allowed:
             shadows = tuple(index for index in plan.shadows if not verdict.charged(index))
@@ -75,8 +80,23 @@ class Stats:
             client = record.client.subject if record.client else ""
             event = "shed" if status == 503 else "denied"
             self._count_refusals(event, error, {(client or record.address.subject, client): 1})
+        if record.costs_settled:
+            self._count_costs(record, status)
+
+    def _count_costs(self, record: Record, status: int) -> None:
+        for limit, units in record.costs_settled:
+            self._series["settled_units", limit, record.tier] += units
         for limit in record.costs_missing:
             self._series["costs_missing", limit] += 1
+            if limit not in self._missing_logged:
+                self._missing_logged.add(limit)
+                log.warning(
+                    "cost_missing",
+                    limit=limit,
+                    status=status or CLIENT_LEFT,
+                    path=record.request.path[:256],
+                    effect="it costs its reservation or an estimate; later cases are only counted",
+                )
 
     def record_rejection(self, reply: ErrorReply) -> None:
         """Of what never became a request."""
