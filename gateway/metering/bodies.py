@@ -6,7 +6,7 @@ stream's batch is searched from the end, and little else of it is parsed.
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Protocol
 
 from gateway.metering.scanner import Path, Scanner
@@ -32,11 +32,8 @@ class Reader(Protocol):
     def unwraps(self) -> bool:
         """Whether an outer array's items are the documents."""
 
-    def is_final(self, document: Any) -> bool:
-        """Whether this document makes all earlier ones needless."""
-
-    def read(self, document: Any) -> None:
-        """Called in the body's order."""
+    def read(self, from_last: Iterable[Any]) -> None:
+        """Takes the body's next documents, the latest first, for as long as it needs them."""
 
 
 def _parsed(text: bytes) -> Any:
@@ -47,11 +44,12 @@ def _parsed(text: bytes) -> Any:
 
 
 def _scanner(reader: Reader) -> Scanner:
-    return Scanner(reader.paths, reader.unwraps, reader.read)
+    return Scanner(reader.paths, reader.unwraps, lambda document: reader.read([document]))
 
 
 def _documents(reader: Reader, parsed: Any) -> list[Any]:
-    return parsed if reader.unwraps and isinstance(parsed, list) else [parsed]
+    """The last first."""
+    return parsed[::-1] if reader.unwraps and isinstance(parsed, list) else [parsed]
 
 
 class JsonBody:
@@ -62,8 +60,7 @@ class JsonBody:
     def feed(self, batch: bytes, last: bool) -> None:
         if not self._scanner:
             if last and (whole := _parsed(batch)) is not None:
-                for document in _documents(self._reader, whole):
-                    self._reader.read(document)
+                self._reader.read(_documents(self._reader, whole))
                 return
             self._scanner, batch = _scanner(self._reader), batch.removeprefix(_BOM)
         self._scanner.feed(batch, last)
@@ -79,7 +76,7 @@ class JsonLines:
 
     def feed(self, batch: bytes, last: bool) -> None:
         text = self._unfinished + batch
-        if last:
+        if last and not text.endswith(self._END):
             text += self._END  # some servers leave it out
         if self._scanner:
             record, end, rest = text.partition(self._END)
@@ -89,7 +86,7 @@ class JsonLines:
             self._scanner.feed(self._continued(record), last=True)
             self._scanner, text = None, rest
         records, _, self._unfinished = text.removeprefix(_BOM).rpartition(self._END)
-        self._search(records)
+        self._reader.read(self._from_last(records))
         if len(self._unfinished) > MAX_RECORD:
             self._scanner = _scanner(self._reader)
             self._scan(self._scanner, self._unfinished[self._content_start(self._unfinished) :])
@@ -101,22 +98,13 @@ class JsonLines:
         scanner.feed(self._continued(text[:ready]))
         self._unfinished = text[ready:]
 
-    def _search(self, records: bytes) -> None:
-        found = []
-        for document in self._from_last(records):
-            found.append(document)
-            if self._reader.is_final(document):
-                break
-        for document in reversed(found):
-            self._reader.read(document)
-
     def _from_last(self, records: bytes) -> Iterator[Any]:
         for clue in self._reader.clues:
             before = len(records)
             while before > 0 and (at := records.rfind(clue, 0, before)) >= 0:
                 before, end = records.rfind(self._END, 0, at), records.find(self._END, at)
                 content = self._content(records[max(before, 0) : end if end >= 0 else None])
-                yield from reversed(_documents(self._reader, _parsed(content)))
+                yield from _documents(self._reader, _parsed(content))
 
     def _content(self, record: bytes) -> bytes:
         return record

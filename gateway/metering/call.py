@@ -21,6 +21,11 @@ BACKGROUND = ErrorReply(
 _MODEL_IN_PATH = re.compile(r"/(?:tuned)?models/([^/]+):\w+$|/deployments/([^/]+)/")
 _NOT_TEXT = frozenset({"model", "role", "type", "file_data", "encrypted_content", "signature"})
 _URLS = frozenset({"url", "image_url", "audio_url", "video_url"})
+_SETTINGS = ("generationconfig", "generation_config", "options")  # Gemini's and Ollama's
+_MAX_OUTPUT = frozenset(
+    {"max_tokens", "max_completion_tokens", "max_output_tokens", "maxoutputtokens", "num_predict"}
+)
+_ANSWERS = frozenset({"n", "best_of", "candidatecount", "candidate_count"})
 _FALSE = (None, False, "", "false")
 
 
@@ -62,23 +67,17 @@ def _folded(value: Any) -> dict[str, Any]:
 
 
 def _output(fields: dict[str, Any]) -> int:
-    gemini = _folded(fields.get("generationconfig") or fields.get("generation_config"))
-    each = _largest(
-        *map(fields.get, ("max_tokens", "max_completion_tokens", "max_output_tokens")),
-        *map(gemini.get, ("maxoutputtokens", "max_output_tokens")),
-        _folded(fields.get("options")).get("num_predict"),
-    )
-    answers = _largest(
-        *map(fields.get, ("n", "best_of")), *map(gemini.get, ("candidatecount", "candidate_count"))
-    )
+    each = answers = 0
+    for settings in fields, *[_folded(fields[name]) for name in _SETTINGS if name in fields]:
+        for name, value in settings.items():
+            if type(value) in (int, float) and 0 < value < 2**63:
+                if name in _MAX_OUTPUT:
+                    each = max(each, int(value))
+                elif name in _ANSWERS:
+                    answers = max(answers, int(value))
     prompts = fields.get("prompt")
     several = isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)
     return (each or DEFAULT_OUTPUT) * (answers or 1) * (len(prompts or ()) if several else 1)
-
-
-def _largest(*values: Any) -> int:
-    stated = [int(value) for value in values if type(value) in (int, float) and 0 < value < 2**63]
-    return max(stated, default=0)
 
 
 def _input(document: Any, body_length: int) -> int:
@@ -90,7 +89,7 @@ def _input(document: Any, body_length: int) -> int:
             text_bytes += len(value if value.isascii() else value.encode(errors="replace"))
         elif isinstance(value, list) and value and type(value[0]) is int:
             token_ids += len(value)
-        elif isinstance(value, list | dict):
+        elif isinstance(value, (list, dict)):
             if len(values) + len(value) > MAX_VALUES:
                 return tokens_in(body_length)
             values += value if isinstance(value, list) else _text_members(value)

@@ -2,10 +2,12 @@
 
 import math
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 from functools import cache
 from typing import Any
 
+from gateway.http.json_body import pointer_steps
 from gateway.metering.scanner import Path, value_at
 
 
@@ -22,8 +24,7 @@ def as_figure(value: object) -> Decimal | None:
 
 @cache
 def _steps_and_clue(pointer: str) -> tuple[Path, bytes]:
-    """RFC 6901."""
-    steps = tuple(step.replace("~1", "/").replace("~0", "~") for step in pointer.split("/")[1:])
+    steps = tuple(pointer_steps(pointer))
     names = [step for step in steps if re.fullmatch(r"[A-Za-z_][\w.-]*", step, re.ASCII)]
     return steps, names[-1].encode() if names else b""
 
@@ -37,9 +38,8 @@ class PointerReader:
         self.unwraps = not (self._path and self._path[0].isdecimal())
         self.figure: Decimal | None = None
 
-    def is_final(self, document: Any) -> bool:
-        return as_figure(value_at(document, self._path)) is not None
-
-    def read(self, document: Any) -> None:
-        if (figure := as_figure(value_at(document, self._path))) is not None:
-            self.figure = figure
+    def read(self, from_last: Iterable[Any]) -> None:
+        for document in from_last:
+            if (figure := as_figure(value_at(document, self._path))) is not None:
+                self.figure = figure
+                return

@@ -11,6 +11,7 @@ from gateway.metering.tokens import TextCounter, Tokens, UsageReader
 
 # Bytes are gathered until there are this many, so that most responses are looked at only once.
 BATCH = 128 * 1024
+_CHUNK_OVERHEAD = 48  # what Python spends on keeping one, however short
 
 
 class Head(Protocol):
@@ -27,7 +28,8 @@ class Meter:
         self._usage = UsageReader()
         self._text: TextCounter | None = None
         self._bodies: list[Body] = []
-        self._batch = bytearray()
+        self._batch: list[bytes] = []
+        self._batch_size = 0
 
     def begin(self, head: Head) -> None:
         body = body_format(head.get("Content-Type") or "")
@@ -43,8 +45,9 @@ class Meter:
 
     def feed(self, chunk: bytes) -> None:
         if self._bodies:
-            self._batch += chunk
-            if len(self._batch) >= BATCH:
+            self._batch.append(chunk)
+            self._batch_size += len(chunk) + _CHUNK_OVERHEAD
+            if self._batch_size >= BATCH:
                 batch = self._read_batch(last=False)
                 if self._text:
                     self._text.feed(batch)
@@ -59,8 +62,8 @@ class Meter:
             self._figures[source] = reader.figure
 
     def _read_batch(self, last: bool) -> bytes:
-        batch = bytes(self._batch)
-        self._batch.clear()
+        batch = b"".join(self._batch)
+        self._batch, self._batch_size = [], 0
         for body in self._bodies:
             body.feed(batch, last)
         return batch

@@ -1,6 +1,7 @@
 """How OpenAI, Anthropic, Gemini and Ollama report the tokens that a call used."""
 
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from gateway.metering.scanner import Path, value_at
@@ -10,7 +11,7 @@ BYTES_PER_TOKEN = 4
 _PLACES: list[Path] = [("usage",), ("response", "usage"), ("message", "usage"), ("usageMetadata",)]
 _OLLAMA_COUNTS = ("prompt_eval_count", "eval_count")
 _DETAILS = ("prompt_tokens_details", "input_tokens_details")
-_COUNTS = frozenset(
+_NO_COUNTS = dict.fromkeys(
     (
         *("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens", "total_tokens"),
         *("cached_tokens", "cache_write_tokens"),
@@ -18,7 +19,8 @@ _COUNTS = frozenset(
         *("promptTokenCount", "toolUsePromptTokenCount", "cachedContentTokenCount"),
         *("candidatesTokenCount", "thoughtsTokenCount", "totalTokenCount"),
         *_OLLAMA_COUNTS,
-    )
+    ),
+    0,
 )
 
 _START = 256  # enough of a response to tell its kind
@@ -67,30 +69,30 @@ def _numbers(fields: dict[str, Any]) -> dict[str, int]:
     return {
         name: int(count)
         for name, count in fields.items()
-        if name in _COUNTS and type(count) in (int, float) and 0 <= count < 2**63
+        if name in _NO_COUNTS and type(count) in (int, float) and 0 <= count < 2**63
     }
 
 
-def _tokens(counts: dict[str, int]) -> Tokens:
-    def either(*names: str) -> int:
-        # Servers that imitate several providers give one count under several names.
-        return max(counts.get(name, 0) for name in names)
-
-    read, written = either("cache_read_input_tokens"), either("cache_creation_input_tokens")
+def _tokens(count: dict[str, int]) -> Tokens:
+    """Servers that imitate several providers give one count under several names."""
+    read, written = count["cache_read_input_tokens"], count["cache_creation_input_tokens"]
     given = max(
-        either("prompt_tokens", "prompt_eval_count"),
-        either("input_tokens") + read + written,  # Anthropic's leaves the cache out
-        either("promptTokenCount") + either("toolUsePromptTokenCount"),
+        count["prompt_tokens"],
+        count["input_tokens"] + read + written,  # Anthropic's leaves the cache out
+        count["promptTokenCount"] + count["toolUsePromptTokenCount"],
+        count["prompt_eval_count"],
     )
     made = max(
-        either("completion_tokens", "output_tokens", "eval_count"),
-        either("candidatesTokenCount") + either("thoughtsTokenCount"),
+        count["completion_tokens"],
+        count["output_tokens"],
+        count["candidatesTokenCount"] + count["thoughtsTokenCount"],
+        count["eval_count"],
     )
-    # Some of those servers count reasoning in the total alone.
-    unexplained = max(0, either("total_tokens", "totalTokenCount") - given - made)
-    given, made = (given, made + unexplained) if given else (unexplained, made)
-    read = min(given, max(read, either("cached_tokens", "cachedContentTokenCount")))
-    written = min(given - read, max(written, either("cache_write_tokens")))
+    # Some count reasoning in the total alone, and some give nothing but a total.
+    if (total := count["total_tokens"] or count["totalTokenCount"]) > given + made:
+        given, made = (given, total - given) if given else (total - made, made)
+    read = min(given, read or count["cached_tokens"] or count["cachedContentTokenCount"])
+    written = min(given - read, written or count["cache_write_tokens"])
     return Tokens(given - read - written, made, read, written)
 
 
@@ -102,17 +104,20 @@ class UsageReader:
     unwraps = True
 
     def __init__(self) -> None:
-        self._counts: dict[str, int] = {}
+        self._counts = _NO_COUNTS
         self.is_complete = False
 
-    def is_final(self, document: Any) -> bool:
-        # Anthropic's last event need not repeat what its first one said.
-        return bool(_counts(document)) and document.get("type") != "message_delta"
-
-    def read(self, document: Any) -> None:
-        if counts := _counts(document):
-            self._counts |= counts
-            self.is_complete = document.get("type") != "message_start"
+    def read(self, from_last: Iterable[Any]) -> None:
+        found: dict[str, int] = {}
+        for document in from_last:
+            if counts := _counts(document):
+                if not found:
+                    self.is_complete = document.get("type") != "message_start"
+                found = counts | found
+                # Anthropic's last event need not repeat what its first one said.
+                if document.get("type") != "message_delta":
+                    break
+        self._counts = self._counts | found
 
     @property
     def tokens(self) -> Tokens:
