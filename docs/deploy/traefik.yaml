@@ -6,6 +6,8 @@
 #                 proxy = "traefik"
 #
 # When the gateway is down, clients get 500.
+#
+# Untested: unlike the other three files, this one has never been run.
 
 http:
   routers:
