@@ -2,13 +2,14 @@
 
 import contextlib
 import json
+import math
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 from gateway.config.values import Source
 from gateway.http.errors import ClientError, ErrorReply, HttpError
-from gateway.http.json_body import find_all, parse_json, pointer_steps
+from gateway.http.json_body import HUGE_NUMBER, find_all, parse_json, pointer_steps
 from gateway.http.parameters import form_values
 from gateway.http.request import NO_HEADERS, Headers
 from gateway.http.spelling import FIELD_NAMES, fold_case
@@ -85,6 +86,8 @@ def _json_text(value: object) -> str:
         return fold_case(value)
     if isinstance(value, dict | list):
         return CONTAINER
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ClientError(HUGE_NUMBER)
     return NULL if value is None else json.dumps(value)
 
 

@@ -1,9 +1,11 @@
 """Parses a request's JSON within bounds, and finds values in it. Raises ClientError."""
 
+import contextlib
 import json
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+
+import jiter
 
 from gateway.http.errors import ClientError
 from gateway.http.spelling import fold_case
@@ -11,7 +13,7 @@ from gateway.http.spelling import fold_case
 # Parsing holds the interpreter's lock between two objects or numbers, even in a thread.
 MAX_VALUES = 500_000
 MAX_STRUCTURES = 100_000  # arrays, objects and their members
-_LONGEST_NUMBER = 400
+HUGE_NUMBER = "a number in the JSON body is too large; send it as a string"
 _SLICE = 256 * 1024
 
 
@@ -30,19 +32,12 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return repeating
 
 
-def _integer(text: str) -> int:
-    if len(text) > _LONGEST_NUMBER:
-        raise OverflowError
-    return int(text)
-
-
-def _real(text: str) -> float:
-    if len(text) > _LONGEST_NUMBER or math.isinf(number := float(text)):
-        raise OverflowError
-    return number
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_int=_integer, parse_float=_real)
+# The hooks for numbers do nothing but let other threads run.
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_object,
+    parse_int=lambda text: int(text),
+    parse_float=lambda text: float(text),
+)
 
 
 def _check_size(text: str) -> None:
@@ -62,17 +57,20 @@ def _check_size(text: str) -> None:
 
 
 def parse_json(data: bytes) -> Any:
+    if len(data) <= MAX_STRUCTURES:
+        # Four times as fast. It never yields to another thread, and refuses what is merely odd.
+        with contextlib.suppress(ValueError):
+            return jiter.from_json(data, catch_duplicate_keys=True, cache_mode="keys")
     try:
         text = data.decode(json.detect_encoding(data), "surrogatepass")
-        if len(text) > MAX_STRUCTURES:
-            _check_size(text)
+        _check_size(text)
         return _DECODER.decode(text)
     except RecursionError:
         raise ClientError("the JSON body is nested too deeply; flatten it") from None
-    except OverflowError:
-        raise ClientError("a number in the JSON body is too large; send it as a string") from None
-    except ValueError:
+    except (json.JSONDecodeError, UnicodeError):
         raise ClientError("the body is not valid JSON; check its syntax and encoding") from None
+    except ValueError:
+        raise ClientError(HUGE_NUMBER) from None
 
 
 def pointer_steps(pointer: str) -> list[str]:

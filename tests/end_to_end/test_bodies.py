@@ -42,7 +42,7 @@ async def test_what_cannot_be_read_is_refused_and_a_shadow_lets_it_pass(start_ga
         (400, {"body": b"{"}),
         (400, {"body": b"[" * 200_000}),
         (400, {"body": b"9" * 5000}),
-        (400, {"body": b"1e999"}),
+        (400, {"body": b'{"model": 1e999}'}),
         (400, {"body": b"[%b0]" % (b"0," * 600_000)}),
         (400, {"body": b'{"model": ["a"]}'}),
         (415, {"body": b"{}", "headers": {"Content-Encoding": "gzip"}}),
