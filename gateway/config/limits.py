@@ -213,6 +213,7 @@ class Limit(Numbers):
             charged_after=bool(self.count_status),
             recorded=verified and self.billable,
             tier=tier if self.quota else "",
+            in_dollars=self.in_dollars,
         )
 
     def conflicts(self) -> Iterator[Conflict]:

@@ -106,6 +106,7 @@ class KeyLookup(IdentityProvider):
         lapses_at = self._clock() + fresh_for
         if isinstance(answer, Client):
             self._known.put(cached_as, (answer, lapses_at - ahead, lapses_at))
+            self.on_named(answer)
         else:
             self._unknown.put(cached_as, (answer, lapses_at))
         return answer

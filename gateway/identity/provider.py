@@ -1,7 +1,7 @@
 """What the services that vouch for keys have in common."""
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import aiohttp
 import structlog
@@ -55,6 +55,7 @@ class IdentityProvider:
 
     def __init__(self) -> None:
         self.down = False
+        self.on_named: Callable[[Client], None] = lambda client: None  # for each new answer
         self._claim_names: frozenset[str] = frozenset()
         self._outage_logged = False
         self._fix_logged = False

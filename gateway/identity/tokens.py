@@ -160,6 +160,7 @@ class TokenVerifier(IdentityProvider):
         client.key_id = as_name(claims.get("sub")) or ""  # so a refreshed token gains nothing
         client.claims = pick_claims(claims, self._claim_names)
         self._verified.put(cache_key(token), (client, expires))
+        self.on_named(client)
         return client
 
     def start(self) -> None:

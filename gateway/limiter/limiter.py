@@ -64,6 +64,8 @@ class Limiter:
         self.authenticator: Authenticator = Authenticator(
             config, previous.authenticator if previous else None
         )
+        for provider in self.authenticator.providers:
+            provider.on_named = self._note_tier
         self._proxies: Proxies = Proxies(
             config.settings.server, previous._proxies if previous else None
         )
@@ -110,6 +112,11 @@ class Limiter:
         if lines := request.headers.getall(self._proxies.header, None):
             decision.address = self._proxies.client_address(request, lines)
         return decision
+
+    def _note_tier(self, client: Client) -> None:
+        """So that `usage` on another gateway knows it too."""
+        if ledger := self.store.ledger:
+            ledger.note_tier(client.subject, client.tier)
 
     def _is_banned(self, decision: Decision) -> bool:
         return bool(self.changes.ban_count and self.bans.refusal(decision))
