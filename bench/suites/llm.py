@@ -32,7 +32,7 @@ def _check_charge(client: Client, path: str, body: str) -> None:
 def _compare(rig: Rig, path: str, body: str, prepare: Callable[[Proxy], Trial]) -> Rows:
     job, trials, cold = Job(backends.origin(rig).port), {}, {}
     for name, cost in _CASES.items():
-        proxy = Gateway(server='usage_path = "/usage"\n', more=_LIMIT + cost)(rig, job)
+        proxy = Gateway(redis=True, server='usage_path = "/usage"\n', more=_LIMIT + cost)(rig, job)
         cold[name] = proxy.server.pid, host.resident_mib(proxy.server.pid)
         _check_charge(Client(rig, proxy.port), path, body)
         trials[name] = prepare(proxy)

@@ -228,7 +228,7 @@ def saas(rig: Rig) -> Table:
     subprocess.run([*gateway.COMMAND, "init", "saas", "-c", path], check=True, capture_output=True)
     text = path.read_text().replace("# trusted_proxies", "trusted_proxies")
     text = re.sub(r"\$\{(\w+).*?\}", lambda found: variables.get(found[1], found[0]), text)
-    if "example.com" in "".join(re.findall(r"(?m)^\w*url = .*", text)):
+    if any(f"//{LOOPBACK}:" not in url for url in re.findall(r"(?m)^\w*url = .*", text)):
         raise host.Failure("the recipe calls a URL that this scenario does not replace")
     path.write_text(text)
 
