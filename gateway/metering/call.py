@@ -61,8 +61,9 @@ def _folded(value: Any) -> dict[str, Any]:
         return {}
     fields: dict[str, Any] = {}
     for name, each in pairs_of(value):
-        if (first := fields.setdefault(name.casefold(), each)) is not each and first != each:
-            raise ClientError("a field of the body has two different values; send it once")
+        first = fields.setdefault(name.casefold(), each)
+        if first is not each and (isinstance(each, (list, dict)) or first != each):
+            raise ClientError("a field of the body is repeated; send it once")
     return fields
 
 

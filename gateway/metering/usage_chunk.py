@@ -6,6 +6,8 @@ Such a client may well read `choices[0]` of every chunk, and that chunk has no c
 import json
 import re
 
+from gateway.http.errors import ClientError
+
 # The chunk is a few hundred bytes. A longer event is passed on without waiting for its end.
 MAX_HELD = 8 * 1024
 
@@ -16,15 +18,21 @@ _ASKING = b',"stream_options":{"include_usage":true}}'
 
 
 def asking_for_usage(body: bytes, has_options: bool) -> bytes:
-    """`body` is a JSON object with at least one member."""
+    """`body` is a JSON object with at least one member. Raises ClientError."""
     if not has_options and body.rstrip().endswith(b"}") and b"\0" not in body[:4]:
         return body.rstrip()[:-1] + _ASKING
-    fields = json.loads(body)
+    try:
+        return json.dumps(_with_usage_asked(json.loads(body))).encode()
+    except RecursionError:
+        raise ClientError("the JSON body is nested too deeply; flatten it") from None
+
+
+def _with_usage_asked(fields: dict[str, object]) -> dict[str, object]:
     options: dict[str, object] = {}
     for name in [name for name in fields if name.casefold() == "stream_options"]:
         if isinstance(given := fields.pop(name), dict):
             options |= {key: given[key] for key in given if key.casefold() != "include_usage"}
-    return json.dumps(fields | {"stream_options": options | {"include_usage": True}}).encode()
+    return fields | {"stream_options": options | {"include_usage": True}}
 
 
 def _is_usage_chunk(event: bytes) -> bool:

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.config.values import LLM, Source
+from gateway.http.errors import ClientError
 from gateway.metering import bodies, scanner
 from gateway.metering import meter as meter_module
 from gateway.metering.meter import Meter
@@ -298,6 +299,11 @@ def test_a_long_text_without_usage_is_counted_whole():
 def test_a_stream_is_asked_for_its_usage(body, options):
     asking = json.loads(asking_for_usage(body, b"ptions" in body))
     assert asking == {"stream": True, "stream_options": options | {"include_usage": True}}
+
+
+def test_a_body_too_deep_to_rewrite_is_the_clients_error():
+    with pytest.raises(ClientError):
+        asking_for_usage(b'{"stream_options": %b%b}' % (b"[" * 99_999, b"]" * 99_999), True)
 
 
 def filtered(chunks):
