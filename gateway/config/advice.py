@@ -6,7 +6,7 @@ from gateway.config.limits import ANONYMOUS, DEFAULT_TIER, Condition, Limit
 from gateway.config.loading import Config
 from gateway.config.schema import Keys, Route
 from gateway.config.upstreams import Upstream
-from gateway.config.values import CLIENT, IP, Source, is_gateway_header, suggest
+from gateway.config.values import CLIENT, IP, LLM, Source, is_gateway_header, suggest
 
 _NOT_PATH = Condition.model_fields.keys() - {"path"}
 _LONG_LOG = 20_000
@@ -36,6 +36,8 @@ def warnings(config: Config) -> Iterator[str]:
                 f"limit {name} may log over {_LONG_LOG:,} requests for one subject, and each takes"
                 ' memory; use "sliding_window" with slices'
             )
+        if limit.cost_from == LLM and limit.in_dollars and not settings.prices:
+            yield f'limit {name} is in dollars, and no model has a price; add [prices."MODEL"]'
     for tier in sorted(named - config.tiers - {ANONYMOUS, DEFAULT_TIER}):
         if hint := suggest(tier, {ANONYMOUS} - named):
             yield f'no listed client has tier "{tier}"; {hint}'.strip()
