@@ -46,7 +46,6 @@ async def newest(
 
 async def catch_up(limiter: Limiter, follower: Follower) -> None:
     await follower.catch_up()
-    limiter.store.forget_refusals()
 
 
 async def export(limiter: Limiter, follower: Follower, position: str) -> tuple[list[Change], str]:

@@ -77,6 +77,7 @@ class Worker:
         self._store.on_added = self._thresholds.on_added
         self._follower, self._fleet = _open_changes(settings)
         self._follower.on_ban = lambda ban: self._events.send_ban(ban.limit, ban.subject, ban.start)
+        self._follower.on_news = self._store.forget_refusals
         self._watchdog = Watchdog()
         self._upstreams = Upstreams(self._store, self._watchdog)
         self._server = HttpServer(self._watchdog)

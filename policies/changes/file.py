@@ -15,15 +15,15 @@ from typing import Any, TypeVar
 from policies.changes.model import MAX_CHANGES, PAGE, Change, Entry, Full, News, Swap
 from policies.model import StoreUnavailable
 from policies.stores import Clock, wall_clock
+from policies.stores.database import APPLICATION_ID
 
 Result = TypeVar("Result")
 
-_APPLICATION_ID = 0x47545759
 _BUSY_TIMEOUT = 2.0  # the quotas have a connection of their own
 _SCHEMA = f"""
     PRAGMA journal_mode = WAL;
     BEGIN IMMEDIATE;
-    PRAGMA application_id = {_APPLICATION_ID};
+    PRAGMA application_id = {APPLICATION_ID};
     CREATE TABLE IF NOT EXISTS changes (
         id TEXT PRIMARY KEY, record TEXT, automatic INTEGER, kept_until_us INTEGER
     ) WITHOUT ROWID;
@@ -94,7 +94,7 @@ class FileChanges:
 
 def _has_table(database: sqlite3.Connection, create: bool) -> bool:
     names = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
-    if names and database.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
+    if names and database.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
         raise sqlite3.DatabaseError("it is another program's; set [store] file to another path")
     if create and "changes" not in names:
         database.executescript(_SCHEMA)

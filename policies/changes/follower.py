@@ -28,6 +28,8 @@ class Follower:
         self.changes = changes
         # Called once in the fleet for each automatic ban, or by its process if the store is away.
         self.on_ban: Callable[[Change], None] = lambda ban: None
+        # Called when a change may have made room, so that a remembered refusal is out of date.
+        self.on_news: Callable[[], None] = lambda: None
         self.store = store
         self._cursor: str | None = None
         self._failing = False
@@ -120,6 +122,8 @@ class Follower:
                 changes.put(taken[-1])
             else:
                 changes.remove(id)
+        if len(taken) < len(entries) or any(change.kind != "ban" for change in taken):
+            self.on_news()
         return taken
 
     async def _apply(self, edits: Mapping[str, Edit]) -> list[tuple[Change | None, Change | None]]:

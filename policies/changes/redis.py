@@ -30,6 +30,7 @@ class RedisChanges:
         self._timeout = timeout + _EXTRA_TIME
         self._capacity = capacity
         self._connection: Connection | None = None
+        self._has_written = False
         self._one_at_a_time = asyncio.Lock()
 
     async def since(self, cursor: str | None) -> News:
@@ -37,7 +38,9 @@ class RedisChanges:
         if read:
             entries = [(id.decode(), record.decode()) for _, (id, record) in read[0][1:]]
             return News(latest.decode(), entries, now)
-        still_empty = cursor == "" and not latest
+        # An emptied store has no journal, so it cannot say that our own writes are gone.
+        still_empty = cursor == "" and not (latest or self._has_written)
+        self._has_written = False
         return News(latest.decode(), [] if still_empty else None, now)
 
     async def scan(self, position: str) -> tuple[list[Entry], str]:
@@ -46,6 +49,7 @@ class RedisChanges:
         return list(zip(texts[::2], texts[1::2], strict=True)), following.decode().lstrip("0")
 
     async def swap(self, swaps: list[Swap]) -> list[str]:
+        self._has_written = True
         encoded = json.dumps([_arguments(swap) for swap in swaps])
         return [record.decode() for record in await self._run("swap", self._capacity, encoded)]
 

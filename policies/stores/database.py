@@ -12,7 +12,7 @@ from policies.stores.journal import Journal, Period
 from policies.stores.ledger import KEPT_FOR, PAGE_SIZE, TIER_KEPT_FOR, Entry, Origins
 
 FORMAT_VERSION = 2
-_APPLICATION_ID = 0x47545759  # "GTWY", so that another program's database is never written to
+APPLICATION_ID = 0x47545759  # "GTWY", so that another program's database is never written to
 _BUSY_TIMEOUT = 5.0  # bans and overrides are written through another connection
 # Many rows to a statement: SQLite gives up the interpreter's lock at each one, and winning it back
 # from a busy event loop is slow.
@@ -74,7 +74,7 @@ class Database:
             raise sqlite3.DatabaseError("it fails SQLite's integrity check")
         if not self._execute("SELECT 1 FROM sqlite_master").fetchone():
             return 0
-        if self._execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
+        if self._execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
             raise ValueError("is another program's database; set [store] file to another path")
         version: int = self._execute("PRAGMA user_version").fetchone()[0]
         if version > FORMAT_VERSION:
@@ -89,7 +89,7 @@ class Database:
         self.upgraded = version == 1
         self._connection.executescript(f"""
             BEGIN EXCLUSIVE;
-            PRAGMA application_id = {_APPLICATION_ID};
+            PRAGMA application_id = {APPLICATION_ID};
             PRAGMA user_version = {FORMAT_VERSION};
             {steps} {_FROM_FORMAT_1 if self.upgraded else ""}
             COMMIT;

@@ -74,15 +74,15 @@ async def test_a_ban_holds_on_every_route_and_from_the_first_request(start_gatew
     refusal = await gateway.request("/health", key="acme-spare")
     assert (refusal.status, refusal.json["error"]) == (403, "banned")
     assert b"unpaid" not in refusal.body and not origin.requests
-    assert gateway.events("banned")[0]["reason"] == "unpaid"
+    assert (await until(lambda: gateway.events("banned")))[0]["reason"] == "unpaid"
 
     await restart(gateway, signal.SIGKILL)
     assert [await status(gateway, key=key) for key in ("acme-key", "zen-key")] == [403, 200]
     assert last_row(await run(gateway, "bans")) == "acme client (manual) never unpaid"
     assert await run(gateway, "unban", "acme") == "Ended the ban on acme.\n"
     assert await gateway.statuses(4, key="acme-key") == [200, 200, 200, 429]
-    assert gateway.events("unbanned")[0]["who"] == "acme"
     await restart(gateway)
+    assert gateway.events("unbanned")[0]["who"] == "acme"
     assert (await api(gateway, "GET", "/api/bans")).json == {"total": 0, "bans": []}
 
 
@@ -133,6 +133,7 @@ async def test_a_key_is_banned_wherever_it_is_sent_and_never_stored(start_gatewa
     assert await status(gateway, key="acme-spare") == 200
     assert await status(gateway, key=jwt.encode({"sub": "acme", "jti": "2"}, SECRET)) == 200
     assert "--key" in await run(gateway, "ban", "acme-spare", fails=True)
+    await restart(gateway)
     kept = gateway.log.encode() + (gateway.folder / "gateway.db").read_bytes()
     assert b"sha256-" in kept
     assert not any(secret.encode() in kept for secret in ("acme-key", "acme-spare", token))
@@ -212,9 +213,9 @@ async def test_a_limit_bans_on_all_paths_but_those_spared(start_gateway, store):
     for spared in {"target": "/health"}, {"target": "/help"}, {"key": "zen-key"}:
         assert await status(gateway, ip=VISITOR, **spared) == 200
     assert await status(gateway, ip=NEIGHBOUR) == 200
-    assert [(e["who"], e["length"]) for e in gateway.events("banned")] == [(VISITOR, "1hour")]
 
     await restart(gateway)
+    assert [(e["who"], e["length"]) for e in gateway.events("banned")] == [(VISITOR, "1hour")]
     assert await status(gateway, ip=VISITOR) == 429
     await gateway.reload("unless", "shadow = true\nunless")
     assert await status(gateway, ip=VISITOR) == 200
@@ -255,14 +256,15 @@ async def test_what_may_be_a_balancer_is_limited_but_never_banned(start_gateway,
     await gateway.statuses(2, "/login", ip=ip)
     assert (await gateway.request("/login", ip=ip)).json["error"] == "rate_limited"
     assert await status(gateway, ip=ip) == 200
+    await gateway.stop()
     assert not gateway.events("banned")
 
 
 async def test_a_shadow_ban_is_only_logged(start_gateway):
     gateway = await start_gateway(SITE + banning("shadow = true"))
     assert await gateway.statuses(6, ip=VISITOR) == [200] * 6
-    assert [event["who"] for event in gateway.events("would_ban")] == [VISITOR]
     await gateway.stop()
+    assert [event["who"] for event in gateway.events("would_ban")] == [VISITOR]
     assert not gateway.events("banned") and not (gateway.folder / "gateway.db").exists()
 
 
@@ -288,9 +290,13 @@ async def test_an_override_keeps_the_units_used_coming_and_going(start_gateway, 
     await restart(gateway)
     assert await gateway.statuses(2, key="acme-key") == [200, 429]
     assert await gateway.statuses(4, key="zen-key") == [200, 200, 200, 429]
-    assert (await run(gateway, "overrides")).split()[
-        -5:
-    ] == ["acme", "monthly", "5/month", "never", "launch"]
+    assert (await run(gateway, "overrides")).split()[-5:] == [
+        "acme",
+        "monthly",
+        "5/month",
+        "never",
+        "launch",
+    ]
 
     await api(gateway, "PUT", "/api/overrides/monthly/acme", {"number": "unlimited"})
     assert await gateway.statuses(3, key="acme-key") == [200] * 3
