@@ -33,7 +33,7 @@ class Overloaded(StoreError):
     """A bound of this process is reached. The message names it."""
 
 
-class Terms(NamedTuple):
+class QuotaTerms(NamedTuple):
     """What the record keeps of a quota's rule, since the file may have changed when it is read."""
 
     tier: str
@@ -84,10 +84,10 @@ class Rule:
         object.__setattr__(self, "recorded_terms", self.terms.encode() if self.recorded else "")
 
     @property
-    def terms(self) -> Terms:
+    def terms(self) -> QuotaTerms:
         assert self.calendar
         allowance = None if self.unlimited else int(self.capacity)
-        return Terms(self.tier, allowance, self.in_dollars, *self.calendar[1:])
+        return QuotaTerms(self.tier, allowance, self.in_dollars, *self.calendar[1:])
 
     def room(self, cost: int) -> int:
         """The most that may be in use for this cost to be admitted."""

@@ -1,156 +1,145 @@
-"""Commands that talk to a running gateway's admin listener."""
+"""`gateway usage`, `reset` and `reload`."""
 
 import asyncio
-import json
-import os
-from collections.abc import Callable, Iterable
-from functools import wraps
-from itertools import zip_longest
-from pathlib import Path
-from typing import Any
-from urllib.parse import quote
+import csv
+import sys
+from collections.abc import AsyncIterator, Callable
+from urllib.parse import urlencode
 
 import aiohttp
 import click
-from yarl import URL
 
-from gateway.admin.api import SERVER_NAME
-from gateway.cli.common import config_option, json_option, print_table
-from gateway.config.loading import load_admin
+from gateway.admin.usage import ROWS_HEADER
+from gateway.cli.client import AdminClient, Answer, admin_options, segment
+from gateway.cli.common import print_table
+from gateway.cli.progress import progress_bar
 from gateway.config.problems import ConfigError
-from gateway.config.values import Endpoint, parse_listen, parse_server_url
+from policies.rates import DOLLAR, Dollars
 
-# A reload may have a large file to read.
-_TIMEOUT = 60
 _NOBODY = "no client of that name is listed, was seen lately or has used anything"
-_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-
-Answer = dict[str, Any]
+_TEXT_COLUMNS = 5  # of the export; the numbers follow
 
 
-def _locate(path: Path, url: str | None, token: str | None) -> tuple[Endpoint, str | None]:
-    if url:  # the file's token is for the file's listener, and is not sent to any other
-        try:
-            parse = parse_server_url if "://" in url else parse_listen
-            endpoint = parse(url, Path.cwd())
-        except ValueError as error:
-            raise click.BadParameter(str(error), param_hint="--admin") from None
+@click.command()
+@click.argument("who", required=False)
+@click.option("--all", "everyone", is_flag=True, help="Every client's quotas.")
+@click.option("--period", metavar="YYYY-MM", help="With --all: those that began in that month.")
+@click.option("--csv", "as_csv", is_flag=True, help="With --all: print CSV.")
+@admin_options
+def usage(
+    admin: AdminClient, who: str | None, everyone: bool, period: str | None, as_csv: bool
+) -> None:
+    """Show the allowances of WHO, a client or an address; or export every quota."""
+    if everyone == (who is not None):
+        raise click.UsageError("give either WHO or --all")
+    if as_csv and admin.as_json:
+        raise click.UsageError("give either --csv or --json")
+    if who is None:
+        asyncio.run(_export(admin, period, as_csv))
+    elif period is not None or as_csv:
+        raise click.UsageError("--period and --csv go with --all")
     else:
-        admin = load_admin(path, with_token=not token)
-        if not admin.listen:
-            raise click.ClickException(f"{path} has no [admin] listen; set it, or give --admin URL")
-        endpoint, token = admin.listen, token or admin.token
-    endpoint = endpoint._replace(host=_WILDCARDS.get(endpoint.host, endpoint.host))
-    return endpoint, token or os.environ.get("GATEWAY_ADMIN_TOKEN")
+        _show(admin, admin.call("GET", _path_of(who)))
 
 
-async def _request(endpoint: Endpoint, token: str | None, method: str, path: str) -> Answer:
-    connector = aiohttp.UnixConnector(endpoint.path) if endpoint.path else None
-    url = URL(("http://localhost" if endpoint.path else endpoint.url) + path, encoded=True)
-    headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
-    timeout = aiohttp.ClientTimeout(total=_TIMEOUT)
-    try:
-        async with (
-            aiohttp.ClientSession(connector=connector, timeout=timeout) as session,
-            session.request(method, url, headers=headers, allow_redirects=False) as response,
-        ):
-            if response.headers.get("Server") != SERVER_NAME:
-                raise click.ClickException(f"{endpoint.url} is not a gateway's admin listener")
-            answer: Answer = await response.json()
-    except (aiohttp.ClientError, OSError):
-        raise click.ClickException(f"no answer from {endpoint.url}; is it running?") from None
-    if response.status == 401:
-        raise click.ClickException(
-            "the token is wrong or missing; give the running one with --token"
-        )
-    if not response.ok and "errors" not in answer:
-        raise click.ClickException(str(answer.get("message", response.reason)))
-    return answer
-
-
-def _admin_command(method: str, route: str) -> Callable[[Callable[[Answer], None]], click.Command]:
-    """Makes a command of a function that prints the listener's answer."""
-
-    def decorate(show: Callable[[Answer], None]) -> click.Command:
-        @config_option
-        @click.option("--admin", "url", metavar="URL", help="Instead of the file's [admin] listen.")
-        @click.option("--token", help="Instead of the file's, or of $GATEWAY_ADMIN_TOKEN.")
-        @json_option
-        @wraps(show)
-        def command(
-            path: Path, url: str | None, token: str | None, as_json: bool, who: str = ""
-        ) -> None:
-            target = route.format(who=quote(who, safe="", errors="replace"))
-            answer = asyncio.run(_request(*_locate(path, url, token), method, target))
-            if as_json:
-                click.echo(json.dumps(answer, indent=2))
-            if "errors" in answer:
-                raise ConfigError([*answer["errors"], "The gateway goes on as it was."])
-            if not answer.get("known", True):
-                raise click.ClickException(_NOBODY)
-            if not as_json:
-                show(answer)
-
-        return click.command()(click.argument("who")(command) if "{who}" in route else command)
-
-    return decorate
-
-
-@_admin_command("GET", "/api/top")
-def top(answer: Answer) -> None:
-    """Show the most refused and the busiest subjects."""
-    rows = []
-    for name, limit in answer["limits"].items():
-        pairs: Iterable[tuple[Answer, Answer]] = zip_longest(
-            limit["refused"], limit["busiest"], fillvalue={}
-        )
-        for index, (refused, busy) in enumerate(pairs):
-            rows.append(
-                [
-                    "" if index else name,
-                    *(refused.get(column, "") for column in ("subject", "refused")),
-                    *(busy.get(column, "") for column in ("subject", "requests")),
-                ]
-            )
-    if rows:
-        print_table(["limit", "most refused", "refused", "busiest", "requests"], rows)
-    click.echo(f"\nThe last {answer['minutes']} minutes." if rows else "No requests lately.")
-
-
-def _show_usage(answer: Answer) -> None:
-    click.echo(f"{answer['who']}, tier {answer['tier']}\n")
-    if not answer["limits"]:
-        click.echo("No limit counts by this.")
-        return
-    print_table(
-        ["limit", "policy", "used", "remaining", "whole again"],
-        (
-            [
-                name + " (shadow)" * limit.get("shadow", False),
-                *(limit[column] for column in ("policy", "used", "remaining")),
-                limit["resets_at"] if limit["used"] else "now",
-            ]
-            for name, limit in answer["limits"].items()
-        ),
-    )
-
-
-@_admin_command("GET", "/api/usage/{who}")
-def usage(answer: Answer) -> None:
-    """Show the allowances of WHO: a client's name or an address."""
-    _show_usage(answer)
-
-
-@_admin_command("DELETE", "/api/usage/{who}")
-def reset(answer: Answer) -> None:
+@click.command()
+@click.argument("who")
+@click.option("--limit", metavar="NAME", help="Only this one.")
+@admin_options
+def reset(admin: AdminClient, who: str, limit: str | None) -> None:
     """Make the allowances of WHO whole again, across the fleet."""
-    click.echo("Reset ", nl=False)
-    _show_usage(answer)
+    query = "" if limit is None else f"?limit={segment(limit)}"
+    title = f"Reset {limit} of " if limit else "Reset "
+    _show(admin, admin.call("DELETE", _path_of(who) + query), title)
 
 
-@_admin_command("POST", "/api/reload")
-def reload(answer: Answer) -> None:
+@click.command()
+@admin_options
+def reload(admin: AdminClient) -> None:
     """Have the running gateway read its file again."""
-    click.echo("Reloaded.")
-    if answer["needs_restart"]:
-        click.echo(f"These change only with a restart: {', '.join(answer['needs_restart'])}")
+    answer = admin.call("POST", "/api/reload")
+    if "errors" in answer:
+        raise ConfigError([*answer["errors"], "The gateway goes on as it was."])
+    if not admin.as_json:
+        click.echo("Reloaded.")
+        if answer["needs_restart"]:
+            click.echo(f"These change only with a restart: {', '.join(answer['needs_restart'])}")
+
+
+def _path_of(who: str) -> str:
+    if not who:
+        raise click.UsageError("WHO is empty")
+    return f"/api/usage/{segment(who)}"
+
+
+def _show(admin: AdminClient, answer: Answer, title: str = "") -> None:
+    if not answer["known"]:
+        raise click.ClickException(_NOBODY)
+    if admin.as_json:
+        return
+    click.echo(f"{title}{answer['who']}, tier {answer['tier']}\n")
+    rows: list[list[object]] = []
+    for name, limit in answer["limits"].items():
+        name += " (shadow)" * limit.get("shadow", False)
+        whole_again = limit["resets_at"] if limit["used"] else "now"
+        rows.append([name, limit["policy"], *_figures(limit, limit), whole_again])
+        rows += [[f"  {s['subject']}", "", *_figures(limit, s), ""] for s in limit.get("subjects", ())]
+    if rows:
+        print_table(["limit", "policy", "used", "remaining", "whole again"], rows)
+    else:
+        click.echo("No limit counts by this.")
+    if names := answer.get("not_covered"):
+        click.echo(f"\nNot covered, as they count by something else: {', '.join(names)}")
+
+
+def _figures(limit: Answer, subject: Answer) -> list[object]:
+    figures = [subject["used"], subject["remaining"]]
+    if limit.get("money"):
+        figures = [each if each is None else str(Dollars(round(each * DOLLAR))) for each in figures]
+    return ["" if each is None else each for each in figures]
+
+
+async def _export(admin: AdminClient, period: str | None, as_csv: bool) -> None:
+    query = {"format": "json" if admin.as_json else "csv"}
+    query |= {} if period is None else {"period": period}
+    write = _write_lines if admin.as_json or as_csv else _table_writer()
+    async with admin.open("GET", f"/api/usage?{urlencode(query)}") as response:
+        with progress_bar("Exporting", int(response.headers[ROWS_HEADER]) or None) as update:
+            async for lines in _lines(response):
+                write(lines)
+                update(advance=len(lines))
+
+
+async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[list[str]]:
+    rest = b""
+    try:
+        async for chunk in response.content.iter_any():
+            *lines, rest = (rest + chunk).split(b"\n")
+            if lines:
+                yield [line.decode() for line in lines]
+    except aiohttp.ClientError:
+        raise click.ClickException("the export was cut short; see the gateway's log") from None
+
+
+def _write_lines(lines: list[str]) -> None:
+    sys.stdout.write("\n".join(lines) + "\n")
+
+
+def _table_writer() -> Callable[[list[str]], None]:
+    """The rows may be too many to hold, so a column widens when a longer cell comes."""
+    widths: dict[int, int] = {}
+
+    def write(lines: list[str]) -> None:
+        rows = list(csv.reader(lines))
+        for index, column in enumerate(zip(*rows, strict=True)):
+            widths[index] = max(widths.get(index, 0), *map(len, column))
+        aligned = (
+            "  ".join(
+                cell.ljust(widths[index]) if index < _TEXT_COLUMNS else cell.rjust(widths[index])
+                for index, cell in enumerate(row)
+            )
+            for row in rows
+        )
+        _write_lines(list(aligned))
+
+    return write

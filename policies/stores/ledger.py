@@ -7,6 +7,7 @@ from policies.model import SECOND
 _DAY = 86_400 * SECOND
 # From a period's end. No 13 months are longer.
 KEPT_FOR = 397 * _DAY
+FOREVER = 2**53  # later than any period ends
 # A tier that a token or the lookup gave is remembered for longer than any period lasts.
 TIER_KEPT_FOR = 62 * _DAY
 # Reading or merging this many holds Redis, or the event loop, for a few milliseconds.
@@ -26,7 +27,7 @@ class Entry(NamedTuple):
     end: int
     used: int  # what counts against the allowance
     extra: int  # what counts only in the record: use before a reset, and late corrections
-    terms: str  # an encoded Terms; empty if the entry goes when its period ends
+    terms: str  # an encoded QuotaTerms; empty if the entry goes when its period ends
 
     @property
     def limit(self) -> str:

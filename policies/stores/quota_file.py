@@ -128,9 +128,10 @@ class QuotaFile:
 
             found = await asyncio.to_thread(look_up)
             for theirs, (ours, restored) in zip(entries, found, strict=True):
-                unseen = max(0, theirs.total - restored) if origin else 0
-                if unseen:
-                    self._journal.restored[*_period(theirs), origin] = theirs.total
+                key = *_period(theirs), origin
+                restored = self._journal.restored.get(key, restored)
+                if unseen := max(0, theirs.total - restored) if origin else 0:
+                    self._journal.restored[key] = theirs.total
                 self._merge_entry(ours, theirs, unseen)
             await self._write()
 

@@ -8,14 +8,13 @@ import pytest
 
 from policies import receipts
 from policies.model import SECOND
-from policies.stores.ledger import PAGE_SIZE, Entry
+from policies.stores.ledger import FOREVER, PAGE_SIZE, Entry
 from policies.stores.quota_file import QuotaFile
 from tests.support.stores import EPOCH, admit, fleet_store, passes, plan, quota, rate
 
 DAY = 86_400
 DAILY = quota("10/day", recorded=True, tier="pro")
 STRANGERS = quota("10/day")
-FOREVER = 2**62
 
 
 def end(day):

@@ -232,9 +232,11 @@ class FleetStore:
 
     async def reset(self, plan: Plan, subjects: tuple[str, ...]) -> None:
         self._bring_up_to_date(subjects)
+        answers = []
         for (rule, _), subject in zip(plan.charges, subjects, strict=True):
             self._fallback.take_snapshot(rule, subject)
-            await self._redis.reset(rule, subject)
+            answers.append(self._redis.reset(rule, subject))
+        await asyncio.gather(*answers)
         await self._local.reset(plan, subjects)
         self._refusals.clear()
 

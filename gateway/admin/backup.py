@@ -1,0 +1,110 @@
+"""The routes that back up and restore quotas, their record, and stored changes."""
+
+import asyncio
+import io
+import json
+from collections import Counter
+from collections.abc import AsyncIterator
+
+import structlog
+from aiohttp import web
+
+from gateway.admin import changes
+from gateway.admin.backup_file import BadBackup, Header, Reader, Writer
+from gateway.admin.common import AdminError, in_worker
+from gateway.admin.streams import pages, stream
+from gateway.limiter import record
+from policies.stores.ledger import Origins
+
+# It is checked whole before anything changes, and there may be no disk to hold it meanwhile.
+MAX_BACKUP = 256 * 2**20
+
+routes = web.RouteTableDef()
+log = structlog.get_logger()
+
+
+@routes.get("/api/backup", allow_head=False)
+async def _backup(request: web.Request) -> web.StreamResponse:
+    async def chunks() -> AsyncIterator[bytes]:
+        known, writer = await in_worker(request, record.origins, {}), Writer()
+        own = next((origin for origin, kind in known.items() if kind == "self"), "")
+        yield writer.header(Header(own, [origin for origin in known if origin != own]))
+        async for entries in pages(request, record.read_entries):
+            yield writer.page("quotas", entries)
+        async for page in changes.export(request):
+            yield writer.page("changes", page)
+        yield writer.end()
+        log.info("backed_up")
+
+    return await stream(request, chunks(), {"Content-Type": "application/gzip"})
+
+
+@routes.post("/api/restore")
+async def _restore(request: web.Request) -> web.StreamResponse:
+    file = await _receive(request)
+    try:
+        counts = await _check(file)
+    except BadBackup as cause:
+        raise AdminError(400, "bad_backup", f"nothing was restored, as {cause}") from None
+    reader = Reader(file)
+    origin = await _origin_to_add(request, reader.header) if counts["quotas"] else ""
+
+    async def progress() -> AsyncIterator[bytes]:
+        done = 0
+        for kind, items in reader.pages():
+            if kind == "quotas":
+                await in_worker(request, record.merge_entries, items, origin)
+            else:
+                await changes.restore(request, items)
+            done += len(items)
+            yield _line({"done": done, "total": counts.total()})
+        outcome = {**counts, "added": bool(origin)}
+        log.info("restored", **outcome)
+        yield _line({"restored": True, **outcome})
+
+    return await stream(request, progress(), {"Content-Type": "application/x-ndjson"})
+
+
+def _line(content: object) -> bytes:
+    return json.dumps(content).encode() + b"\n"
+
+
+async def _receive(request: web.Request) -> io.BytesIO:
+    file = io.BytesIO()
+    try:
+        async for chunk in request.content.iter_any():
+            if file.tell() + len(chunk) > MAX_BACKUP:
+                problem = f"nothing was restored, as it is over {MAX_BACKUP >> 20} MiB"
+                raise AdminError(413, "bad_backup", problem)
+            file.write(chunk)
+    except ConnectionError:
+        raise AdminError(400, "bad_backup", "nothing was restored, as it did not arrive") from None
+    return file
+
+
+async def _check(file: io.BytesIO) -> Counter[str]:
+    counts = Counter(quotas=0, changes=0)
+    for kind, items in Reader(file).pages():
+        counts[kind] += len(items)
+        for change in items if kind == "changes" else ():
+            try:
+                changes.check(change)
+            except ValueError as cause:
+                raise BadBackup(f"it is damaged: {cause}") from None
+        await asyncio.sleep(0)
+    return counts
+
+
+async def _origin_to_add(request: web.Request, header: Header) -> str:
+    """The backup's origin; or nothing, if some of its usage is here by another way."""
+    known = await in_worker(request, record.origins, {})
+    if not known:
+        problem = "nothing was restored, as the backup has quotas and no limit here is one"
+        raise AdminError(409, "no_quotas", problem)
+    kinds = {known.get(origin) for origin in (header.origin, *header.includes)}
+    adds = kinds == {None} or (known.get(header.origin) == "added" and "self" not in kinds)
+    more: Origins = {origin: "included" for origin in header.includes if origin not in known}
+    if header.origin not in known:
+        more[header.origin] = "added" if adds else "included"
+    await in_worker(request, record.origins, more)
+    return header.origin if adds else ""

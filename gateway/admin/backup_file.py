@@ -1,0 +1,131 @@
+"""A backup's format: lines of JSON, compressed with gzip, whose checksum shows any damage.
+
+The first line is a Header. Each other is {"quotas": [entry, ...]} or {"changes": [change, ...]}.
+"""
+
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import IO, Annotated, Any, Literal, NamedTuple
+
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
+
+from gateway.config import values
+from policies.model import UNLIMITED
+from policies.stores.ledger import FOREVER, Entry
+
+FORMAT_VERSION = 1
+_MARK = "gateway_backup"
+_LONGEST_LINE = 16 * 2**20
+_ID = re.compile(r"[\w.]{0,64}", re.ASCII)
+_FOREIGN = "it is not a gateway's backup; `gateway backup FILE` makes one"
+
+
+class BadBackup(Exception):
+    """The message is the cause."""
+
+
+class Header(NamedTuple):
+    origin: str  # the id of the store that it came from; empty if that keeps no quotas
+    includes: list[str]  # those of the stores whose usage had been restored into that one
+
+
+_Units = Annotated[int, Field(ge=0, le=UNLIMITED)]
+_TERMS = TypeAdapter(
+    tuple[str, _Units | None, bool, values.Timezone, Annotated[int, Field(ge=0, le=31)]]
+)
+
+
+@lru_cache(maxsize=1024)
+def _checked_terms(text: str) -> str:
+    return text and _TERMS.validate_json(text) and text
+
+
+_ENTRIES = TypeAdapter(
+    list[
+        tuple[
+            Annotated[str, Field(pattern=r"^[^\s:]+:\S+:quota-(day|week|month)$")],
+            Annotated[str, Field(pattern=r"^\S+$")],
+            Annotated[int, Field(gt=0, lt=FOREVER)],
+            _Units,
+            Annotated[int, Field(ge=-UNLIMITED, le=UNLIMITED)],
+            Annotated[str, AfterValidator(_checked_terms)],
+        ]
+    ]
+)
+
+Kind = Literal["quotas", "changes"]
+
+
+class Writer:
+    """Each method returns the next bytes of the file, if there are any yet."""
+
+    def __init__(self) -> None:
+        self._compressor = zlib.compressobj(3, wbits=31)
+
+    def header(self, header: Header) -> bytes:
+        return self._line({_MARK: FORMAT_VERSION, **header._asdict()})
+
+    def page(self, kind: Kind, items: list[Any]) -> bytes:
+        return self._line({kind: items}) if items else b""
+
+    def end(self) -> bytes:
+        return self._compressor.flush()
+
+    def _line(self, content: object) -> bytes:
+        line = json.dumps(content, separators=(",", ":")).encode() + b"\n"
+        return self._compressor.compress(line) + self._compressor.flush(zlib.Z_SYNC_FLUSH)
+
+
+class Reader:
+    """Raises BadBackup. A file is sound only once all its pages have been read."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        file.seek(0)
+        start = file.read(16)
+        if start == b"SQLite format 3\0":
+            raise BadBackup("it is a quota file; start a gateway on it, and run `gateway backup`")
+        if not start.startswith(b"\x1f\x8b"):
+            raise BadBackup(_FOREIGN if start else "it is empty")
+        file.seek(0)
+        self._file = gzip.GzipFile(fileobj=file, mode="rb")
+        self.header = self._header(self._line())
+
+    def _line(self) -> bytes:
+        try:
+            return self._file.readline(_LONGEST_LINE)
+        except EOFError:
+            raise BadBackup("it is damaged: its end is missing") from None
+        except (OSError, zlib.error) as error:
+            raise BadBackup(f"it is damaged: {error}") from None
+
+    @staticmethod
+    def _header(line: bytes) -> Header:
+        try:
+            fields = json.loads(line)
+            if fields[_MARK] != FORMAT_VERSION:
+                raise BadBackup("it is from a newer gateway; upgrade this one")
+            header = Header(fields["origin"], list(fields["includes"]))
+            if all(map(_ID.fullmatch, (header.origin, *header.includes))):
+                return header
+        except (ValueError, LookupError, TypeError, RecursionError):
+            pass
+        raise BadBackup(_FOREIGN)
+
+    def pages(self) -> Iterator[tuple[Kind, list[Any]]]:
+        number = 1
+        while line := self._line():
+            number += 1
+            try:
+                match json.loads(line):
+                    case {"quotas": entries}:
+                        yield "quotas", [Entry(*e) for e in _ENTRIES.validate_python(entries)]
+                    case {"changes": list(changes)}:
+                        yield "changes", changes
+                    case _:
+                        raise ValueError
+            except (ValueError, ValidationError, RecursionError):
+                raise BadBackup(f"it is damaged: line {number} cannot be read") from None

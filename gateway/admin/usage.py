@@ -1,0 +1,154 @@
+"""The routes that read and reset allowances, and export the record of quotas."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+import structlog
+from aiohttp import web
+
+from gateway.admin.common import SUPERVISOR, AdminError, in_worker
+from gateway.admin.streams import pages, stream
+from gateway.limiter import record, subject_usage
+from gateway.limiter.record import Month, Row
+from gateway.limiter.subject_usage import Who
+from gateway.limiter.usage import amount
+from gateway.subjects import display
+from policies.rates import Dollars
+
+COLUMNS = ("limit", "subject", "tier", "period_start", "period_end", "used", "allowance")
+ROWS_HEADER = "X-Estimated-Rows"
+
+_MAX_SUBJECTS = 10_000  # of one client's keys and compound subjects
+# A scan of Redis can repeat what it gave a moment ago.
+_ROWS_REMEMBERED = 10_000
+_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")  # noqa: RUF001 - some spreadsheets take the wide ones
+
+routes = web.RouteTableDef()
+log = structlog.get_logger()
+
+
+async def _who(request: web.Request) -> Who:
+    name, found = request.match_info["who"], set[str]()
+    async for page in pages(request, subject_usage.find_subjects, name):
+        found |= page
+        if len(found) > _MAX_SUBJECTS:
+            problem = f"it has over {_MAX_SUBJECTS:,} subjects; name one, as `top` shows it"
+            raise AdminError(400, "bad_request", problem)
+    return Who(name, frozenset(found))
+
+
+@routes.get("/api/usage/{who:.+}")
+async def _usage(request: web.Request) -> web.Response:
+    return web.json_response(await in_worker(request, subject_usage.usage_of, await _who(request)))
+
+
+@routes.delete("/api/usage/{who:.+}")
+async def _reset(request: web.Request) -> web.Response:
+    supervisor = request.app[SUPERVISOR]
+    limits, only = supervisor.config.settings.limits, request.query.get("limit")
+    if only is not None and only not in limits:
+        raise AdminError(400, "bad_request", f"no such limit; there are: {', '.join(limits)}")
+    who = await _who(request)
+    before = await in_worker(request, subject_usage.usage_of, who)
+    if only and limits[only].in_flight:
+        raise AdminError(400, "bad_request", f"{only} counts requests that are still in flight")
+    if only in before["not_covered"] and before["known"]:
+        per = " and ".join(map(str, limits[str(only)].per))
+        raise AdminError(400, "bad_request", f"{only} counts by {per}, so name one of those")
+    names = [only] if only else [name for name, limit in limits.items() if not limit.in_flight]
+    # In every worker, since each remembers refusals of its own.
+    await supervisor.workers.ask("run", subject_usage.reset, who, names)
+    log.info("reset", who=before["who"], **{"limit": only} if only else {})
+    after = await in_worker(request, subject_usage.usage_of, who, before["not_covered"])
+    return web.json_response(after | {"who": before["who"], "known": before["known"]})
+
+
+# The export
+
+
+def _month(request: web.Request) -> Month | None:
+    if (text := request.query.get("period")) is None:
+        return None
+    if not re.fullmatch(r"2[0-9]{3}-(0[1-9]|1[0-2])", text):
+        raise AdminError(400, "bad_request", "write the period as a year and month: 2026-12")
+    return int(text[:4]), int(text[5:])
+
+
+async def _pages_of_rows(request: web.Request, month: Month | None) -> AsyncIterator[list[Row]]:
+    seen: set[tuple[object, ...]] = set()
+    seen_earlier = seen
+    async for page in pages(request, record.read_rows, month):
+        rows = []
+        for row in page:
+            if (key := row[:4]) not in seen and key not in seen_earlier:
+                seen.add(key)
+                rows.append(row)
+        if len(seen) > _ROWS_REMEMBERED:
+            seen, seen_earlier = set(), seen
+        yield rows
+
+
+def _texts(row: Row) -> tuple[str, ...]:
+    limit = row.family.partition(":")[0]
+    return limit, display(row.subject), row.tier, row.period_start, row.period_end
+
+
+def _as_object(row: Row) -> dict[str, Any]:
+    numbers = (amount(units, row.in_dollars) for units in (row.used, row.allowance))
+    described = dict(zip(COLUMNS, (*_texts(row), *numbers), strict=True))
+    return described | {"money": True} if row.in_dollars else described
+
+
+async def usage_rows(request: web.Request) -> AsyncIterator[dict[str, Any]]:
+    """The present period's, as the export's JSON has them."""
+    async for rows in _pages_of_rows(request, None):
+        for row in rows:
+            yield _as_object(row)
+
+
+def _cells(row: Row) -> list[object]:
+    cells: list[object] = [f"'{text}" if _FORMULA.match(text) else text for text in _texts(row)]
+    for units in row.used, row.allowance:
+        in_dollars = row.in_dollars and units is not None
+        cells.append(str(Dollars(units or 0))[1:] if in_dollars else units)
+    return [*cells[:-1], "unlimited"] if row.allowance is None else cells
+
+
+def _csv(lines: Iterable[Iterable[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(lines)
+    return text.getvalue().encode()
+
+
+async def _as_csv(source: AsyncIterator[list[Row]]) -> AsyncIterator[bytes]:
+    start = _csv([COLUMNS])
+    async for rows in source:
+        yield start + _csv(map(_cells, rows))
+        start = b""
+
+
+async def _as_json(source: AsyncIterator[list[Row]]) -> AsyncIterator[bytes]:
+    """A row to a line."""
+    start, separator = '{"usage": [', "\n"
+    async for rows in source:
+        text = ",\n".join(json.dumps(_as_object(row)) for row in rows)
+        yield (start + (text and separator + text)).encode()
+        start, separator = "", ",\n" if text else separator
+    yield b"\n]}\n"
+
+
+@routes.get("/api/usage", allow_head=False)
+async def _export(request: web.Request) -> web.StreamResponse:
+    month, form = _month(request), request.query.get("format", "json")
+    if form not in ("json", "csv"):
+        raise AdminError(400, "bad_request", "the format is json or csv")
+    headers = {
+        "Content-Type": "text/csv; charset=utf-8" if form == "csv" else "application/json",
+        ROWS_HEADER: str(await in_worker(request, record.count_rows, month)),
+    }
+    encode = _as_csv if form == "csv" else _as_json
+    return await stream(request, encode(_pages_of_rows(request, month)), headers)

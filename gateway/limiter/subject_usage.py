@@ -1,0 +1,143 @@
+"""Reads and resets the allowances of whoever an operator names. Any gateway gives the same answer."""
+
+from typing import NamedTuple
+
+from gateway.config import values
+from gateway.config.limits import DEFAULT_TIER, Limit
+from gateway.identity.caller import Client
+from gateway.limiter.limit_set import MetLimit
+from gateway.limiter.limiter import Limiter
+from gateway.limiter.sources import address_subjects
+from gateway.limiter.usage import Usage, describe
+from gateway.subjects import GLOBAL, client_subject, display
+from policies.model import Charge, LimitStatus, Plan
+from policies.stores.ledger import Cursor
+
+_AT_ONCE = 200
+_SUBJECTS_SHOWN = 100
+
+
+class Who(NamedTuple):
+    name: str
+    # Its keys and compound subjects. They cannot be worked out, so they are found in the store.
+    found: frozenset[str] = frozenset()
+
+
+async def find_client(limiter: Limiter, who: str) -> Client | None:
+    """Listed, or lately named by a token or the lookup on any gateway."""
+    for name in dict.fromkeys((who, *who.split("|"), who.rpartition("/")[0] or who)):
+        listing = limiter.config.listed(name)
+        if not (listing and listing[1]) and (tier := await _given_tier(limiter, name)):
+            return limiter.authenticator.client(name, tier)
+        if listing:
+            return limiter.authenticator.client(name)
+    return None
+
+
+async def _given_tier(limiter: Limiter, name: str) -> str | None:
+    providers, ledger = limiter.authenticator.providers, limiter.store.ledger
+    if providers and ledger and (tier := await ledger.tier_of(client_subject(name))):
+        return tier
+    seen = (client for provider in providers for client in provider.known_clients())
+    return next((client.tier for client in seen if client.name == name), None)
+
+
+def _has_many_subjects(limit: Limit) -> bool:
+    return len(limit.per) > 1 or values.KEY in limit.per
+
+
+async def _own_part(limiter: Limiter, name: str) -> str:
+    """How the name appears within a longer subject."""
+    addresses = [] if await find_client(limiter, name) else address_subjects(name)
+    return addresses[0] if addresses else client_subject(name)
+
+
+async def find_subjects(limiter: Limiter, name: str, cursor: Cursor) -> tuple[set[str], Cursor]:
+    if not any(map(_has_many_subjects, limiter.settings.limits.values())):
+        return set(), None
+    own = await _own_part(limiter, name)
+    subjects, cursor = await limiter.store.find_subjects(own, cursor)
+
+    def is_its(subject: str) -> bool:
+        return any(part == own or part.startswith(f"{own}/") for part in subject.split("|"))
+
+    return set(filter(is_its, subjects)) - {own}, cursor
+
+
+def _subjects(limiter: Limiter, who: Who, client: Client | None) -> dict[str, list[str]]:
+    """For each limit that counts by what `who` could be, its subjects there."""
+    subjects = {}
+    for name, limit in limiter.settings.limits.items():
+        named = limiter.router.extractors[name].named(who.name, client)
+        if _has_many_subjects(limit):
+            named += sorted(each for each in who.found if each.count("|") == len(limit.per) - 1)
+            if client and limit.per_client and not named:
+                named = [client.subject]  # which has no bucket here, and so reads as unused
+        if named:
+            subjects[name] = list(dict.fromkeys(named))
+    return subjects
+
+
+async def usage_of(limiter: Limiter, who: Who, not_covered: list[str] | None = None) -> Usage:
+    """`not_covered` is an earlier answer's, to report on the same limits again."""
+    client, limits = await find_client(limiter, who.name), limiter.settings.limits
+    subjects = _subjects(limiter, who, client)
+    is_address = not client and address_subjects(who.name)
+    met = limiter.router.allowances(
+        None if is_address else client or Client(who.name, DEFAULT_TIER, verified=False),
+        [*subjects],
+    )
+    report = {m.rule.limit: await _read(limiter, m, subjects[m.rule.limit]) for m in met.met}
+    used = any(each["used"] for each in report.values())
+    known = bool(client or is_address or who.name == GLOBAL or used)
+
+    def is_coincidence(name: str) -> bool:
+        """A client's name, or "global", could be a header's value too, but rarely is."""
+        if name in report and report[name]["used"]:
+            return False
+        if client:
+            return not limits[name].per_client
+        return who.name == GLOBAL and limits[name].per != [values.GLOBAL]
+
+    if not_covered is None:
+        not_covered = [name for name in limits if name not in subjects or is_coincidence(name)]
+    return {
+        "who": who.name if known else None,  # a name that we do not know may be a key
+        "known": known,
+        "kind": "client" if client else "address" if is_address else "other",
+        "tier": client.tier if client else met.tier,
+        "limits": {name: each for name, each in report.items() if name not in not_covered},
+        "not_covered": not_covered,
+    }
+
+
+async def _read(limiter: Limiter, met: MetLimit, subjects: list[str]) -> Usage:
+    """The usage of whichever of these subjects has used the most."""
+    statuses: list[LimitStatus] = []
+    for start in range(0, len(subjects), _AT_ONCE):
+        some = tuple(subjects[start : start + _AT_ONCE])
+        statuses += await limiter.store.peek(Plan([Charge(met.rule, met.cost)] * len(some)), some)
+    ranked = sorted(zip(subjects, statuses, strict=True), key=lambda pair: -pair[1].used)
+    usage = describe(met, ranked[0][1])
+    if _has_many_subjects(met.limit):
+        usage["subjects"] = [
+            {"subject": display(subject), "used": each["used"], "remaining": each["remaining"]}
+            for subject, status in ranked[:_SUBJECTS_SHOWN]
+            if (each := describe(met, status))["used"]
+        ]
+    return usage
+
+
+async def reset(limiter: Limiter, who: Who, names: list[str]) -> None:
+    """Under every tier's numbers and its own, since a window's length may differ among them."""
+    client = await find_client(limiter, who.name)
+    for name, subjects in _subjects(limiter, who, client).items():
+        if name not in names:
+            continue
+        limit = limiter.settings.limits[name]
+        rules = [limit.rule(name, numbers) for numbers in (limit, *limit.tiers.values())]
+        rules += [met.rule for met in limiter.router.allowances(client, [name]).met]
+        for rule in {rule.family: rule for rule in rules}.values():
+            for start in range(0, len(subjects), _AT_ONCE):
+                some = tuple(subjects[start : start + _AT_ONCE])
+                await limiter.store.reset(Plan([Charge(rule, 0)] * len(some)), some)

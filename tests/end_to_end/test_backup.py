@@ -1,0 +1,204 @@
+"""Backups, and state that the first release wrote."""
+
+import gzip
+import json
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import aiohttp
+import pytest
+
+from tests.support import gateway as support
+from tests.support.billing import PLANS, ask, exported, used
+from tests.support.waiting import until
+
+RELEASE = "54d68ff"
+RUN = "run", "--listen", "127.0.0.1:0"
+
+
+def on(redis):
+    return f'store = {{ url = "{redis.url}", timeout = "5s" }}\n{PLANS}'
+
+
+def backup_of(*lines):
+    header = {"gateway_backup": 1, "origin": "elsewhere", "includes": []}
+    return gzip.compress("".join(json.dumps(line) + "\n" for line in (header, *lines)).encode())
+
+
+async def restore(gateway, content):
+    headers = {"Authorization": "Bearer sesame"}
+    async with (
+        aiohttp.ClientSession(headers=headers) as session,
+        session.post(f"{gateway.admin_url}/api/restore", data=content) as response,
+    ):
+        return json.loads((await response.text()).splitlines()[-1])
+
+
+async def backup(gateway):
+    return (await gateway.admin("/api/backup", token="sesame")).body
+
+
+async def test_a_backup_moves_usage_and_changes_to_another_store(start_gateway, store, tmp_path):
+    old, new, file = await start_gateway(PLANS), await start_gateway(store + PLANS), tmp_path / "b"
+    await old.statuses(3, key="a"), await old.statuses(1), await new.statuses(1, key="a")
+    await ask(old, "ban", "bigco")
+    saved = await ask(old, "backup", file)
+    assert "2 quota periods and 1 stored change" in saved.stdout
+    assert file.stat().st_mode & 0o777 == 0o600
+    for _ in range(2):
+        await ask(new, "restore", file)
+        assert await exported(new) == {"acme": 4, "127.0.0.1": 1}
+    assert await new.statuses(2, key="a") == [200, 429]
+
+    async def banned():
+        return await new.statuses(1, key="b") == [403]
+
+    await until(banned)
+
+
+async def test_usage_is_never_added_twice_by_any_way(start_gateway, store):
+    first, second, third = [await start_gateway(each + PLANS) for each in (store, "", "")]
+    await first.statuses(3, key="b"), await second.statuses(2, key="b")
+    early = await backup(first)
+    await first.statuses(1, key="b")
+    for target, source, total in [
+        (first, early, 4),  # its own
+        (second, early, 5),
+        (second, first, 6),  # a later one adds what is new
+        (third, second, 6),
+        (third, early, 6),  # it came with the second's
+        (first, second, 6),  # which holds its own
+        (second, first, 6),
+    ]:
+        assert (await restore(target, source if source is early else await backup(source)))[
+            "restored"
+        ]
+        assert await used(target, "bigco") == total
+
+
+async def test_history_is_restored_and_exported_by_its_month(start_gateway, store):
+    gateway = await start_gateway(store + PLANS)
+    end = datetime.now(UTC).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
+    terms = '["pro",100,false,"UTC",1]'
+    entry = ["monthly:client:quota-month", "@gone", int(end.timestamp()) * 10**6, 120, 3, terms]
+    await restore(gateway, backup_of({"quotas": [entry]}))
+    copy = await start_gateway(PLANS)
+    await restore(copy, await backup(gateway))
+    month = f"{end - timedelta(days=1):%Y-%m}"
+    for each in gateway, copy:
+        assert await exported(each) == {}
+        csv = (await each.admin(f"/api/usage?period={month}&format=csv", token="sesame")).body
+        row = f"monthly,gone,pro,{month}-01T00:00:00Z,{end:%Y-%m}-01T00:00:00Z,123,100"
+        assert csv.decode().splitlines()[1:] == [row]
+
+
+async def test_a_damaged_or_foreign_file_changes_nothing(start_gateway, tmp_path):
+    source, target = await start_gateway(PLANS), await start_gateway(PLANS)
+    await source.statuses(3, key="a")
+    sound = await backup(source)
+    page = json.loads(gzip.decompress(sound).splitlines()[1])
+    (entry,) = page["quotas"]
+    for content, cause in [
+        (b"", "empty"),
+        (b"limit,subject\n", "not a gateway's backup"),
+        (gzip.compress(b"[1]\n"), "not a gateway's backup"),
+        (gzip.compress(b'{"gateway_backup": 2}\n'), "newer gateway"),
+        ((source.folder / "gateway.db").read_bytes(), "a quota file"),
+        (sound[:-9], "its end is missing"),
+        (sound[:-6] + bytes([sound[-6] ^ 1]) + sound[-5:], "damaged"),
+        (backup_of(page, {"quotas": [[*entry[:3], -1, *entry[4:]]]}), "line 3"),
+        (backup_of(page, {"quotas": [[*entry[:5], '["t",1,false,"Mars",1]']]}), "line 3"),
+        (backup_of(page, {"changes": [{"kind": "ban"}]}), "damaged"),
+    ]:
+        assert cause in (await restore(target, content))["message"]
+    assert await exported(target) == {}
+    result = await ask(source, "backup", source.file, succeeds=False)
+    assert "is not a backup" in result.stderr and "monthly" in source.file.read_text()
+    without = await start_gateway(PLANS.replace("quota", "rate"))
+    assert (await restore(without, sound))["error"] == "no_quotas"
+
+
+async def test_a_quota_file_left_beside_redis_is_named_until_moved(start_gateway, redis):
+    gateway = await start_gateway(PLANS)
+    await gateway.statuses(3, key="a")
+    saved = await backup(gateway)
+    gateway.file.write_text(f'store.url = "{redis.url}"\nstore.timeout = "5s"\n' + gateway.file.read_text())  # fmt: skip # noqa: E501
+    for _ in range(2):
+        await gateway.stop()
+        await gateway.start(*RUN)
+        (event,) = gateway.events("quota_file_not_moved")
+        assert event["quotas"] == 1 and "gateway restore" in event["fix"]
+        await restore(gateway, saved)
+    assert await used(gateway, "acme") == 3
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    """The first release's command, from this repository's history."""
+    folder = tmp_path_factory.mktemp("release")
+    archive = subprocess.run(
+        ["git", "archive", RELEASE, "gateway", "policies"],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+    )
+    if archive.returncode:
+        pytest.skip(f"this checkout lacks commit {RELEASE}")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    script = folder / "run"
+    script.write_text(
+        f"#!{sys.executable}\nfrom gateway.cli import main\n"
+        "import policies.stores.fleet.debts  # only the release has this\n"
+        "if __name__ == '__main__': main()\n"
+    )
+    script.chmod(0o755)
+    return script
+
+
+@pytest.fixture
+def start_release(release, start_gateway, monkeypatch):
+    async def start(toml):
+        with monkeypatch.context() as patch:
+            patch.setattr(support, "COMMAND", str(release))
+            return await start_gateway(toml)
+
+    return start
+
+
+async def test_the_releases_quota_file_opens_whole_and_goes_on_record(start_release):
+    gateway = await start_release(PLANS)
+    await gateway.statuses(4, key="a"), await gateway.statuses(2)
+    await gateway.stop()
+    await gateway.start(*RUN)
+    assert await exported(gateway) == {"acme": 4, "127.0.0.1": 2}
+
+    def recorded():
+        with closing(sqlite3.connect(gateway.folder / "gateway.db")) as file:
+            return file.execute("SELECT subject, used FROM usage WHERE terms != ''").fetchall()
+
+    assert await until(recorded) == [("@acme", 4)]
+    assert await gateway.statuses(2, key="a") == [200, 429]
+
+
+async def test_the_release_shares_a_quota_through_a_rolling_upgrade(
+    start_release, start_gateway, redis
+):
+    toml = on(redis).replace("[limits", 'clients.late.keys = "c"\n[limits')
+    old = await start_release(toml)
+    await old.statuses(2, key="a")
+    new = await start_gateway(toml)
+    assert await new.statuses(1, key="a") + await old.statuses(1, key="a") == [200, 200]
+    assert await new.statuses(2, key="a") + await old.statuses(1, key="a") == [200, 429, 429]
+    await old.statuses(3, key="c")  # whom no new gateway has seen
+    await old.stop()
+
+    def both_are_recorded():
+        return [redis.call("HLEN", key) for key in redis.call("KEYS", "*:ledger:*")] == [2]
+
+    await until(both_are_recorded)
+    redis.call("DEL", *redis.call("KEYS", "*:v1:@*"))  # as eviction would
+    assert await exported(new) == {"acme": 5, "late": 3}
+    assert await new.statuses(3, key="c") == [200, 200, 429]

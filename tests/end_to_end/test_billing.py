@@ -1,0 +1,165 @@
+"""The export, and an operator's view of one client."""
+
+import asyncio
+import csv
+import json
+import os
+import pty
+import subprocess
+import time
+from datetime import UTC, datetime, timedelta
+
+import jwt
+import pytest
+
+from tests.support.billing import PLANS, ask, exported, used
+from tests.support.gateway import ADMIN, COMMAND
+from tests.support.origin import response_bytes
+from tests.support.waiting import until
+
+SECRET = "s" * 32
+TOKENS = f'keys.jwt = {{ secret = "{SECRET}", tier_claim = "plan" }}\n'
+
+
+def bearer(name, plan="pro"):
+    token = jwt.encode({"sub": name, "plan": plan, "exp": time.time() + 600}, SECRET)
+    return {"Authorization": f"Bearer {token}"}
+
+
+async def test_the_export_has_all_that_was_consumed(start_gateway, store):
+    gateway = await start_gateway(store + PLANS + 'overage = "40%"')
+    assert await gateway.statuses(8, key="a") == [200] * 7 + [429]
+    assert (await used(gateway, "acme")) == 7
+    await ask(gateway, "reset", "acme")
+    await gateway.statuses(2, key="a")
+    assert await gateway.statuses(9, key="b") == [200] * 9
+    await gateway.statuses(1)
+
+    start = datetime.now(UTC).replace(day=1)
+    dates = [f"{day:%Y-%m}-01T00:00:00Z" for day in (start, start + timedelta(days=32))]
+    lines = (await ask(gateway, "usage", "--all", "--csv")).stdout.splitlines()
+    assert lines[0] == "limit,subject,tier,period_start,period_end,used,allowance"
+    assert sorted(csv.reader(lines[1:])) == [
+        ["monthly", "127.0.0.1", "anonymous", *dates, "1", "5"],
+        ["monthly", "acme", "default", *dates, "9", "5"],
+        ["monthly", "bigco", "partner", *dates, "9", "unlimited"],
+    ]
+    rows = json.loads((await ask(gateway, "usage", "--all", "--json")).stdout)["usage"]
+    assert {row["subject"]: row["allowance"] for row in rows}["bigco"] is None
+    table = (await ask(gateway, "usage", "--all")).stdout.splitlines()
+    assert sorted(map(str.split, table)) == sorted(csv.reader(lines))
+    assert len(await exported(gateway, f"{start:%Y-%m}")) == 3
+    assert await exported(gateway, f"{start - timedelta(days=1):%Y-%m}") == {}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["usage"], "either WHO or --all"),
+        (["usage", "acme", "--csv"], "go with --all"),
+        (["usage", "--all", "--period", "2026-13"], "year and month"),
+        (["reset", "acme", "--limit", "nope"], "no such limit; there are: monthly"),
+    ],
+)
+async def test_a_mistake_is_named(start_gateway, arguments, complaint):
+    result = await ask(await start_gateway(PLANS), *arguments, succeeds=False)
+    assert complaint in result.stderr and not result.stdout
+
+
+async def test_a_name_stays_text_in_a_spreadsheet(start_gateway):
+    gateway = await start_gateway(TOKENS + PLANS)
+    for name in "=cmd|x", "+1", "@SUM(A1)", " -2", 'a,"b"', "line\nbreak":
+        await gateway.request(headers=bearer(name))
+    rows = csv.DictReader((await ask(gateway, "usage", "--all", "--csv")).stdout.splitlines())
+    assert {row["subject"] for row in rows} == {
+        *("'=cmd|x", "'+1", "'@SUM(A1)", "' -2", 'a,"b"', "line%0Abreak")
+    }
+
+
+async def test_a_limit_in_dollars_is_shown_in_dollars(start_gateway, store, origin):
+    origin.answer = lambda request: response_bytes(headers={"X-Cost": "0.00004"})
+    gateway = await start_gateway(f"""{store}{ADMIN}
+        clients.acme.keys = "a"
+        limits.monthly = {{ per = "client", quota = "$2.50/month", cost_from = "header:X-Cost" }}
+    """)
+    await gateway.request(key="a")
+    assert await used(gateway, "acme") == 0.00004
+    assert "$0.00004   $2.49996" in (await ask(gateway, "usage", "acme")).stdout
+    assert (await ask(gateway, "usage", "--all", "--csv")).stdout.endswith(",0.00004,2.50\n")
+
+
+async def test_a_terminal_shows_progress_and_the_rows_stay_clean(start_gateway):
+    gateway = await start_gateway(PLANS)
+    await gateway.request(key="a")
+    screen, terminal = pty.openpty()
+    result = await asyncio.to_thread(
+        subprocess.run,
+        [COMMAND, "usage", "--all", "--csv", "--admin", gateway.admin_url, "--token", "sesame"],
+        stdout=subprocess.PIPE,
+        stderr=terminal,
+        env=os.environ | {"TERM": "xterm"},
+    )
+    shown = os.read(screen, 1 << 16)
+    os.close(screen), os.close(terminal)
+    assert b"Exporting" in shown and result.stdout.count(b"\n") == 2 and result.returncode == 0
+
+
+@pytest.mark.parametrize("kind", ["quota", "rate"])
+async def test_every_gateway_knows_a_tokens_tier(start_gateway, redis, kind):
+    toml = f"""{ADMIN}{TOKENS}
+        store = {{ url = "{redis.url}", timeout = "5s" }}
+        limits.plan = {{ per = "client", {kind} = "5/day", tiers.pro = "50/day" }}
+    """
+    gateways = await start_gateway(toml), await start_gateway(toml)
+    await gateways[0].statuses(7, headers=bearer("ann"))
+    for gateway in gateways:
+        answer = (await gateway.admin("/api/usage/ann", token="sesame")).json
+        plan = answer["limits"]["plan"]
+        assert (answer["tier"], plan["limit"], plan["used"]) == ("pro", 50, 7)
+
+
+async def test_a_clients_keys_and_compound_subjects_are_covered(start_gateway, store):
+    gateway = await start_gateway(f"""{store}{ADMIN}
+        clients.acme.keys = ["a1", "a2"]
+        clients.acme2.keys = "b"
+        limits.edge = {{ per = "ip", rate = "99/day" }}
+        limits.each_key = {{ per = "key", quota = "3/day" }}
+        limits.each_repo = {{ per = ["client", "query:repo"], rate = "9/day", algorithm = "sliding_log" }}
+    """)  # noqa: E501
+    for key, repo, count in ("a1", "x", 3), ("a2", "y", 1), ("b", "x", 3):
+        await gateway.statuses(count, f"/?repo={repo}", key=key)
+
+    async def counts(who="acme"):
+        answer = (await gateway.admin(f"/api/usage/{who}", token="sesame")).json
+        assert answer["not_covered"] == ["edge"]
+        return {n: [s["used"] for s in each["subjects"]] for n, each in answer["limits"].items()}
+
+    assert await counts() == {"each_key": [3, 1], "each_repo": [3, 1]}
+    shown = (await ask(gateway, "reset", "acme", "--limit", "each_key")).stdout
+    assert "acme|y" in shown and shown.endswith("something else: edge\n")
+    assert await counts() == {"each_key": [], "each_repo": [3, 1]}
+    assert await gateway.statuses(1, key="a1") + await gateway.statuses(1, key="b") == [200, 429]
+    refused = await ask(gateway, "reset", "acme", "--limit", "edge", succeeds=False)
+    assert "edge counts by ip" in refused.stderr
+    await ask(gateway, "reset", "acme")
+    assert await counts() == {"each_key": [], "each_repo": []}
+    assert await counts("acme2") == {"each_key": [3], "each_repo": [3]}
+
+
+async def test_a_redis_that_may_evict_anything_is_reported(start_gateway, start_redis):
+    redis = start_redis("--maxmemory-policy", "allkeys-lru")
+    gateway = await start_gateway(f'store = {{ url = "{redis.url}", timeout = "5s" }}\n{PLANS}')
+    (event,) = await until(lambda: gateway.events("store_evicts"))
+    assert event["level"] == "error" and "allkeys-lru" in event["cause"]
+
+
+async def test_the_record_needs_no_more_than_the_documented_acl(start_gateway, redis, tmp_path):
+    rights = "~gateway:* +@scripting +@read +@write +time"
+    redis.call("ACL", "SETUSER", "app", "on", ">pw", *rights.split())
+    url = redis.url.replace("//", "//app:pw@")
+    gateway = await start_gateway(f'store = {{ url = "{url}", timeout = "5s" }}\n{PLANS}')
+    await gateway.statuses(2, key="a")
+    for action in "backup", "restore":
+        await ask(gateway, action, tmp_path / "backup")
+    assert await exported(gateway) == {"acme": 2}
+    assert len(gateway.events("store_eviction_unchecked")) == 1
