@@ -104,10 +104,10 @@ def _as_object(row: Row) -> dict[str, Any]:
 
 
 async def usage_rows(request: web.Request) -> AsyncIterator[dict[str, Any]]:
-    """The present period's, as the export's JSON has them."""
+    """The present period's, as the export's JSON has them, with `counted`."""
     async for rows in _pages_of_rows(request, None):
         for row in rows:
-            yield _as_object(row)
+            yield _as_object(row) | {"counted": amount(row.counted, row.in_dollars)}
 
 
 def _cells(row: Row) -> list[object]:

@@ -36,6 +36,7 @@ class Row(NamedTuple):
     used: int
     allowance: int | None
     in_dollars: bool
+    counted: int  # against the allowance, which leaves out use before a reset
 
 
 def _ends(month: Month | None) -> tuple[int, int]:
@@ -69,7 +70,8 @@ async def read_rows(
             start, end = _period(entry.family.rpartition("-")[2], *terms[3:], entry.end)
             if start.startswith(wanted):
                 tier, allowance, in_dollars = terms[:3]
-                rows.append(Row(*entry[:2], start, end, tier, entry.total, allowance, in_dollars))
+                numbers = entry.total, allowance, in_dollars, entry.used
+                rows.append(Row(entry.family, entry.subject, start, end, tier, *numbers))
     return rows, cursor
 
 

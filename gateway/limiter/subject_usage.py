@@ -1,4 +1,4 @@
-"""Reads and resets the allowances of whoever an operator names. Any gateway gives the same answer."""
+"""Reads and resets the allowances of whoever an operator names, alike on every gateway."""
 
 from typing import NamedTuple
 
@@ -71,7 +71,7 @@ def _subjects(limiter: Limiter, who: Who, client: Client | None) -> dict[str, li
         named = limiter.router.extractors[name].named(who.name, client)
         if _has_many_subjects(limit):
             named += sorted(each for each in who.found if each.count("|") == len(limit.per) - 1)
-            if client and limit.per_client and not named:
+            if client and client.name == who.name and limit.per_client and not named:
                 named = [client.subject]  # which has no bucket here, and so reads as unused
         if named:
             subjects[name] = list(dict.fromkeys(named))
@@ -96,7 +96,8 @@ async def usage_of(limiter: Limiter, who: Who, not_covered: list[str] | None = N
         if name in report and report[name]["used"]:
             return False
         if client:
-            return not limits[name].per_client
+            is_part = client.name != who.name  # one key, or a compound subject
+            return not limits[name].per_client or (is_part and not _has_many_subjects(limits[name]))
         return who.name == GLOBAL and limits[name].per != [values.GLOBAL]
 
     if not_covered is None:
@@ -105,6 +106,7 @@ async def usage_of(limiter: Limiter, who: Who, not_covered: list[str] | None = N
         "who": who.name if known else None,  # a name that we do not know may be a key
         "known": known,
         "kind": "client" if client else "address" if is_address else "other",
+        "client": client.name if client else None,
         "tier": client.tier if client else met.tier,
         "limits": {name: each for name, each in report.items() if name not in not_covered},
         "not_covered": not_covered,
