@@ -126,7 +126,7 @@ async def test_a_quota_file_left_beside_redis_is_named_until_moved(start_gateway
     gateway = await start_gateway(PLANS)
     await gateway.statuses(3, key="a")
     saved = await backup(gateway)
-    gateway.file.write_text(f'store.url = "{redis.url}"\nstore.timeout = "5s"\n' + gateway.file.read_text())  # fmt: skip # noqa: E501
+    gateway.file.write_text(on(redis).removesuffix(PLANS) + gateway.file.read_text())
     for _ in range(2):
         await gateway.stop()
         await gateway.start(*RUN)
