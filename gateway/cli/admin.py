@@ -83,7 +83,9 @@ def _show(admin: AdminClient, answer: Answer, title: str = "") -> None:
         name += " (shadow)" * limit.get("shadow", False)
         whole_again = limit["resets_at"] if limit["used"] else "now"
         rows.append([name, limit["policy"], *_figures(limit, limit), whole_again])
-        rows += [[f"  {s['subject']}", "", *_figures(limit, s), ""] for s in limit.get("subjects", ())]
+        rows += [
+            [f"  {s['subject']}", "", *_figures(limit, s), ""] for s in limit.get("subjects", ())
+        ]
     if rows:
         print_table(["limit", "policy", "used", "remaining", "whole again"], rows)
     else:

@@ -32,7 +32,9 @@ def backup(admin: AdminClient, file: Path) -> None:
     except OSError as error:
         raise click.ClickException(f"{file} cannot be written: {error.strerror}") from None
     answer = {"file": str(file), **counts}
-    click.echo(json.dumps(answer, indent=2) if admin.as_json else f"Saved {_sum(answer)} to {file}.")
+    click.echo(
+        json.dumps(answer, indent=2) if admin.as_json else f"Saved {_sum(answer)} to {file}."
+    )
 
 
 def _private(path: str, flags: int) -> int:
