@@ -3,11 +3,10 @@
 import hmac
 from ipaddress import ip_address
 
-import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from gateway.admin import changes, page
+from gateway.admin import backup, changes, page, usage
 from gateway.admin.common import SUPERVISOR, AdminError
 from gateway.admin.reports import Reports
 from gateway.admin.site import AdminSite
@@ -18,11 +17,9 @@ from policies.model import StoreUnavailable
 
 SERVER_NAME = "gateway-admin"  # by which the commands know that they have the right port
 
-_ROUTE_TABLES = [changes.routes]
+_ROUTE_TABLES = [usage.routes, changes.routes, backup.routes]
 _NO_TOKEN = 'this needs a token: add token = "..." under [admin], and send the gateway SIGHUP'
 _IDLE_TIMEOUT = 75
-
-log = structlog.get_logger()
 
 
 def _error(status: int, error: str, message: str, **more: object) -> web.Response:
@@ -31,11 +28,10 @@ def _error(status: int, error: str, message: str, **more: object) -> web.Respons
     return web.json_response(body, status=status, headers=challenge)
 
 
-def _marked(response: web.StreamResponse) -> web.StreamResponse:
+async def _mark(request: web.Request, response: web.StreamResponse) -> None:
     response.headers.update(
         {"Server": SERVER_NAME, "Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
     )
-    return response
 
 
 def _is_loopback(host: str) -> bool:
@@ -48,7 +44,6 @@ def _is_loopback(host: str) -> bool:
 class Admin:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._workers = supervisor.workers
         self._local = all(e.path or _is_loopback(e.host) for e in supervisor.admin_endpoints)
 
     async def serve(self) -> web.AppRunner:
@@ -57,11 +52,10 @@ class Admin:
             [
                 web.get("/healthz", self._health),
                 web.get("/readyz", self._readiness),
-                web.get("/api/usage/{who:.+}", self._usage),
-                web.delete("/api/usage/{who:.+}", self._usage),
                 web.post("/api/reload", self._reload),
             ]
         )
+        app.on_response_prepare.append(_mark)
         app[SUPERVISOR] = self._supervisor
         for routes in _ROUTE_TABLES:
             app.add_routes(routes)
@@ -81,13 +75,13 @@ class Admin:
         resource = request.match_info.route.resource
         guarded = resource is not None and resource.canonical.startswith("/api/")
         if guarded and (refusal := self._refusal(request)) is not None:
-            return _marked(refusal)
+            return refusal
         try:
-            return _marked(await handler(request))
+            return await handler(request)
         except AdminError as error:
-            return _marked(_error(error.status, error.error, str(error)))
+            return _error(error.status, error.error, str(error))
         except StoreUnavailable as cause:
-            return _marked(_error(503, "store_unavailable", str(cause)))
+            return _error(503, "store_unavailable", str(cause))
 
     def _refusal(self, request: web.Request) -> web.Response | None:
         if token := self._supervisor.config.settings.admin.token:
@@ -109,23 +103,6 @@ class Admin:
         if self._supervisor.stopping.is_set():
             return web.Response(status=503, text="draining\n")
         return web.Response(text="ready\n")
-
-    async def _usage(self, request: web.Request) -> web.Response:
-        who = request.match_info["who"]
-        client = next(filter(None, await self._workers.ask("find_client", who)), None)
-        found = await self._workers.ask("usage", who, client)
-        if not found:
-            return _error(503, "overloaded", "no worker is running")
-        if request.method == "DELETE":
-            await self._workers.ask(
-                "reset", who, client
-            )  # each worker remembers refusals of its own
-            log.info("reset", who=found[0]["who"])
-            after = await self._workers.ask("usage", who, client) or found
-            return web.json_response(
-                after[0] | {"who": found[0]["who"], "known": found[0]["known"]}
-            )
-        return web.json_response(found[0])
 
     async def _reload(self, request: web.Request) -> web.Response:
         try:

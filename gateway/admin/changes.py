@@ -9,12 +9,13 @@ from aiohttp import web
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from gateway.addresses import parse_span
-from gateway.admin.common import SUPERVISOR, AdminError, ask_one
+from gateway.admin.common import SUPERVISOR, AdminError, ask_one, in_worker
 from gateway.config import values
 from gateway.identity.caller import Client
 from gateway.limiter import ban_actions, change_list, override_actions
 from gateway.limiter.bans import hashed_key, is_address
 from gateway.limiter.change_list import BadChange
+from gateway.limiter.subject_usage import find_client
 from gateway.subjects import display
 from policies.changes.model import FOREVER, PAGE, Change, Full
 from policies.model import MAX_UNITS, SECOND, StoreUnavailable
@@ -25,7 +26,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 _MOST_LISTED = 10_000
 _YEAR_2200 = 7_258_118_400 * SECOND
-_UNKNOWN = "no client of that name is listed or was seen here lately; check its spelling"
+_UNKNOWN = "no client of that name is listed or was seen lately; check its spelling"
 
 log = structlog.get_logger()
 routes = web.RouteTableDef()
@@ -118,8 +119,7 @@ async def _change(
 
 
 async def _client(request: web.Request, name: str) -> Client | None:
-    found = await request.app[SUPERVISOR].workers.ask("find_client", name.removeprefix("@"))
-    return next(filter(None, found), None)
+    return await in_worker(request, find_client, name.removeprefix("@"))
 
 
 def _log(event: str, shown: dict[str, Any]) -> None:
@@ -138,9 +138,10 @@ async def _ban(request: web.Request) -> web.Response:
     if bool(body.who) == bool(key):
         raise AdminError(400, "bad_request", "give either who or key")
     who = body.who or display(hashed_key(key))
+    client = await _client(request, who)
     ban = await _change(request, ban_actions.ban, who, body.length, body.reason)
     _log("banned", ban)
-    unknown = ban["type"] == "client" and not await _client(request, who)
+    unknown = ban["type"] == "client" and not client
     return web.json_response({"ban": ban, "warning": _UNKNOWN if unknown else None})
 
 

@@ -2,7 +2,7 @@
 
 import click
 
-from gateway.cli import admin, changes, explain, files, serve, simulate, top
+from gateway.cli import admin, backup, changes, explain, files, serve, simulate, top
 from gateway.config.problems import ConfigError
 
 
@@ -40,6 +40,8 @@ main = _Group(
         changes.override,
         changes.grant,
         changes.overrides,
+        backup.backup,
+        backup.restore,
         admin.reload,
     ],
 )

@@ -22,9 +22,8 @@ from gateway.downstream.sockets import Sockets
 from gateway.handlers.decide import Decider
 from gateway.handlers.proxy import Proxy
 from gateway.handlers.redirect import Redirector
-from gateway.identity.caller import Client
-from gateway.limiter import usage as allowances
 from gateway.limiter.limiter import Limiter
+from gateway.limiter.record import record_older_usage
 from gateway.limiter.thresholds import Thresholds
 from gateway.net.watchdog import Watchdog
 from gateway.runtime.fleet import Fleet
@@ -104,6 +103,7 @@ class Worker:
             self._watchdog.start(),
             repeat(self._stats.flush, FLUSH_EVERY),
             repeat(summed_log.flush_all, summed_log.INTERVAL),
+            repeat(lambda: record_older_usage(self._limiter), 1.0),
         ]
         gc.collect()
         gc.freeze()
@@ -232,15 +232,6 @@ class Worker:
     async def top(self) -> dict[tuple[str, str], Counter[str]]:
         self._stats.flush()
         return self._stats.top.report() if self._stats.top else {}
-
-    async def find_client(self, who: str) -> Client | None:
-        return allowances.find_client(self._limiter, who)
-
-    async def usage(self, who: str, client: Client | None) -> allowances.Usage:
-        return await allowances.usage_of(self._limiter, who, client)
-
-    async def reset(self, who: str, client: Client | None) -> None:
-        await allowances.reset(self._limiter, who, client)
 
 
 def _open_changes(settings: Settings) -> tuple[Follower, Fleet]:
