@@ -44,7 +44,7 @@ class Settled(NamedTuple):
     reported: bool  # if not, it is the reservation or an estimate
 
 
-def _companion(rule: Rule) -> Rule:
+def companion_rule(rule: Rule) -> Rule:
     return Rule(
         limit=f"{rule.limit}!open",  # no limit in a file can have this name
         per=rule.per,
@@ -79,7 +79,7 @@ class MeteredLimits:
         self.strict = any(not each.rule.shadow for each in self.llm)
         self.needs_price = any(each.in_dollars and not each.rule.shadow for each in self.llm)
         self.refusing = [m.place for m in self.limits if not (m.rule.shadow or m.rule.unlimited)]
-        companions = [Charge(_companion(plan.charges[place].rule), 0) for place in self.refusing]
+        companions = [Charge(companion_rule(plan.charges[place].rule), 0) for place in self.refusing]
         self.with_companions = Plan([*plan.charges, *companions])
 
 
