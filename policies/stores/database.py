@@ -1,12 +1,14 @@
 """The file's format and statements. Everything here blocks, so it is called in a thread."""
 
 import fcntl
+import json
 import os
 import secrets
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
 from policies.stores.journal import Journal, Period
 from policies.stores.ledger import KEPT_FOR, PAGE_SIZE, TIER_KEPT_FOR, Entry, Origins
@@ -42,6 +44,11 @@ _FROM_FORMAT_1 = """
 """
 _PERIOD = "ends_us, family, subject"
 _ENTRY = "family, subject, ends_us, used, extra, terms"
+# A table's rows for the periods in a JSON array. CROSS JOIN has SQLite look each one up.
+_FOR_PERIODS = (
+    "SELECT {0}.* FROM json_each(?) CROSS JOIN {0} ON ends_us = json_extract(value, '$[0]')"
+    " AND family = json_extract(value, '$[1]') AND subject = json_extract(value, '$[2]')"
+)
 
 
 class QuotaFileError(Exception):
@@ -152,22 +159,30 @@ class Database:
         query = "SELECT count(*) FROM usage WHERE ends_us > ? AND ends_us <= ?"
         return int(self._execute(query, (after, until)).fetchone()[0])
 
+    def _rows(self, columns: str, query: str, *parameters: object) -> list[list[Any]]:
+        """As one value, since SQLite also gives up the interpreter's lock for each row."""
+        gathered = f"SELECT json_group_array(json_array({columns})) FROM ({query})"
+        rows: list[list[Any]] = json.loads(self._execute(gathered, parameters).fetchone()[0])
+        return rows
+
     def read(self, after: Period, until: int) -> list[Entry]:
         query = (
-            f"SELECT {_ENTRY} FROM usage WHERE ({_PERIOD}) > (?, ?, ?) AND ends_us <= ?"
+            f"SELECT * FROM usage WHERE ({_PERIOD}) > (?, ?, ?) AND ends_us <= ?"
             f" ORDER BY {_PERIOD} LIMIT {PAGE_SIZE}"
         )
-        return [Entry(*row) for row in self._execute(query, (*after, until))]
+        entries = [Entry(*row) for row in self._rows(_ENTRY, query, *after, until)]
+        return sorted(entries, key=period_of)
 
-    def entry(self, period: Period) -> Entry:
-        query = f"SELECT {_ENTRY} FROM usage WHERE ({_PERIOD}) = (?, ?, ?)"
-        row = self._execute(query, period).fetchone()
-        return Entry(*row) if row else Entry(*period[1:], period[0], 0, 0, "")
+    def entries(self, periods: list[Period]) -> dict[Period, Entry]:
+        query = _FOR_PERIODS.format("usage")
+        entries = (Entry(*row) for row in self._rows(_ENTRY, query, json.dumps(periods)))
+        return {period_of(entry): entry for entry in entries}
 
-    def restored(self, period: Period, origin: str) -> int:
-        query = f"SELECT units FROM restored WHERE ({_PERIOD}, origin) = (?, ?, ?, ?)"
-        row = self._execute(query, (*period, origin)).fetchone()
-        return row[0] if row else 0
+    def restored(self, periods: list[Period], origin: str) -> dict[Period, int]:
+        """The units of each that backups from this origin have added."""
+        query = _FOR_PERIODS.format("restored") + " AND origin = ?"
+        rows = self._rows(f"{_PERIOD}, units", query, json.dumps(periods), origin)
+        return {(end, family, subject): units for end, family, subject, units in rows}
 
     def origins(self, more: Origins) -> Origins:
         with self._connection:
@@ -177,6 +192,10 @@ class Database:
     def tier_of(self, subject: str) -> str | None:
         row = self._execute("SELECT tier FROM tiers WHERE subject = ?", (subject,)).fetchone()
         return row[0] if row else None
+
+
+def period_of(entry: Entry) -> Period:
+    return entry.end, entry.family, entry.subject
 
 
 def live_usage(path: Path, now: int) -> tuple[int, str | None]:

@@ -11,7 +11,7 @@ FOREVER = 2**53  # later than any period ends
 # A tier that a token or the lookup gave is remembered for longer than any period lasts.
 TIER_KEPT_FOR = 62 * _DAY
 # Reading or merging this many holds Redis, or the event loop, for a few milliseconds.
-PAGE_SIZE = 500
+PAGE_SIZE = 250
 
 # Where a listing goes on. It means something only to the store that gave it; None is both ends.
 Cursor = Any

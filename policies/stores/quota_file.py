@@ -8,7 +8,7 @@ from pathlib import Path
 from time import monotonic
 
 from policies.model import StoreUnavailable
-from policies.stores.database import Database
+from policies.stores.database import Database, period_of
 from policies.stores.database import QuotaFileError as QuotaFileError
 from policies.stores.journal import Journal, Period
 from policies.stores.ledger import PAGE_SIZE, Cursor, Entry, Origins, merged
@@ -109,34 +109,31 @@ class QuotaFile:
             entries = await asyncio.to_thread(database.read, cursor or (after + 1, "", ""), until)
         now = self._store.clock()
         kept = [entry for entry in entries if entry.terms or entry.end > now]
-        return kept, _period(entries[-1]) if len(entries) == PAGE_SIZE else None
+        return kept, period_of(entries[-1]) if len(entries) == PAGE_SIZE else None
 
     async def merge(self, entries: list[Entry], origin: str = "") -> None:
-        store = self._store
-        # An open period's units go to the period that is open here, wherever that ends.
-        periods = [
-            ((entry.end > store.clock() and store.quota(*entry[:2])[0]) or entry.end, *entry[:2])
-            for entry in entries
-        ]
         async with self._up_to_date() as database:
-
-            def look_up() -> list[tuple[Entry, int]]:
-                return [
-                    (database.entry(period), database.restored(_period(entry), origin))
-                    for period, entry in zip(periods, entries, strict=True)
-                ]
-
-            found = await asyncio.to_thread(look_up)
-            for theirs, (ours, restored) in zip(entries, found, strict=True):
-                key = *_period(theirs), origin
-                restored = self._journal.restored.get(key, restored)
-                if unseen := max(0, theirs.total - restored) if origin else 0:
-                    self._journal.restored[key] = theirs.total
+            periods = list(map(self._period_here, entries))
+            stored = await asyncio.to_thread(database.entries, periods)
+            restored = await asyncio.to_thread(
+                database.restored, [*map(period_of, entries)], origin
+            )
+            for theirs, period in zip(entries, periods, strict=True):
+                source = period_of(theirs)
+                if unseen := max(0, theirs.total - restored.get(source, 0)) if origin else 0:
+                    restored[source] = self._journal.restored[*source, origin] = theirs.total
+                ours = stored.get(period) or Entry(*theirs[:2], period[0], 0, 0, "")
                 self._merge_entry(ours, theirs, unseen)
             await self._write()
 
+    def _period_here(self, entry: Entry) -> Period:
+        """An open period's units go to the period that is open here, wherever that ends."""
+        open_end, _ = self._store.quota(entry.family, entry.subject)
+        is_open = entry.end > self._store.clock()
+        return open_end if open_end and is_open else entry.end, entry.family, entry.subject
+
     def _merge_entry(self, ours: Entry, theirs: Entry, unseen: int) -> None:
-        store, period, now = self._store, _period(ours), self._store.clock()
+        store, period, now = self._store, period_of(ours), self._store.clock()
         if is_open := ours.end > now:  # requests have gone on meanwhile
             extra = ours.extra + self._journal.extras[period]
             ours = ours._replace(used=store.quota(ours.family, ours.subject)[1], extra=extra)
@@ -161,7 +158,3 @@ class QuotaFile:
             with contextlib.suppress(sqlite3.Error):  # the quotas themselves are in memory
                 return await asyncio.to_thread(self._database.tier_of, subject)
         return None
-
-
-def _period(entry: Entry) -> Period:
-    return entry.end, entry.family, entry.subject

@@ -14,7 +14,7 @@ import pytest
 
 from tests.support.billing import PLANS, ask, exported, used
 from tests.support.gateway import ADMIN, COMMAND
-from tests.support.origin import response_bytes
+from tests.support.origin import always, response_bytes
 from tests.support.waiting import until
 
 SECRET = "s" * 32
@@ -77,7 +77,7 @@ async def test_a_name_stays_text_in_a_spreadsheet(start_gateway):
 
 
 async def test_a_limit_in_dollars_is_shown_in_dollars(start_gateway, store, origin):
-    origin.answer = lambda request: response_bytes(headers={"X-Cost": "0.00004"})
+    origin.answer = always(response_bytes(headers={"X-Cost": "0.00004"}))
     gateway = await start_gateway(f"""{store}{ADMIN}
         clients.acme.keys = "a"
         limits.monthly = {{ per = "client", quota = "$2.50/month", cost_from = "header:X-Cost" }}
