@@ -14,7 +14,7 @@ import pytest
 
 from tests.support import gateway as support
 from tests.support.billing import PLANS, ask, exported, used
-from tests.support.waiting import until
+from tests.support.waiting import free_port, until
 
 RELEASE = "54d68ff"
 RUN = "run", "--listen", "127.0.0.1:0"
@@ -134,6 +134,32 @@ async def test_a_quota_file_left_beside_redis_is_named_until_moved(start_gateway
         assert event["quotas"] == 1 and "gateway restore" in event["fix"]
         await restore(gateway, saved)
     assert await used(gateway, "acme") == 3
+
+
+async def test_several_workers_on_a_cluster_export_back_up_and_restore(start_gateway, start_redis):
+    redis = start_redis(
+        config=f"cluster-enabled yes\ncluster-port {free_port()}\ncluster-announce-ip 127.0.0.1"
+    )
+    redis.call("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+    await until(lambda: "ok" in str(redis.call("CLUSTER", "INFO")))
+    toml = on(redis).replace("redis://", "redis+cluster://").replace("/0", "")
+    gateway, other = await start_gateway(f"server.workers = 2\n{toml}"), await start_gateway(PLANS)
+    await gateway.statuses(2, key="a"), await gateway.statuses(1), await other.statuses(1, key="a")
+    await restore(gateway, await backup(other))
+    await gateway.admin("/api/usage/acme", "DELETE", token="sesame")
+    assert await used(gateway, "acme") == 0
+    assert await exported(gateway) == {"acme": 3, "127.0.0.1": 1}
+
+
+async def test_an_answer_that_is_cut_short_is_an_error(start_gateway, redis, tmp_path):
+    gateway, file = await start_gateway(on(redis)), tmp_path / "backup"
+    await gateway.statuses(2, key="a")
+    await ask(gateway, "backup", file)
+    whole = file.read_bytes()
+    redis.call("ACL", "SETUSER", "default", "-scan")  # which the last pages need
+    for arguments in ("backup", file), ("usage", "--all", "--csv"):
+        assert "cut short" in (await ask(gateway, *arguments, succeeds=False)).stderr
+    assert file.read_bytes() == whole and not list(tmp_path.glob(".backup*"))
 
 
 @pytest.fixture(scope="module")
