@@ -1,4 +1,4 @@
-"""The routes that report on this gateway: its metrics, status, history and top subjects."""
+"""The routes that report: metrics, status, history, and the top subjects and quotas."""
 
 import time
 from collections import Counter
@@ -9,7 +9,9 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gateway.admin.history import STEP, History
 from gateway.admin.metrics import exposition
+from gateway.admin.quotas import rank_quotas
 from gateway.admin.rankings import rankings
+from gateway.admin.usage import usage_rows
 from gateway.runtime.supervisor import Supervisor
 from policies.background import repeat
 
@@ -34,6 +36,7 @@ class Reports:
                 web.get("/api/status", self._status),
                 web.get("/api/history", self._history),
                 web.get("/api/top", self._top),
+                web.get("/api/quotas", self._quotas),
             ]
         )
 
@@ -49,6 +52,7 @@ class Reports:
     async def _metrics(self, request: web.Request) -> web.Response:
         report = await self._workers.report()
         report.counters.update({("reloads", k): n for k, n in self._supervisor.reloads.items()})
+        report.gauges["config_info", self._supervisor.config.hash] = 1
         return web.Response(
             body=exposition(report), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
         )
@@ -61,6 +65,9 @@ class Reports:
         tables = await self._workers.ask("top")
         limits = self._supervisor.config.settings.limits
         return web.json_response(rankings(tables, limits, request.query.get("search", "")))
+
+    async def _quotas(self, request: web.Request) -> web.Response:
+        return web.json_response(await rank_quotas(usage_rows(request)))
 
     async def _status(self, request: web.Request) -> web.Response:
         """How things stand now, and totals since the start."""
@@ -81,6 +88,7 @@ class Reports:
             "store": {
                 "kind": "redis" if settings.store.url else "memory",
                 "up": 0 < workers == gauges["store_up",],
+                "evicts": counters["store_faults", "store_evicts"] > 0,
                 "on_failure": settings.store.on_failure,
             },
             "limits": {

@@ -29,6 +29,20 @@ def top(admin: AdminClient) -> None:
         print_table(headings, rows)
         click.echo()
     click.echo(f"The last {answer['minutes']} minutes." if tables else "No requests lately.")
+    _warn_of_drift(admin.call("GET", "/api/fleet"))
+
+
+def _warn_of_drift(fleet: Answer) -> None:
+    if fleet["agree"]:
+        return
+    click.echo("\nWarning: the fleet's configurations differ. Give each gateway the same file.\n")
+    print_table(
+        ["gateway", "configuration"],
+        (
+            [each["name"] + " (this one)" * each["self"], each["config"]]
+            for each in fleet["gateways"]
+        ),
+    )
 
 
 def _side_by_side(limits: Answer) -> list[list[object]]:

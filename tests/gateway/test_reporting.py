@@ -3,6 +3,7 @@ import tracemalloc
 from structlog.testing import capture_logs
 
 from gateway.admin.history import STEP, History
+from gateway.admin.quotas import rank_quotas
 from gateway.summed_log import MAX_VALUES, SummedLog
 from gateway.telemetry.stats import Series
 from gateway.telemetry.top import MINUTES, Top
@@ -50,3 +51,16 @@ def test_history_keeps_an_incident_for_fifteen_minutes():
     }
     history.add(905, totals)
     assert list(history.report(906, totals)["upstreams"]["api"]) == ["answered"]
+
+
+async def test_quotas_are_ranked_over_every_row_or_say_that_they_are_not():
+    async def rows():
+        for number in range(2500):
+            used = number * 7 % 2500  # each of 0 to 2,499 once, in no order
+            yield {"limit": "b", "used": used, "counted": used, "allowance": 2500, "money": True}
+
+    ranked = await rank_quotas(rows())
+    assert [row["counted"] for row in ranked["nearest"]] == [*range(2499, 2489, -1)]
+    assert ranked["spenders"] == ranked["nearest"]
+    assert ranked["spend"] == {"b": {"used": sum(range(2500)), "subjects": 2500}}
+    assert ranked["complete"] and not (await rank_quotas(rows(), 2499))["complete"]

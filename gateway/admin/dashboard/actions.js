@@ -43,20 +43,24 @@ function ask({verb, what, effect, fields = [], send, done}) {
   if (!fields.length) $("#cancel").focus();  // so that Enter, pressed twice, changes nothing
 }
 
-const numberOrText = text => /^\d+$/.test(text) ? Number(text) : text;
+// With "@" first, a client's name is never taken for an address or a key's hash.
+export const marked = (who, isClient) => isClient ? `@${who}` : who;
 
-export const ban = who => ask({
+export const ban = (who, isClient) => ask({
   verb: "Ban", what: who,
   effect: "Its requests get 403 on every route, across the fleet.",
   fields: [lasting("1h"), REASON],
-  send: given => api("bans", "POST", {who, ...given}),
+  send: given => api("bans", "POST", {who: marked(who, isClient), ...given}),
   done: `Banned ${who}.`,
 });
 
-export const unban = who => ask({
+export const unban = (who, isClient) => ask({
   verb: "Unban", what: who,
-  effect: "Every ban on it ends, across the fleet. Its limits still apply.",
-  send: () => api(path`bans/${who}`, "DELETE"),
+  effect: "Its bans end, across the fleet. Its limits still apply.",
+  async send() {
+    const {remaining} = await api(path`bans/${marked(who, isClient)}`, "DELETE");
+    return {warning: remaining.length > 0 && `It is still banned, as part of ${remaining.map(ban => ban.who).join(", ")}.`};
+  },
   done: `Unbanned ${who}.`,
 });
 
@@ -68,8 +72,8 @@ export const override = (client, limit, policy) => ask({
     {name: "burst", label: "Burst", hint: "Optional, for a token bucket."},
     lasting("24h"), REASON,
   ],
-  send: ({burst, ...given}) =>
-    api(path`overrides/${limit}/${client}`, "PUT", {...given, burst: burst && numberOrText(burst)}),
+  send: ({burst, ...given}) => api(path`overrides/${limit}/${client}`, "PUT",
+    {...given, burst: /^\d+$/.test(burst) ? Number(burst) : burst}),
   done: `Overrode ${limit} for ${client}.`,
 });
 
@@ -88,7 +92,7 @@ export const grant = (client, limit, money) => ask({
     REASON,
   ],
   send: ({units, ...given}) => api("grants", "POST",
-    {client, limit, units: money ? units.replace(/^\$?/, "$$") : numberOrText(units), ...given}),
+    {client, limit, units: money ? units.replace(/^\$?/, "$$") : units, ...given}),
   done: `Granted ${client} more of ${limit}.`,
 });
 

@@ -30,6 +30,8 @@ function processAlerts({store, workers, workers_configured: configured, draining
     !store.up && (store.kind === "redis"
       ? ["Redis is away.", `${ON_FAILURE[store.on_failure]} (on_failure = "${store.on_failure}")`]
       : ["The quota file cannot be written.", "Usage is held in memory only, and a stop would lose it. Free some disk space."]),
+    store.evicts && ["Redis may evict quotas and bans.",
+      "Set its maxmemory-policy to noeviction, or to one that begins with volatile-.", "warning"],
     workers < configured &&
       ["A worker is not answering.", `${workers} of ${configured} answered. One that stays silent for 10 s is replaced.`],
   ];
@@ -63,7 +65,7 @@ function failureAlerts(upstreams, history) {
 }
 
 function fleetAlert(fleet) {
-  if (!fleet || fleet.agree) return null;
+  if (fleet.agree) return null;
   const versions = [...Map.groupBy(fleet.gateways, ({config}) => config)].map(([config, gateways]) =>
     `${config} on ${some(gateways.map(({name, self}) => self ? `${name} (this one)` : name), ", ")}`);
   return ["The fleet's configurations differ.",
@@ -71,7 +73,7 @@ function fleetAlert(fleet) {
 }
 
 export function showHealth(state) {
-  const {store, workers, connections, draining, fleet} = state.status;
+  const {store, workers, connections, draining} = state.status, {fleet} = state;
   const upstreams = workers ? rankedUpstreams(state) : [];
   const alerts = [
     ...processAlerts(state.status),
@@ -85,7 +87,7 @@ export function showHealth(state) {
     urgent.length ? span("bad", draining ? "● Draining" : "● Needs attention")
       : span(alerts.length ? "" : "good", alerts.length ? `● Live, ${plural(alerts.length, "warning")}` : "● Live"),
     span(store.up ? "" : "bad", store.kind === "memory" ? "Memory store" : store.up ? "Redis connected" : "Redis away"),
-    fleet?.gateways.length > 1 && span("", `One of ${fleet.gateways.length} gateways`),
+    fleet.gateways.length > 1 && span("", `One of ${fleet.gateways.length} gateways`),
     span("", plural(workers, "worker")),
     span("", plural(connections, "connection")));
 }

@@ -32,4 +32,4 @@ export async function api(path, method = "GET", body) {
 }
 
 // For a part of the page that may fail alone, as those that need Redis do.
-export const read = path => api(path).catch(error => ({failed: error.message}));
+export const read = path => api(path).catch(error => ({failed: error.message, status: error.status}));

@@ -10,10 +10,10 @@ const ROWS = 10;
 const item = (key, title, details, action) => h("li", {class: "line", "data-key": JSON.stringify(key)},
   h("div", {}, ...title, small(details.filter(Boolean).join(" · "))), action);
 
-export const banItem = ({who, limit, reason, until}, now) => item(["ban", who, limit],
+export const banItem = ({who, type, limit, reason, until}, now) => item(["ban", who, limit],
   [subjectLink(who), span("bad", " is banned")],
   [ending(until, now), limit && `automatic, by ${limit}`, reason],
-  button("Unban", () => unban(who)));
+  button("Unban", () => unban(who, type === "client")));
 
 export const overrideItems = ({overrides, grants}, now) => [
   ...overrides.map(({client, limit, number, burst, reason, until}) => item(["override", client, limit],

@@ -82,8 +82,9 @@ const pollStore = () => { pollChanges(); pollQuotas(); };
 const pollGateway = every(1.5, async () => {
   const {search} = state, wasUp = connected && state.status.store.up;
   try {
-    const [status, history, top] = await Promise.all(["status", "history", path`top?search=${search}`].map(each => api(each)));
-    Object.assign(state, {status, history: new History(history), top: {...top, search}});
+    const [status, history, top, fleet] =
+      await Promise.all([api("status"), api("history"), api(path`top?search=${search}`), api("fleet")]);
+    Object.assign(state, {status, history: new History(history), top: {...top, search}, fleet});
   } catch (error) {
     connected = false;
     return showFailure(error);

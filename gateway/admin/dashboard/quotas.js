@@ -4,12 +4,16 @@ import {$, h, heading, meter, note, show, small, span, table} from "./dom.js";
 import {dollars, plural, timeLeft, usedOf, whole} from "./format.js";
 import {subjectLink} from "./link.js";
 
-const rows = (quotas, now) => quotas.map(({subject, limit, used, allowance, money, period_end: end}) => [
+const row = ({subject, limit, period_end: end}, now, figure) => [
   `${limit} ${subject}`,
   span("", subjectLink(subject), small(`${limit} · renews in ${timeLeft(end, now)}`)),
-  span(allowance !== null && used >= allowance ? "bad" : "", usedOf(used, allowance, money),
-    allowance !== null && small(meter(used, allowance), `${Math.floor(100 * used / (allowance || 1))}%`)),
-]);
+  figure,
+];
+
+// `counted` is what stands against the allowance. `used` also has what a reset forgave.
+const share = ({counted, allowance, money}) => span(counted >= allowance ? "bad" : "",
+  usedOf(counted, allowance, money),
+  small(meter(counted, allowance), `${allowance ? Math.floor(100 * counted / allowance) : 100}%`));
 
 export function showQuotas({status, quotas}) {
   if (!quotas) return;
@@ -20,11 +24,12 @@ export function showQuotas({status, quotas}) {
   }
   const scope = quotas.complete ? "across the fleet" : `among the first ${whole(quotas.read)} only`;
   show($("#quotas"), ...quotas.nearest.length
-    ? [heading(title, scope), table(["Client", "Used"], rows(quotas.nearest, status.time))] : []);
+    ? [heading(title, scope), table(["Subject", "Used"], quotas.nearest.map(each => row(each, status.time, share(each))))]
+    : []);
   show($("#spend"), ...quotas.spenders.length ? [
     heading("Spend", `this period, ${scope}`),
     ...Object.entries(quotas.spend).map(([limit, {used, subjects}]) =>
-      note(h("b", {}, dollars(used)), ` under ${limit}, by ${plural(subjects, "client")}`)),
-    table(["Client", "Spent"], rows(quotas.spenders, status.time)),
+      note(h("b", {}, dollars(used)), ` under ${limit}, by ${plural(subjects, "subject")}`)),
+    table(["Subject", "Spent"], quotas.spenders.map(each => row(each, status.time, dollars(each.used)))),
   ] : []);
 }

@@ -1,13 +1,13 @@
 // One subject: its bans and allowances, and what can be done for it.
 
-import {ban, grant, override, reset} from "./actions.js";
+import {ban, grant, marked, override, reset} from "./actions.js";
 import {path, read} from "./api.js";
 import {banItem, overrideItems} from "./changes.js";
 import {$, button, h, meter, note, shadowTag, show, small, span} from "./dom.js";
 import {duration, usedOf} from "./format.js";
 import {subjectLink} from "./link.js";
 
-const RANGE = /^[\da-f.:]+\/\d+$/i;
+const RANGE_OR_KEY_HASH = /^([\da-f]*[.:][\da-f.:]*\/\d+|sha256-[\da-f]{24})$/i;
 
 let chosen = null;
 let calls = 0;  // a slow answer must not cover a later one
@@ -32,33 +32,39 @@ export function closeSubject() {
 export async function refreshSubject(state) {
   if (chosen === null) return;
   const who = chosen, call = ++calls;
-  const answers = await Promise.all(
-    [path`usage/${who}`, path`bans?who=${who}`, path`overrides?who=${who}`].map(read));
-  if (call === calls) show($("#subject"), ...parts(who, ...answers, state));
+  const usage = await read(path`usage/${who}`);
+  const {client} = usage;  // which a subject such as "acme|192.0.2.7" belongs to
+  const changes = await Promise.all([
+    read(path`bans?who=${marked(client ?? who, client)}`),
+    client ? read(path`overrides?who=${client}`) : {overrides: [], grants: []},
+  ]);
+  if (call === calls) show($("#subject"), ...parts(who, usage, ...changes, state));
 }
 
 const title = (who, remark) =>
   h("div", {class: "line"}, h("h2", {}, who, " ", small(remark)), button("Close", closeSubject));
 
 function parts(who, usage, bans, overrides, {status, top}) {
-  const failed = usage.failed ?? bans.failed ?? overrides.failed;
+  const {client} = usage;
+  // A 400 says only that this is nothing that could be banned, such as a header's value.
+  const failed = usage.failed ?? overrides.failed ?? (bans.status !== 400 && bans.failed);
   const inForce = [
     ...(bans.bans ?? []).map(each => banItem(each, status.time)),
     ...overrides.failed ? [] : overrideItems(overrides, status.time),
   ];
   const limits = usage.known ? Object.entries(usage.limits).sort(([, a], [, b]) => urgency(b) - urgency(a)) : [];
-  const canBan = usage.kind === "client" || usage.kind === "address" || RANGE.test(who);
+  const canBan = client || usage.kind === "address" || RANGE_OR_KEY_HASH.test(who);
   return [
-    title(who, usage.kind === "client" && `tier ${usage.tier}`),
+    title(who, client && `tier ${usage.tier}`),
     failed && h("p", {class: "bad"}, `Could not look it up: ${failed}`),
     usage.known === false && note("No client of that name is listed, was seen lately or has used anything."),
     ...refusedAs(who, top),
     who.includes("|") && h("p", {}, "Its parts:", ...who.split("|").flatMap(part => [" ", subjectLink(part)])),
     h("div", {class: "buttons"},
-      canBan && button("Ban", () => ban(who), "bad"),
+      canBan && button(client && client !== who ? "Ban its client" : "Ban", () => ban(client ?? who, client), "bad"),
       limits.length && button("Reset all", () => reset(who))),
     h("ul", {id: "in-force", "data-key": "in force"}, ...inForce),
-    h("ul", {id: "usage", "data-key": "usage"}, ...limits.map(([name, limit]) => allowance(who, usage.kind, name, limit))),
+    h("ul", {id: "usage", "data-key": "usage"}, ...limits.map(([name, limit]) => allowance(who, client, name, limit))),
     usage.known && !limits.length && note("No limit counts by this."),
     usage.not_covered?.length &&
       note(`Not shown or reset here, since they count by something else: ${usage.not_covered.join(", ")}.`),
@@ -77,7 +83,7 @@ function refusedAs(who, top) {
 const urgency = ({shadow, retry_after_seconds: wait, used, limit}) =>
   shadow ? -1 : wait ? 2 : Math.min(1, limit ? used / limit : 0);
 
-function allowance(who, kind, name, limit) {
+function allowance(who, client, name, limit) {
   const {shadow, policy, used, money, retry_after_seconds: wait, reset_seconds: untilWhole} = limit;
   const color = shadow ? "shadow" : "refused";
   return h("li", {class: "allowance", "data-key": name},
@@ -88,7 +94,7 @@ function allowance(who, kind, name, limit) {
       used && untilWhole && h("small", {title: limit.resets_at}, `whole again in ${duration(untilWhole)}`),
       limit.subjects?.length > 1 && small(`the most used of its ${limit.subjects.length} subjects`)),
     h("div", {class: "buttons"},
-      kind === "client" && limit.quota && !limit.unlimited && button("Grant", () => grant(who, name, money)),
-      kind === "client" && button("Override", () => override(who, name, policy)),
+      client && limit.quota && !limit.unlimited && button("Grant", () => grant(client, name, money)),
+      client && button("Override", () => override(client, name, policy)),
       button("Reset", () => reset(who, name))));
 }

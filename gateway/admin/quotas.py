@@ -1,0 +1,51 @@
+"""Ranks the present period's quotas: those nearest their end, and the largest spend."""
+
+from collections.abc import AsyncIterator
+from heapq import nlargest
+from operator import itemgetter
+from typing import Any
+
+Row = dict[str, Any]
+
+_ROWS = 10
+# A larger store is ranked in part, and says so: the page waits 10 s for an answer.
+MAX_READ = 50_000
+_RANKED_AT_ONCE = 1000
+
+
+def _share_used(row: Row) -> float:
+    return float(row["counted"] / row["allowance"]) if row["allowance"] else 1.0
+
+
+async def rank_quotas(rows: AsyncIterator[Row], most: int = MAX_READ) -> dict[str, Any]:
+    nearest: list[Row] = []
+    spenders: list[Row] = []
+    spend: dict[str, dict[str, float]] = {}
+    read, complete = 0, True
+
+    def keep_the_top() -> None:
+        nearest[:] = nlargest(_ROWS, nearest, key=_share_used)
+        spenders[:] = nlargest(_ROWS, spenders, key=itemgetter("used"))
+
+    async for row in rows:
+        if read == most:
+            complete = False
+            break
+        read += 1
+        if row["allowance"] is not None and row["counted"]:
+            nearest.append(row)
+        if row.get("money"):
+            spenders.append(row)
+            total = spend.setdefault(row["limit"], {"used": 0, "subjects": 0})
+            total["used"] = round(total["used"] + row["used"], 6)
+            total["subjects"] += 1
+        if read % _RANKED_AT_ONCE == 0:
+            keep_the_top()
+    keep_the_top()
+    return {
+        "read": read,
+        "complete": complete,
+        "nearest": nearest,
+        "spenders": spenders,
+        "spend": spend,
+    }
