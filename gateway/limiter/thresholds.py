@@ -18,6 +18,7 @@ from zoneinfo import ZoneInfo
 import structlog
 
 from gateway.config.limits import Limit
+from gateway.limiter.reservations import companion_rule
 from gateway.subjects import display
 from policies import receipts
 from policies.cache import BoundedCache
@@ -76,7 +77,7 @@ class Thresholds:
         self._limits: dict[str, Limit] = {}
         self._reported = BoundedCache[_Bucket, _Reported](MAX_REMEMBERED)
         self._reached: dict[_Bucket, _Use] = {}
-        self._unsure: dict[_Bucket, _Use] = {}  # reached, but with units that may have come back
+        self._unsure: dict[_Bucket, _Use] = {}  # reached, but with units that may come back
         self._reporter: asyncio.Task[None] | None = None
         self._noted = asyncio.Event()
         self._mark_plans = BoundedCache(4096, _mark_plan)
@@ -103,7 +104,7 @@ class Thresholds:
         if limit := self._limits.get(rule.limit):
             use = _Use(limit, rule, subject, used, _nearest_quarter_hour(period_end))
             if self._unreported(use):
-                self._note(self._reached, use)
+                self._note(self._unsure if limit.cost_from else self._reached, use)
 
     async def close(self) -> None:
         """Reports what the last requests reached, if the store answers in time."""
@@ -157,16 +158,21 @@ class Thresholds:
         await self._read_unsure()
 
     async def _read_unsure(self) -> None:
+        """Asks the store what is really spent: the use, less the reservations still open."""
         if not (uses := list(islice(self._unsure.values(), _BATCH))):
             return
-        plan = Plan([Charge(use.rule, 0) for use in uses])
-        statuses = await self._store.peek(plan, tuple(use.subject for use in uses))
-        for use, status in zip(uses, statuses, strict=True):
+        rules = [rule for use in uses for rule in (use.rule, companion_rule(use.rule))]
+        subjects = tuple(use.subject for use in uses for _ in range(2))
+        statuses = await self._store.peek(Plan([Charge(rule, 0) for rule in rules]), subjects)
+        for use, status, reserved in zip(uses, statuses[::2], statuses[1::2], strict=True):
             _discard(self._unsure, use)
             period_end = _nearest_quarter_hour(self._clock() + status.reset)
             now = use._replace(used=status.used, period_end=period_end)
-            if self._unreported(now):
-                self._note(self._reached, now)
+            spent = now._replace(used=max(0, status.used - reserved.used))
+            if self._unreported(spent):
+                self._note(self._reached, spent)
+            if self._unreported(now) != self._unreported(spent):
+                self._note(self._unsure, now)  # it depends on how the open requests end
 
     async def _report(self, use: _Use) -> None:
         for percent in self._unreported(use) if use.period_end > self._clock() else ():
