@@ -125,12 +125,12 @@ def _may_be_vouched_for(limiter: Limiter, name: str) -> bool:
 
 
 async def record_older_usage(limiter: Limiter) -> None:
-    """Put on record what a gateway without a record has counted for verified clients."""
+    """Put on record what has only been counted for verified clients, as by an older gateway."""
     ledger = limiter.store.ledger
     billable = any(limit.billable for limit in limiter.settings.limits.values())
-    if not (ledger and ledger.has_older_usage and billable):
+    if not (ledger and ledger.is_behind and billable):
         return
-    ledger.has_older_usage, cursor, finished = False, None, False
+    ledger.is_behind, cursor, finished = False, None, False
     with contextlib.suppress(StoreUnavailable):
         while not finished:
             entries, cursor = await ledger.read(*_ends(None), cursor)
@@ -144,7 +144,7 @@ async def record_older_usage(limiter: Limiter) -> None:
             )
             finished = cursor is None
             await asyncio.sleep(_PAUSE_AFTER_ALL if finished else _PAUSE_AFTER_PAGE)
-    ledger.has_older_usage |= not finished
+    ledger.is_behind |= not finished
 
 
 # For backups

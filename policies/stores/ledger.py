@@ -39,9 +39,9 @@ class Entry(NamedTuple):
 
 
 class Ledger(Protocol):
-    # Whether there may be usage that a gateway without a record stored. Whoever records it
-    # clears this.
-    has_older_usage: bool
+    # Whether usage may have been counted but not recorded, as by an older gateway. Whoever
+    # records it clears this.
+    is_behind: bool
 
     async def count(self, after: int, until: int) -> int:
         """About how many entries `read` will give."""

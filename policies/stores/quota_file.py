@@ -32,7 +32,7 @@ class QuotaFile:
         self._closing = asyncio.Event()
         self._checkpoint_due: float | None = None
         self._sweep_due = 0.0
-        self.has_older_usage = self._database.upgraded
+        self.is_behind = self._database.upgraded
         for end, family, subject, stamp, used in self._database.live(store.clock()):
             store.set_quota(family, subject, stamp, end, used)
         store.journal = self._journal = Journal()

@@ -200,3 +200,13 @@ async def test_use_during_an_outage_reaches_a_period_that_has_ended(shared_redis
     assert await totals(store) == {("a", end(1)): 3}
     assert await passes(store, 11, DAILY) == 10
     await store.close()
+
+
+async def test_a_ledger_that_cannot_be_written_fails_no_request(shared, shared_redis):
+    ledger = f"test:{{test}}:v2:ledger:{DAILY.family}:{end(1)}"
+    shared.ledger.is_behind = False
+    shared_redis.call("SET", ledger, "another program's")
+    assert await passes(shared, 11, DAILY) == 10
+    assert shared.ledger.is_behind and shared.faults.counts["store_operation_failed"]
+    shared_redis.call("DEL", ledger)
+    assert await totals(shared) == {("a", end(1)): 10}

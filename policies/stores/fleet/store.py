@@ -30,7 +30,7 @@ from policies.stores.fleet.spool import Spool
 from policies.stores.fleet.upkeep import Upkeep
 from policies.stores.ledger import Cursor
 from policies.stores.redis.channel import UNPACK, Channel, NoReply, OperationFailed, Reply
-from policies.stores.redis.ledger import RedisLedger
+from policies.stores.redis.ledger import RECORD_BEHIND, RedisLedger
 from policies.stores.redis.store import Answer, Lease, RedisStore
 
 OnFailure = Literal["local", "allow", "deny"]
@@ -76,7 +76,7 @@ class FleetStore:
         if self._spool and index:
             self._spool.waiting.clear()  # the first worker sees to them
         self.ledger = RedisLedger(channel, clock)
-        self.ledger.has_older_usage = self._first_worker = not index
+        self.ledger.is_behind = self._first_worker = not index
         self._upkeep = Upkeep(self.ledger, self.faults, clock, spool_beside)
         self._backlog = 0
         self._regrouping = 0  # heartbeats to go
@@ -85,9 +85,11 @@ class FleetStore:
         self._causes_logged: set[str] = set()
         self._tasks: list[asyncio.Task[None]] = []
         channel.on_outage = self._lost
-        channel.on_script_error = lambda cause: self.faults.report(
-            "store_operation_failed", cause=cause
-        )
+        channel.on_script_error = self._script_failed
+
+    def _script_failed(self, cause: str) -> None:
+        self.faults.report("store_operation_failed", cause=cause)
+        self.ledger.is_behind |= cause.startswith(RECORD_BEHIND)
 
     @property
     def eviction_policy(self) -> str:
@@ -315,7 +317,7 @@ class FleetStore:
             with contextlib.suppress(OperationFailed):  # Redis answered, so it is no outage
                 processes, index, created_at, older, now = await self._redis.heartbeat()
                 if (older or self._older_processes) and self._first_worker:
-                    self.ledger.has_older_usage = True
+                    self.ledger.is_behind = True
                 self._older_processes = older
                 self._fallback.clock_offset = self._clock() - now
                 self._check_for_data_loss(created_at)

@@ -14,6 +14,8 @@ from policies.stores.redis.channel import Channel
 from policies.stores.redis.connection import Refused
 from policies.stores.redis.store import Answer, encode
 
+RECORD_BEHIND = "the record is behind"  # as when a cluster has moved a ledger ahead of the rest
+
 _LISTING = files("policies.stores.redis.script").joinpath("listing.lua").read_text("utf-8")
 _STATE = Struct("<ddd")  # the end, the last use, the units
 _TIMEOUT = 5.0
@@ -33,7 +35,7 @@ class RedisLedger:
     """
 
     def __init__(self, channel: Channel, clock: Clock) -> None:
-        self.has_older_usage = False
+        self.is_behind = False
         self._channel = channel
         self._clock = clock
         self._subjects = channel.prefix

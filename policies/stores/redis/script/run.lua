@@ -30,8 +30,9 @@ for index = 1, #order do
   taken, replied = taken + operation.keys, last
 end
 
+-- The counts themselves are stored, so the record can catch up. ledger.py knows these words.
 local saved, problem = pcall(save_rows)
-if not saved then failure = describe(problem) end
+if not saved and failure == '' then failure = 'the record is behind: ' .. describe(problem) end
 
 local parts = { pack('<d', ARGV[2]), failure, '\n' }
 for from = 1, replied, 4000 do -- unpack takes fewer than 8,000
