@@ -28,8 +28,8 @@ def warn_if_unreachable(endpoints: list[Endpoint]) -> None:
     if wanted and not _is_local(wanted) and endpoints and all(map(_is_local, endpoints)):
         log.warning(
             "listening_on_loopback",
-            fix="nothing outside this container can connect; remove listen from [server],"
-            f" or add --listen {wanted}",
+            fix="nothing outside this container can connect;"
+            f' in the file, change listen to "{wanted}"',
         )
 
 

@@ -40,7 +40,7 @@ def init(path: Path, recipe: str | None) -> None:
         raise click.ClickException(f"cannot write {path}: {error.strerror}") from None
     upstream = next(iter(tomli.loads(text)["upstreams"]))
     variables = sorted(set(re.findall(r"^[^#\n]*\$\{(\w+)\}", text, re.MULTILINE)))
-    setting = f" set {' and '.join(variables)}," if variables else ""
+    setting = f" set {', '.join(variables)}," if variables else ""
     steps = f"Point its [upstreams.{upstream}] at your service,{setting} then: gateway run"
     click.echo(f"Wrote {path}. {steps}")
 

@@ -125,7 +125,10 @@ def _show(summary: dict[str, Any]) -> None:
     )
     for name, limit in limits.items():
         if banned := limit["subjects_banned"]:
-            click.echo(f"\n{name} would ban {banned:,} of them; its refusals include their bans.")
+            click.echo(
+                f"\n{name} would ban {banned:,} of its subjects, whose requests while banned"
+                " count as refused."
+            )
     blind: dict[str, list[str]] = {}
     for name, limit in limits.items():
         for spot in limit["cannot_evaluate"] if requests else ():

@@ -8,8 +8,9 @@ from typing import Any
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from gateway.addresses import ADDRESSES, Address, Networks, span_of
+from gateway.config.limits import Limit
 from gateway.config.loading import Config
-from gateway.config.values import PRIVATE_NETWORKS
+from gateway.config.values import LLM, PRIVATE_NETWORKS
 from gateway.http.request import NO_HEADERS, Headers, describe_request
 from gateway.limiter.decision import Decision
 from gateway.limiter.limiter import OfflineLimiter
@@ -25,6 +26,11 @@ _PRIVATE = Networks(map(span_of, PRIVATE_NETWORKS))
 _FIRST_ADDRESSES = 1000
 _BALANCERS = 4
 _NEARLY_ALL = 0.9
+
+
+def _tells_of_burst(limit: Limit, status: int) -> bool:
+    """Not if the limit left the request uncharged, or if its cost depended on a body."""
+    return status in limit.count_status if limit.count_status else limit.cost_from != LLM
 
 
 class Replay:
@@ -81,8 +87,7 @@ class Replay:
         outcomes = zip(decision.limits.met, verdict.subjects, waits)  # noqa: B905 - strict is slow
         for (limit, _, _, rule, cost), subject, wait in outcomes:
             findings = self._findings[rule.limit]
-            free = limit.count_status and status not in limit.count_status
-            findings.count(rule, 0 if free else cost, subject, self._now)
+            findings.count(rule, cost if _tells_of_burst(limit, status) else 0, subject, self._now)
             if wait:
                 findings.refused[subject] += 1
         if banned_by:

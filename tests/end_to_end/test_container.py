@@ -76,7 +76,7 @@ async def test_one_that_nobody_can_reach_is_unhealthy_and_says_why(start_gateway
     gateway = await start_gateway(toml, arguments=["run"], env=env)
     assert not image.is_healthy()
     assert (
-        "--listen 0.0.0.0"
+        'listen to "0.0.0.0:'
         in (await until(lambda: gateway.events("listening_on_loopback")))[0]["fix"]
     )
 
