@@ -119,7 +119,8 @@ async def _change(
 
 
 async def _client(request: web.Request, name: str) -> Client | None:
-    return await in_worker(request, find_client, name.removeprefix("@"))
+    client = await in_worker(request, find_client, name)
+    return client if client and client.name == name else None
 
 
 def _log(event: str, shown: dict[str, Any]) -> None:
@@ -138,7 +139,7 @@ async def _ban(request: web.Request) -> web.Response:
     if bool(body.who) == bool(key):
         raise AdminError(400, "bad_request", "give either who or key")
     who = body.who or display(hashed_key(key))
-    client = await _client(request, who)
+    client = await _client(request, who.removeprefix("@"))
     ban = await _change(request, ban_actions.ban, who, body.length, body.reason)
     _log("banned", ban)
     unknown = ban["type"] == "client" and not client
@@ -147,11 +148,10 @@ async def _ban(request: web.Request) -> web.Response:
 
 @routes.delete("/api/bans/{who:.+}")
 async def _unban(request: web.Request) -> web.Response:
-    who = request.match_info["who"]
-    outcome = await _change(request, ban_actions.unban, who, await _client(request, who))
+    outcome = await _change(request, ban_actions.unban, request.match_info["who"])
     if not outcome["ended"]:
-        ranges = ", ".join(ban["who"] for ban in outcome["remaining"])
-        message = f"it is banned only as part of {ranges}; unban that" if ranges else "no such ban"
+        others = ", ".join(ban["who"] for ban in outcome["remaining"])
+        message = f"the ban is on {others}; unban that" if others else "no such ban is in force"
         raise AdminError(404, "not_found", message)
     for ban in outcome["ended"]:
         _log("unbanned", ban)

@@ -81,7 +81,7 @@ def unban(admin: AdminClient, who: str | None, key: bool) -> None:
         admin,
         answer,
         *(f"Ended the ban on {each['who']}." for each in answer["ended"]),
-        *(f"It is still banned as part of {each['who']}." for each in answer["remaining"]),
+        *(f"The ban on {each['who']} stays." for each in answer["remaining"]),
     )
 
 

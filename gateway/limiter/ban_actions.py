@@ -5,12 +5,12 @@ from ipaddress import ip_network
 
 from gateway.addresses import parse_address
 from gateway.config.values import digest
-from gateway.identity.caller import Client
 from gateway.identity.tokens import looks_like_token
 from gateway.limiter.bans import is_address
 from gateway.limiter.change_list import BadChange, Shown, newest, show
 from gateway.limiter.limiter import Limiter
-from gateway.subjects import HASHED, client_subject, display
+from gateway.limiter.subject_usage import find_client
+from gateway.subjects import HASHED, client_subject, display, key_subject
 from policies.changes.follower import Follower
 from policies.changes.model import FOREVER, Change
 
@@ -29,7 +29,7 @@ def named_client(limiter: Limiter, name: str) -> str:
     return client_subject(name)
 
 
-def _subject(limiter: Limiter, who: str) -> str:
+async def _subject(limiter: Limiter, who: str) -> str:
     """A leading "@" marks a client whose name would be read as something else."""
     if who.startswith("@") and len(who) > 1:
         return named_client(limiter, who[1:])
@@ -37,7 +37,14 @@ def _subject(limiter: Limiter, who: str) -> str:
         return "=" + who
     if "/" not in who and (address := parse_address(who)):
         return address.subject
-    return _range(who) if _LIKE_AN_ADDRESS.fullmatch(who) else named_client(limiter, who)
+    if _LIKE_AN_ADDRESS.fullmatch(who):
+        return _range(who)
+    client = await find_client(limiter, who) if "/" in who or "|" in who else None
+    if not client or client.name == who:
+        return named_client(limiter, who)
+    if not who.startswith(f"{client.name}/") or "|" in who.removeprefix(client.name):
+        raise BadChange("that is a compound subject; name the client or the address in it")
+    return key_subject(client.subject, who.removeprefix(f"{client.name}/"))
 
 
 def _range(text: str) -> str:
@@ -60,10 +67,12 @@ def _show(ban: Change) -> Shown:
     return show(ban, who=display(subject), type=kind, limit=ban.limit or None)
 
 
-def bans_on(limiter: Limiter, who: str) -> list[Change]:
+def _bans_on(limiter: Limiter, who: str, subject: str) -> list[Change]:
     """Those in force on it, on a network that it is in, or on one of its keys."""
-    subject, bans = _subject(limiter, who), limiter.bans
-    found = [bans.manual.by_subject.get(subject)]
+    bans = limiter.bans
+    keys = [each for each in bans.manual.key_ids if each.startswith(f"{subject}/")]
+    keys += [each for each in bans.manual.key_ids if display(each) == who] if "/" in who else []
+    found = [bans.manual.by_subject.get(each) for each in (subject, *keys)]
     if is_address(subject) and (address := parse_address(who.partition("/")[0])):
         found += bans.manual.on_address(address)
     for name, table in bans.automatic.items():
@@ -80,7 +89,7 @@ async def listing(limiter: Limiter, follower: Follower, who: str, most: int) -> 
         return change.kind == "ban" and (not change.limit or change.limit in limiter.bans.automatic)
 
     if who:
-        bans = bans_on(limiter, who)
+        bans = _bans_on(limiter, who, await _subject(limiter, who))
         total = len(bans)
     else:
         total, bans = await newest(limiter, enforced, most)
@@ -91,22 +100,27 @@ async def ban(limiter: Limiter, follower: Follower, who: str, length: int, reaso
     """A `length` of 0 is for ever. It replaces any manual ban on the same subject."""
     now = limiter.changes.now()
     end = now + length if length else FOREVER
-    new = Change("ban", "", _subject(limiter, who), now, end, reason)
+    new = Change("ban", "", await _subject(limiter, who), now, end, reason)
     await follower.edit({new.id: lambda _: new})
     return _show(new)
 
 
-async def unban(limiter: Limiter, follower: Follower, who: str, client: Client | None) -> Shown:
-    """A manual ban on a range ends only when that range is named."""
+async def unban(limiter: Limiter, follower: Follower, who: str) -> Shown:
+    """A manual ban on a range or a key ends only when that itself is named."""
     await follower.catch_up()
-    subject = _subject(limiter, who)
-    ending = [each for each in bans_on(limiter, who) if each.automatic or each.subject == subject]
+    subject = await _subject(limiter, who)
+    ending = [
+        each
+        for each in _bans_on(limiter, who, subject)
+        if each.automatic or each.subject == subject or display(each.subject) == who
+    ]
     for each in ending:
         # Or the next request would be refused, and bring the ban back. A quota is not forgiven.
         if each.automatic and limiter.settings.limits[each.limit].rate:
-            met = limiter.router.allowances(client, [each.limit])
+            met = limiter.router.allowances(await find_client(limiter, who), [each.limit])
             if met.plan.charges:
                 await limiter.store.reset(met.plan, (each.subject,))
     if ending:
         await follower.edit({each.id: lambda _: None for each in ending})
-    return {"ended": [*map(_show, ending)], "remaining": [*map(_show, bans_on(limiter, who))]}
+    remaining = _bans_on(limiter, who, subject)
+    return {"ended": [*map(_show, ending)], "remaining": [*map(_show, remaining)]}

@@ -13,7 +13,7 @@ from gateway.identity.caller import Caller
 from gateway.identity.proxies import INTERNAL_NETWORKS
 from gateway.identity.tokens import looks_like_token
 from gateway.limiter.router import Router
-from gateway.subjects import HASHED, display
+from gateway.subjects import HASHED, display, key_subject
 from policies.changes.copy import Changes
 from policies.changes.model import Change
 from policies.model import SECOND, Verdict
@@ -42,7 +42,8 @@ class ManualBans:
 
     def __init__(self, changes: Changes) -> None:
         self.by_subject = changes.tables["ban", ""]
-        self.keys: set[str] = set()
+        self.keys: set[str] = set()  # by their hashes
+        self.key_ids: set[str] = set()  # as a limit per key names them
         self._ranges: dict[int, dict[int, Change]] = {}  # by host bits, then by network
         for subject, ban in self.by_subject.items():
             self._index(subject, ban)
@@ -51,7 +52,9 @@ class ManualBans:
     def _index(self, subject: str, ban: Change | None) -> None:
         if subject[0] == "=":
             (self.keys.add if ban else self.keys.discard)(subject)
-        elif is_address(subject) and "/" in subject:
+        elif subject[0] == "@" and "/" in subject:
+            (self.key_ids.add if ban else self.key_ids.discard)(subject)
+        elif "/" in subject:
             first, end = parse_span(subject)
             bits = (end - first).bit_length() - 1
             networks = self._ranges.setdefault(bits, {})
@@ -101,6 +104,9 @@ class Bans:
             found = manual.on_address(caller.address)
             if caller.client and (ban := manual.by_subject.get(caller.client.subject)):
                 found.append(ban)
+            if manual.key_ids and caller.client and caller.credential:
+                subject = key_subject(caller.client.subject, caller.credential.key_id)
+                found += [manual.by_subject[subject]] if subject in manual.key_ids else []
             if manual.keys:
                 subjects = map(hashed_key, self._authenticator.keys(caller.request))
                 found += (manual.by_subject[each] for each in manual.keys.intersection(subjects))

@@ -1,7 +1,6 @@
 """Changes as the admin API shows them, and as a backup holds them."""
 
 import asyncio
-import heapq
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
@@ -39,7 +38,7 @@ async def newest(
     while page := list(islice(changes, 5 * PAGE)):
         found = [(not c.automatic, c.start, c) for c in page if c.end > now and wanted(c)]
         total += len(found)
-        kept = heapq.nlargest(most, kept + found)
+        kept = sorted(kept + found, reverse=True)[:most]
         await asyncio.sleep(0)
     return total, [change for _, _, change in kept]
 

@@ -97,7 +97,7 @@ async def test_addresses_and_ranges(start_gateway, store):
         assert (await api(gateway, "POST", "/api/bans", {"who": who})).json["ban"]["who"] == shown
         assert await status(gateway, ip=inside, key="zen-key") == 403
         assert await status(gateway, ip=outside) == 200
-    assert "part of 198.51.100.64/26" in await run(gateway, "unban", "198.51.100.70", fails=True)
+    assert "is on 198.51.100.64/26" in await run(gateway, "unban", "198.51.100.70", fails=True)
     await run(gateway, "unban", "198.51.100.64/26")
     assert await status(gateway, ip="198.51.100.127") == 200
     listed = (await api(gateway, "GET", "/api/bans?max=2")).json
@@ -141,6 +141,18 @@ async def test_a_key_is_banned_wherever_it_is_sent_and_never_stored(start_gatewa
     assert await status(gateway, key="acme-key") == 200
 
 
+async def test_a_key_is_banned_by_the_name_that_top_gives_it(start_gateway):
+    gateway = await start_gateway(SITE + 'limits.keys = { per = "key", rate = "99/s" }')
+    assert await status(gateway, key="acme-key") == 200
+    (row,) = (await api(gateway, "GET", "/api/top")).json["limits"]["keys"]["busiest"]
+    answer = (await api(gateway, "POST", "/api/bans", {"who": row["subject"]})).json
+    assert (answer["ban"]["type"], answer["warning"]) == ("key", None)
+    assert [await status(gateway, key=key) for key in ("acme-key", "acme-spare")] == [403, 200]
+    assert row["subject"] in (await api(gateway, "DELETE", "/api/bans/acme")).json["message"]
+    await api(gateway, "DELETE", f"/api/bans/{row['subject']}")
+    assert await status(gateway, key="acme-key") == 200
+
+
 async def test_a_client_that_only_a_token_names_is_banned(start_gateway):
     gateway = await start_gateway(ADMIN + f'keys.jwt.secret = "{SECRET}"')
     assert "check its spelling" in await run(gateway, "ban", "Café Ünal/1")
@@ -167,6 +179,7 @@ async def test_mistakes_are_explained_and_change_nothing(start_gateway):
         ("POST", "bans", {"who": "10.0.0.0/33"}, "neither an address nor a range"),
         ("POST", "bans", {"who": "10.0.*"}, "neither an address nor a range"),
         ("POST", "bans", {"who": "0.0.0.0/0"}, "is everyone"),
+        ("POST", "bans", {"who": "acme|10.0.0.1"}, "compound"),
         ("POST", "bans", {"who": " "}, "who"),
         ("POST", "bans", {"who": "x" * 201}, "who"),
         ("POST", "bans", {"who": "acme", "for": "soon"}, "for: write a number and a unit"),
