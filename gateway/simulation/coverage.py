@@ -54,7 +54,7 @@ class Logged:
         missing = ", ".join(sorted(_headers_of(limit) - self._headers))
         spots = {
             "in_flight is not replayed, so it refused nothing": limit.in_flight,
-            "a log has no true costs, so each request was charged `cost`, 1 by default": limit.cost_from,
+            "a log has no true costs, so each request was charged `cost` or 1": limit.cost_from,
             "the log names no clients, so all counted as anonymous addresses": (
                 not self._clients and (limit.per_client or limit.tiers or tests("tier", "client"))
             ),
