@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from itertools import islice
+from types import MethodType
 from typing import TypeVar
+from weakref import proxy
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -19,6 +21,10 @@ class BoundedCache(dict[Key, Value]):
         """A value for longer text is computed but not kept, so `size` also bounds the bytes."""
         self._longest_key = longest_key
         self._size = size
+        # A method's object owns the cache. As a cycle, it would keep a replaced configuration in
+        # memory until the garbage collector's next full pass, which may be many reloads away.
+        if isinstance(compute, MethodType):
+            compute = MethodType(compute.__func__, proxy(compute.__self__))
         self._compute = compute
 
     def __missing__(self, key: Key) -> Value:
