@@ -15,7 +15,7 @@ from gateway.config.prices import Price
 from gateway.config.responses import Responses
 from gateway.config.section import Conflict, Section
 from gateway.config.tls import Tls
-from gateway.config.upstreams import Upstream as Upstream
+from gateway.config.upstreams import Upstream
 from gateway.config.values import BEARER, Endpoint, Many, ManyOrNone, Source
 
 ANY_AUDIENCE = "*"

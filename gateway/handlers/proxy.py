@@ -11,19 +11,15 @@ from functools import partial
 from time import monotonic
 from typing import TypeVar, cast
 
-import structlog
-
 from gateway.downstream.connection import ClientConnection
 from gateway.handlers.bodies import BodyReader
 from gateway.handlers.metering import MeteredExchange
-from gateway.handlers.replies import LocalReplies, shed_reply
+from gateway.handlers.replies import LocalReplies, as_http_error
 from gateway.handlers.response_head import interim_head, response_head
 from gateway.handlers.tunnel import open_tunnel
 from gateway.http.body import Body
 from gateway.http.errors import (
     BODY_TOO_LARGE,
-    INTERNAL,
-    STORE_AWAY,
     ErrorReply,
     HttpError,
     UpstreamError,
@@ -41,14 +37,11 @@ from gateway.upstream.request_head import signs_in_connection
 from gateway.upstream.response_head import ResponseHead
 from gateway.upstream.retry_after import pause_length
 from gateway.upstream.upstreams import Upstream
-from policies.model import StoreUnavailable
-from policies.queue.dispatcher import Permit, Shed
+from policies.queue.dispatcher import Permit
 
 Result = TypeVar("Result")
 
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
-
-log = structlog.get_logger()
 
 
 class State(enum.Enum):
@@ -146,7 +139,7 @@ class Exchange:
                 else:
                     self._wait(partial(self._take_turn, upstream), self._connect)
         except Exception as error:
-            self._fail_with(error)
+            self.fail(as_http_error(error))
 
     def _report_usage(self, usage: object) -> None:
         self._reply(self._proxy.replies.document(self._client, self._decision, usage))
@@ -185,18 +178,14 @@ class Exchange:
             self._wait(partial(upstream.pool.connect, None, self._sticky), self._send)
             return
         self._connection, self._state = connection, SENT
-        limits = decision.limits
         if decision.reservation:
             self._meter = MeteredExchange(decision)
         if signs_in_connection(request):
             connection.pinned = True
+        route, server = decision.route, connection.backend.endpoint
+        reads = decision.limits.reads_response_body
         data = upstream.heads.build(
-            request,
-            decision.client,
-            connection.backend.endpoint,
-            decision.route.strip_prefix,
-            limits.reads_response_body,
-            decision.route.restore_prefix,
+            request, decision.client, server, route.strip_prefix, reads, route.restore_prefix
         )
         if decision.request_id and (ids := self._proxy.replies.ids):
             data = ids.added_to(data, request, decision.request_id)
@@ -227,7 +216,7 @@ class Exchange:
             elif connection and connection.uploading and not connection.writing_paused:
                 connection.write(self._take_body(connection))
         except Exception as error:
-            self._fail_with(error)
+            self.fail(as_http_error(error))
 
     on_upstream_writable = on_request_body
 
@@ -338,16 +327,6 @@ class Exchange:
         harmless = self._request.body_length == 0 and self._request.method in _IDEMPOTENT
         return likely_to_help and harmless and not (self._resent or self._client.disconnected)
 
-    def _fail_with(self, error: Exception) -> None:
-        if isinstance(error, Shed):
-            error = HttpError(shed_reply(error))
-        elif isinstance(error, StoreUnavailable):
-            error = HttpError(STORE_AWAY)
-        elif not isinstance(error, HttpError):
-            log.exception("request_failed")
-            error = HttpError(INTERNAL)
-        self.fail(error)
-
     def _wait(self, work: Callable[[], Awaitable[Result]], then: Callable[[Result], None]) -> None:
         """For the rare waits that need a task. Finishing cancels it."""
 
@@ -358,7 +337,7 @@ class Exchange:
                 then(result)
             except Exception as error:
                 self._pending = None
-                self._fail_with(error)
+                self.fail(as_http_error(error))
 
         self._pending = asyncio.create_task(run())
 
@@ -369,12 +348,8 @@ class Exchange:
         state, self._state = self._state, FINISHED
         if state is FINISHED:
             return
-        proxy, client, decision, upstream = (
-            self._proxy,
-            self._client,
-            self._decision,
-            self._upstream,
-        )
+        proxy, client, decision = self._proxy, self._client, self._decision
+        upstream = self._upstream
         if self._pending:
             self._pending.cancel()
         if upstream and (connection := self._connection):

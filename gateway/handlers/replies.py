@@ -4,18 +4,19 @@ import json
 from functools import partial
 from http import HTTPStatus
 
+import structlog
 from aiohttp.hdrs import ACCEPT
 
 from gateway.config.schema import Settings
 from gateway.downstream.connection import ClientConnection
 from gateway.handlers.error_bodies import BUILT_IN_PAGE, as_json, as_page
 from gateway.handlers.request_ids import RequestIds
-from gateway.http.errors import STORE_AWAY, ErrorReply
+from gateway.http.errors import INTERNAL, STORE_AWAY, ErrorReply, HttpError
 from gateway.http.fields import date_field, encode
 from gateway.http.request import RequestInfo
 from gateway.limiter.decision import Decision
 from policies.cache import BoundedCache
-from policies.model import MILLISECOND, SECOND, Rule
+from policies.model import MILLISECOND, SECOND, Rule, StoreUnavailable
 from policies.queue.dispatcher import Shed
 
 Answer = tuple[int, bytes, bytes]  # the status, the fields and the body
@@ -39,9 +40,20 @@ _SHED_MESSAGES = {
     "store_unavailable": STORE_AWAY.message,
 }
 
+log = structlog.get_logger()
 
-def shed_reply(shed: Shed) -> ErrorReply:
-    return ErrorReply(503, shed.reason, _SHED_MESSAGES[shed.reason], shed.retry_after)
+
+def as_http_error(error: Exception) -> HttpError:
+    """Call it while handling the error: one that nobody expected is logged."""
+    if isinstance(error, HttpError):
+        return error
+    if isinstance(error, Shed):
+        message = _SHED_MESSAGES[error.reason]
+        return HttpError(ErrorReply(503, error.reason, message, error.retry_after))
+    if isinstance(error, StoreUnavailable):
+        return HttpError(STORE_AWAY)
+    log.exception("request_failed")
+    return HttpError(INTERNAL)
 
 
 def frame(answer: Answer, connection_field: bytes, head_only: bool = False) -> bytes:

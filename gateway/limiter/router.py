@@ -14,8 +14,7 @@ from gateway.identity.caller import Caller, Client, Terms
 from gateway.limiter.conditions import Matcher, Passed
 from gateway.limiter.limit_set import LimitSet, MetLimit
 from gateway.limiter.overrides import Overrides
-from gateway.limiter.routes import FORBIDDEN, NO_ROUTE
-from gateway.limiter.routes import RouteMatch as RouteMatch
+from gateway.limiter.routes import FORBIDDEN, NO_ROUTE, RouteMatch
 from gateway.limiter.sources import extractor
 from policies.cache import BoundedCache
 from policies.changes.copy import Changes

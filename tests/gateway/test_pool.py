@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from gateway.config.schema import Upstream
+from gateway.config.upstreams import Upstream
 from gateway.config.values import Endpoint
 from gateway.net.watchdog import Watchdog
 from gateway.upstream import health
