@@ -1,0 +1,33 @@
+import gc
+import weakref
+
+from multidict import CIMultiDict, CIMultiDictProxy
+
+from gateway.addresses import LOOPBACK
+from gateway.config.loading import load
+from gateway.http.request import describe_request
+from gateway.limiter.limiter import Limiter
+from policies.stores.memory import MemoryStore
+
+TOML = """
+server.trusted_proxies = ["127.0.0.1"]
+upstreams.api.url = "http://127.0.0.1:1"
+keys = { unlisted = "accept", from = "header:X-API-Key" }
+limits.plan = { per = "client", rate = "9/min", match.path = "/api/**" }
+"""
+
+
+async def test_a_replaced_configuration_is_freed_without_the_garbage_collector(tmp_path):
+    (path := tmp_path / "gateway.toml").write_text(TOML)
+    headers = CIMultiDictProxy(CIMultiDict({"X-API-Key": "k", "X-Forwarded-For": "192.0.2.1"}))
+    request, store = describe_request("GET", "/api/a", "", headers, LOOPBACK, True), MemoryStore()
+    gc.disable()
+    try:
+        limiter = Limiter(load(path), store)
+        assert limiter.check(request, lambda _: None).verdict.allowed
+        old = [weakref.ref(x) for x in (limiter.router, limiter.authenticator, limiter.settings)]
+        limiter = Limiter(load(path), store, limiter)
+        assert [ref() for ref in old] == [None] * 3
+        assert limiter.check(request, lambda _: None).verdict.allowed
+    finally:
+        gc.enable()
