@@ -15,7 +15,7 @@ from policies.changes.redis import RedisChanges
 from policies.model import SECOND, StoreUnavailable
 from policies.stores import wall_clock
 from policies.stores.redis.link import Link, parse_location
-from tests.support.waiting import until
+from tests.support.waiting import free_port, until
 
 HOUR = 3600 * SECOND
 
@@ -182,3 +182,27 @@ async def test_another_programs_file_is_left_alone(follow, tmp_path):
     with pytest.raises(StoreUnavailable, match="another program's"):
         await put(await follow(), manual("a"))
     assert path.read_bytes() == before
+
+
+async def test_a_cluster_sends_us_to_our_slot(follow, start_redis):
+    bus = [free_port(), free_port()]
+    owner, seed = (start_redis(config=f"cluster-enabled yes\ncluster-port {port}") for port in bus)
+    owner.call("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+    seed.call("CLUSTER", "MEET", "127.0.0.1", owner.port, bus[0])
+    await until(lambda: all(b"state:ok" in node.call("CLUSTER", "INFO") for node in (owner, seed)))
+    seed.url = f"redis+cluster://127.0.0.1:{seed.port}"
+    await put(await follow(seed), manual("a"))
+    assert subjects(await follow(seed)) == ["a"]
+
+
+async def test_writes_follow_sentinel_while_the_old_primary_still_answers(follow, start_redis):
+    old, new = start_redis(), start_redis()
+    sentinel = start_redis("--sentinel", config=f"sentinel monitor main 127.0.0.1 {old.port} 1")
+    sentinel.url = f"redis+sentinel://127.0.0.1:{sentinel.port}/main"
+    follower = await follow(sentinel)
+    await put(follower, manual("not-replicated"))
+    sentinel.call("SENTINEL", "REMOVE", "main")
+    sentinel.call("SENTINEL", "MONITOR", "main", "127.0.0.1", new.port, 1)
+    await follower.store.follow_primary()
+    await put(follower, manual("a"))
+    assert subjects(follower) == subjects(await follow(new)) == ["a"]
