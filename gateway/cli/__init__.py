@@ -1,9 +1,25 @@
 """The `gateway` command."""
 
+from importlib import import_module
+
 import click
 
-from gateway.cli import admin, backup, changes, explain, files, serve, simulate, top
 from gateway.config.problems import ConfigError
+
+# Each command's module, which is imported only when it runs. In the order that a new user needs.
+_COMMANDS = {
+    "demo": "serve",
+    **dict.fromkeys(["init", "check", "schema"], "files"),
+    "run": "serve",
+    "key": "files",
+    "explain": "explain",
+    "simulate": "simulate",
+    "top": "top",
+    **dict.fromkeys(["usage", "reset"], "admin"),
+    **dict.fromkeys(["ban", "unban", "bans", "override", "grant", "overrides"], "changes"),
+    **dict.fromkeys(["backup", "restore"], "backup"),
+    "reload": "admin",
+}
 
 
 class _Group(click.Group):
@@ -15,34 +31,16 @@ class _Group(click.Group):
             ctx.exit(2)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)  # in the order that a new user needs them
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        module = _COMMANDS.get(cmd_name)
+        return getattr(import_module(f"gateway.cli.{module}"), cmd_name) if module else None
 
 
 main = _Group(
     "gateway",
     help="A rate-limiting reverse proxy. Try `gateway demo`.",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    commands=[
-        serve.demo,
-        files.init,
-        files.check,
-        files.schema,
-        serve.run,
-        files.key,
-        explain.explain,
-        simulate.simulate,
-        top.top,
-        admin.usage,
-        admin.reset,
-        changes.ban,
-        changes.unban,
-        changes.bans,
-        changes.override,
-        changes.grant,
-        changes.overrides,
-        backup.backup,
-        backup.restore,
-        admin.reload,
-    ],
 )
 click.version_option(package_name="gateway")(main)
