@@ -50,6 +50,9 @@ class Stats:
         self.on_finished: Callable[[Verdict, int], None] | None = None  # with the status
         self._decided: defaultdict[tuple[object, ...], Rows] = defaultdict(list)  # by _Decided
         self._finished: defaultdict[tuple[int, str, str], int] = defaultdict(int)
+        # By event and error, and then by subject and client.
+        self._turned_away: defaultdict[tuple[str, str], defaultdict[tuple[str, str], int]]
+        self._turned_away = defaultdict(lambda: defaultdict(int))
         self._refusal_logs: dict[tuple[str, str, bool], SummedLog] = {}
         self._rejections = SummedLog("request_rejected", "cause")
         self._series = Series()
@@ -79,7 +82,7 @@ class Stats:
         if error and not record.refused_by and (status < 500 or status == 503):
             client = record.client.subject if record.client else ""
             event = "shed" if status == 503 else "denied"
-            self._count_refusals(event, error, {(client or record.address.subject, client): 1})
+            self._turned_away[event, error][client or record.address.subject, client] += 1
         if record.costs_settled:
             self._count_costs(record, status)
 
@@ -107,6 +110,9 @@ class Stats:
         for kind, rows in self._decided.items():
             self._count(_Decided._make(kind), rows)
         self._decided.clear()
+        for (event, error), counts in self._turned_away.items():
+            self._count_refusals(event, error, counts)
+        self._turned_away.clear()
         if self.top:
             self.top.trim()
         self._observe(self.store_latencies, "store_latency_seconds")

@@ -2,14 +2,15 @@
 
 import asyncio
 import json
+import resource
 import signal
+import socket
 from urllib.parse import urlsplit
 
 import pytest
 
 from tests.support.gateway import ADMIN, ANY_KEY
 from tests.support.origin import always, response_bytes
-from tests.support.waiting import free_port
 
 NO_TOKEN = 'admin = { listen = "127.0.0.1:0" }\n'
 PLAN = """
@@ -18,6 +19,14 @@ clients.acme = { keys = ["acme-key-0123456789"] }
 limits.plan = { per = "client", rate = "3/day" }
 """
 KEY = "acme-key-0123456789"
+
+
+@pytest.fixture
+def dead_url():
+    """Its port refuses connections, and is held so that nothing else can take it."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"
 
 
 async def test_counts_and_top_subjects_appear(start_gateway, page):
@@ -84,12 +93,12 @@ async def test_focus_stays_with_a_subject_that_is_overtaken(start_gateway, page)
         assert await page.texts(":focus") == [focused]
 
 
-async def test_an_incident_that_is_over_is_told_and_charted(start_gateway, page, gate):
+async def test_an_incident_that_is_over_is_told_and_charted(start_gateway, page, gate, dead_url):
     gateway = await start_gateway(
         f"""{ADMIN}
         routes = [{{ path = "/db", upstream = "db" }}, {{ upstream = "api" }}]
         upstreams.api = {{ url = "$ORIGIN", queue = {{ in_flight = 1, size = 0 }} }}
-        upstreams.db.url = "http://127.0.0.1:{free_port()}"
+        upstreams.db.url = "{dead_url}"
         """
     )
     with await gateway.begin("/hold"):
@@ -108,13 +117,13 @@ async def test_an_incident_that_is_over_is_told_and_charted(start_gateway, page,
     assert await page.run(height) > 0
 
 
-async def test_the_worst_upstream_comes_first_with_an_alert(start_gateway, page, origin):
+async def test_the_worst_upstream_comes_first_with_an_alert(start_gateway, page, origin, dead_url):
     origin.answer = always(response_bytes(status="500 Oops"))
     gateway = await start_gateway(
         ADMIN
         + 'routes = [{ path = "/ten", upstream = "ten" }, { upstream = "u5" }]\n'
         + "".join(f'upstreams.u{number}.url = "$ORIGIN"\n' for number in range(1, 10))
-        + f'upstreams.ten.url = "http://127.0.0.1:{free_port()}"'
+        + f'upstreams.ten.url = "{dead_url}"'
     )
     assert await gateway.statuses(5) + await gateway.statuses(1, "/ten") == [500] * 5 + [502]
     await page.open(gateway)
@@ -200,11 +209,40 @@ async def test_a_queue_a_drain_an_outage_and_a_restart_are_shown(start_gateway, 
     await page.shows("#alerts", "Draining")
     gate.opened.set()
     await page.shows("#alerts", "cannot be reached")
+    await page.type("#search", "acme\n")
+    await page.shows("#subject", "Could not look it up")
     for wire in wires:
         wire.close()
     await start_gateway(ADMIN.replace("127.0.0.1:0", urlsplit(gateway.admin_url).netloc) + PLAN)
+    await page.shows("#usage", "0 of 3")
+    assert await page.texts("#subject p.bad") == []
+    await page.type("#search", "")
     await page.shows("#limits", "allowed 0 in all")
     assert await page.texts("#alerts p") == []
+
+
+async def test_connections_that_were_turned_away_are_counted(start_gateway, page):
+    def few_descriptors():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+
+    gateway = await start_gateway(ADMIN, preexec_fn=few_descriptors)
+    wires = [await gateway.connect() for _ in range(250)]
+    assert (await wires[-1].response()).status == 503
+    for wire in wires:
+        wire.close()
+    await gateway.metric_reaches(0, "gateway_client_connections")
+    count = int(await gateway.metric("gateway_connections_turned_away_total"))
+    status = (await gateway.admin("/api/status", token="sesame")).json
+    assert status["failures"]["overloaded"] == count > 0
+    await page.open(gateway)
+    await page.shows("#alerts", f"{count} turned away because the gateway was overloaded")
+
+
+async def test_a_redis_that_may_evict_is_warned_of(start_gateway, page, start_redis):
+    redis = start_redis("--maxmemory", "64mb", "--maxmemory-policy", "allkeys-lru")
+    store = f'store = {{ url = "{redis.url}", timeout = "5s" }}\n'
+    await page.open(await start_gateway(store + ADMIN + PLAN.replace("rate =", "quota =")))
+    await page.shows("#alerts", "Redis may evict")
 
 
 @pytest.mark.outage

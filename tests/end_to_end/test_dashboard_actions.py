@@ -114,7 +114,7 @@ async def test_spend_is_shown_and_granted_in_dollars(start_fleet, page, origin):
     await page.shows("#usage", "$2.50 of $10.00")
     await page.act("#usage", "Grant", units="5")
     await page.shows("#usage", "$2.50 of $15.00")
-    await page.shows("#spend", "$3.75 under budget")
+    await page.shows("#spend", "budget: $3.75 spent by 2")
     await page.lists("#spend tbody td:last-child", ["$2.50", "$1.25"])
 
 
@@ -197,3 +197,12 @@ async def test_configurations_that_differ_are_warned_of_until_they_agree(start_f
     assert await shown.metric("gateway_fleet_configs") == 2
     await shown.reload("3/day", "4/day")
     await page.lists("#alerts p", [])
+
+
+async def test_a_key_that_a_limit_shows_as_its_hash_can_be_banned(start_fleet, page):
+    other = await start_fleet('limits.keyed = { per = "header:X-API-Key", rate = "1/day" }')
+    assert await start_fleet.shown.statuses(2, key=KEY) == [200, 429]
+    await page.shows("#refused button", "sha256-")
+    await page.press("#refused", (await page.texts("#refused button"))[0])
+    await page.act("#subject", "Ban")
+    await becomes(other, 403, key=KEY)

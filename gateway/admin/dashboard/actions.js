@@ -20,25 +20,29 @@ function ask({verb, what, effect, fields = [], send, done}) {
   show($("#action-title"), `${verb} ${what}`);
   show($("#action-effect"), effect);
   show($("#confirm"), verb);
-  $("#action-fields").replaceChildren(...fields.map(field));
+  $("#action-fields").replaceChildren(...fields.filter(Boolean).map(field));
+  $("#confirm").disabled = false;
   $("#cancel").onclick = () => $("#action").close();
-  $("#action-form").onsubmit = async event => {
+  // By the time that an answer comes, the dialog may be closed, or open for another action.
+  const isOpen = () => $("#action").open && $("#action-form").onsubmit === submit;
+  const submit = async event => {
     event.preventDefault();
     const filled = [...new FormData(event.target)].map(([name, text]) => [name, text.trim()]);
     $("#confirm").disabled = true;  // a second click must not grant twice
     try {
       const answer = await send(Object.fromEntries(filled.filter(([, text]) => text)));
-      $("#action").close();
+      if (isOpen()) $("#action").close();
       show($("#outcome"), span("good", done), answer.warning && span("bad", ` ${answer.warning}`));
       $("#outcome").scrollIntoView({block: "nearest"});
     } catch (error) {
       const text = error.status ? `That failed: ${error.message}`
         : `No answer came (${error.message}). It may have taken effect, so look before you try again.`;
-      show($("#action").open ? $("#action-error") : $("#outcome"), span("bad", text));
+      show(isOpen() ? $("#action-error") : $("#outcome"), span("bad", text));
     }
-    $("#confirm").disabled = false;
+    if (isOpen()) $("#confirm").disabled = false;
     document.dispatchEvent(new Event("changed"));
   };
+  $("#action-form").onsubmit = submit;
   $("#action").showModal();
   if (!fields.length) $("#cancel").focus();  // so that Enter, pressed twice, changes nothing
 }
@@ -64,12 +68,13 @@ export const unban = (who, isClient) => ask({
   done: `Unbanned ${who}.`,
 });
 
-export const override = (client, limit, policy) => ask({
+export const override = (client, limit, {policy, quota}) => ask({
   verb: "Override", what: `${limit} for ${client}`,
   effect: `It is now ${policy}. What has been used is kept.`,
   fields: [
-    {name: "number", label: "New number", required: true, hint: "As in the file, such as 500/min, or unlimited."},
-    {name: "burst", label: "Burst", hint: "Optional, for a token bucket."},
+    {name: "number", label: "New number", required: true,
+     hint: `As in the file, such as ${quota ? "50000/month" : "500/min"}, or unlimited.`},
+    !quota && {name: "burst", label: "Burst", hint: "Optional, for a token bucket."},
     lasting("24h"), REASON,
   ],
   send: ({burst, ...given}) => api(path`overrides/${limit}/${client}`, "PUT",

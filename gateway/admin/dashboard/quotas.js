@@ -4,9 +4,12 @@ import {$, h, heading, meter, note, show, small, span, table} from "./dom.js";
 import {dollars, plural, timeLeft, usedOf, whole} from "./format.js";
 import {subjectLink} from "./link.js";
 
+// The first few are always listed, and the others only if they are nearly used up.
+const ALWAYS = 3, NEARLY = 0.75;
+
 const row = ({subject, limit, period_end: end}, now, figure) => [
   `${limit} ${subject}`,
-  span("", subjectLink(subject), small(`${limit} · renews in ${timeLeft(end, now)}`)),
+  span("", subjectLink(subject), small(`${limit} · ${timeLeft(end, now)} left`)),
   figure,
 ];
 
@@ -23,13 +26,14 @@ export function showQuotas({status, quotas}) {
     return show($("#quotas"), heading(title), h("p", {class: "bad"}, `Cannot be read: ${quotas.failed}`));
   }
   const scope = quotas.complete ? "across the fleet" : `among the first ${whole(quotas.read)} only`;
-  show($("#quotas"), ...quotas.nearest.length
-    ? [heading(title, scope), table(["Subject", "Used"], quotas.nearest.map(each => row(each, status.time, share(each))))]
+  const nearest = quotas.nearest.filter((each, rank) => rank < ALWAYS || each.counted >= NEARLY * each.allowance);
+  show($("#quotas"), ...nearest.length
+    ? [heading(title, scope), table(["Subject", "Used"], nearest.map(each => row(each, status.time, share(each))))]
     : []);
   show($("#spend"), ...quotas.spenders.length ? [
     heading("Spend", `this period, ${scope}`),
     ...Object.entries(quotas.spend).map(([limit, {used, subjects}]) =>
-      note(h("b", {}, dollars(used)), ` under ${limit}, by ${plural(subjects, "subject")}`)),
+      note(`${limit}: `, h("b", {}, dollars(used)), ` spent by ${plural(subjects, "subject")}`)),
     table(["Subject", "Spent"], quotas.spenders.map(each => row(each, status.time, dollars(each.used)))),
   ] : []);
 }
