@@ -3,13 +3,15 @@
 from collections.abc import AsyncIterator
 from heapq import nlargest
 from operator import itemgetter
+from time import monotonic
 from typing import Any
 
 Row = dict[str, Any]
 
 _ROWS = 10
-# A larger store is ranked in part, and says so: the page waits 10 s for an answer.
+# A larger or slower store is ranked in part, and says so: the page waits 10 s for an answer.
 MAX_READ = 50_000
+_MAX_SECONDS = 5.0
 _RANKED_AT_ONCE = 1000
 
 
@@ -21,14 +23,14 @@ async def rank_quotas(rows: AsyncIterator[Row], most: int = MAX_READ) -> dict[st
     nearest: list[Row] = []
     spenders: list[Row] = []
     spend: dict[str, dict[str, float]] = {}
-    read, complete = 0, True
+    read, complete, deadline = 0, True, monotonic() + _MAX_SECONDS
 
     def keep_the_top() -> None:
         nearest[:] = nlargest(_ROWS, nearest, key=_share_used)
         spenders[:] = nlargest(_ROWS, spenders, key=itemgetter("used"))
 
     async for row in rows:
-        if read == most:
+        if read == most or monotonic() > deadline:
             complete = False
             break
         read += 1

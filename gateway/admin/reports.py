@@ -1,5 +1,6 @@
 """The routes that report: metrics, status, history, and the top subjects and quotas."""
 
+import asyncio
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -7,6 +8,7 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from gateway.admin.changes import fleet
 from gateway.admin.history import STEP, History
 from gateway.admin.metrics import exposition
 from gateway.admin.quotas import rank_quotas
@@ -71,7 +73,7 @@ class Reports:
 
     async def _status(self, request: web.Request) -> web.Response:
         """How things stand now, and totals since the start."""
-        counters, gauges = await self._workers.report()
+        (counters, gauges), peers = await asyncio.gather(self._workers.report(), fleet(request))
         settings = self._supervisor.config.settings
         decided: Counter[tuple[str, str]] = Counter()
         for key, count in counters.items():
@@ -85,6 +87,7 @@ class Reports:
             "draining": self._supervisor.stopping.is_set(),
             "connections": gauges["client_connections",],
             "failures": {error: counters["errors", error] for error in _FAILURES},
+            "fleet": peers,
             "store": {
                 "kind": "redis" if settings.store.url else "memory",
                 "up": 0 < workers == gauges["store_up",],

@@ -206,3 +206,16 @@ async def test_a_key_that_a_limit_shows_as_its_hash_can_be_banned(start_fleet, p
     await page.press("#refused", (await page.texts("#refused button"))[0])
     await page.act("#subject", "Ban")
     await becomes(other, 403, key=KEY)
+
+
+async def test_one_of_a_client_s_keys_is_banned_alone(start_fleet, page):
+    clients = f'clients.acme.keys = ["{KEY}", "second-key-0123456789"]\n'
+    other = await start_fleet('limits.keyed = { per = "key", rate = "1/day" }', clients)
+    assert await start_fleet.shown.statuses(2, key=KEY) == [200, 429]
+    await page.shows("#refused button", "acme/")
+    await page.press("#refused", (await page.texts("#refused button"))[0])
+    await page.act("#subject", "Ban this key")
+    await becomes(other, 403, key=KEY)
+    assert await other.statuses(1, key="second-key-0123456789") == [200]
+    await page.act("#bans", "Unban")
+    await becomes(other, 429, key=KEY)

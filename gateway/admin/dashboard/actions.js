@@ -52,7 +52,9 @@ export const marked = (who, isClient) => isClient ? `@${who}` : who;
 
 export const ban = (who, isClient) => ask({
   verb: "Ban", what: who,
-  effect: "Its requests get 403 on every route, across the fleet.",
+  effect: !isClient && who.startsWith("sha256-")
+    ? "If this is the hash of a key, requests with that key get 403, across the fleet. Other values cannot be banned."
+    : "Its requests get 403 on every route, across the fleet.",
   fields: [lasting("1h"), REASON],
   send: given => api("bans", "POST", {who: marked(who, isClient), ...given}),
   done: `Banned ${who}.`,

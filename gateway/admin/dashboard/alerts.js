@@ -73,7 +73,7 @@ function fleetAlert(fleet) {
 }
 
 export function showHealth(state) {
-  const {store, workers, connections, draining} = state.status, {fleet} = state;
+  const {store, workers, connections, draining, fleet} = state.status;
   const upstreams = workers ? rankedUpstreams(state) : [];
   const alerts = [
     ...processAlerts(state.status),

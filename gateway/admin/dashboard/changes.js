@@ -10,18 +10,20 @@ const ROWS = 10;
 const item = (key, title, details, action) => h("li", {class: "line", "data-key": JSON.stringify(key)},
   h("div", {}, ...title, small(details.filter(Boolean).join(" · "))), action);
 
+const ineffective = problem => problem && span("bad", ` (no effect: ${problem})`);
+
 export const banItem = ({who, type, limit, reason, until}, now) => item(["ban", who, limit],
   [subjectLink(who), span("bad", " is banned")],
   [ending(until, now), limit && `automatic, by ${limit}`, reason],
   button("Unban", () => unban(who, type === "client")));
 
 export const overrideItems = ({overrides, grants}, now) => [
-  ...overrides.map(({client, limit, number, burst, reason, until}) => item(["override", client, limit],
-    [subjectLink(client), ` ${limit} is ${number}`, burst && `, burst ${whole(burst)}`],
+  ...overrides.map(({client, limit, number, burst, reason, until, problem}) => item(["override", client, limit],
+    [subjectLink(client), ` ${limit} is ${number}`, burst && `, burst ${burst}`, ineffective(problem)],
     [ending(until, now), reason],
     button("End", () => endOverride(client, limit)))),
-  ...grants.map(({client, limit, amount, reason, since, until}) => item(["grant", client, limit, since],
-    [subjectLink(client), ` ${limit} has ${amount} more`],
+  ...grants.map(({client, limit, amount, reason, since, until, problem}) => item(["grant", client, limit, since],
+    [subjectLink(client), ` ${limit} has ${amount} more`, ineffective(problem)],
     [ending(until, now), reason],
     button("Take back", () => endGrants(client, limit)))),
 ];

@@ -67,7 +67,7 @@ function every(seconds, step, patience = 0) {
 takeTokenFromLink();
 
 // What comes from the store is polled apart, so that a slow Redis cannot hold up the alerts.
-const pollChanges = every(3, async () => {
+const pollChanges = every(5, async () => {
   if (!connected) return;
   [state.bans, state.overrides] = await Promise.all([read("bans"), read("overrides"), refreshSubject(state)]);
   draw();
@@ -82,9 +82,8 @@ const pollStore = () => { pollChanges(); pollQuotas(); };
 const pollGateway = every(1.5, async () => {
   const {search} = state, wasUp = connected && state.status.store.up;
   try {
-    const [status, history, top, fleet] =
-      await Promise.all([api("status"), api("history"), api(path`top?search=${search}`), api("fleet")]);
-    Object.assign(state, {status, history: new History(history), top: {...top, search}, fleet});
+    const [status, history, top] = await Promise.all([api("status"), api("history"), api(path`top?search=${search}`)]);
+    Object.assign(state, {status, history: new History(history), top: {...top, search}});
   } catch (error) {
     connected = false;
     return showFailure(error);

@@ -62,6 +62,7 @@ function parts(who, usage, bans, overrides, {status, top}) {
     who.includes("|") && h("p", {}, "Its parts:", ...who.split("|").flatMap(part => [" ", subjectLink(part)])),
     h("div", {class: "buttons"},
       canBan && button(client && client !== who ? "Ban its client" : "Ban", () => ban(client ?? who, client), "bad"),
+      client && who.startsWith(`${client}/`) && !who.includes("|") && button("Ban this key", () => ban(who), "bad"),
       limits.length && button("Reset all", () => reset(who))),
     h("ul", {id: "in-force", "data-key": "in force"}, ...inForce),
     h("ul", {id: "usage", "data-key": "usage"}, ...limits.map(([name, limit]) => allowance(who, client, name, limit))),
