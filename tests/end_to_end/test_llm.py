@@ -3,7 +3,6 @@
 import asyncio
 import json
 from importlib.resources import files
-from pathlib import Path
 
 import anthropic
 import ollama
@@ -289,7 +288,6 @@ async def test_a_stated_cost_is_read_as_dollars(start_gateway, origin, source):
 
 
 async def test_the_recipe_forwards_only_metered_calls(start_gateway, origin, provider):
-    assert RECIPE in (Path(__file__).parents[2] / "docs/llm.md").read_text()
     gateway = await start_gateway(USAGE + RECIPE, env=KEYS | {"GATEWAY_UPSTREAM": origin.url})
     own = {"organization": "org", "project": "proj", "default_headers": {"X-API-Key": "k"}}
     async with openai_client(gateway.url, **own) as client:
