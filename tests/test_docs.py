@@ -28,6 +28,7 @@ from tests.support.origin import always, response_bytes
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+COMMANDS = {name: main.get_command(None, name) for name in main.list_commands(None)}
 
 
 def read(name):
@@ -152,15 +153,15 @@ def test_the_tables_of_log_events_have_exactly_those_that_are_logged():
 
 
 def test_the_reference_has_exactly_the_commands():
-    assert set(re.findall(r"^### (.*)", read("commands"), re.MULTILINE)) == set(main.commands)
+    assert set(re.findall(r"^### (.*)", read("commands"), re.MULTILINE)) == set(COMMANDS)
 
 
-@pytest.mark.parametrize("name", main.commands)
+@pytest.mark.parametrize("name", COMMANDS)
 def test_each_command_is_shown_with_exactly_its_options(name):
     def options_in(text):
         return set(re.findall(r"(?<![\w-])--?[A-Za-z]+", " ".join(re.findall("`(.*?)`", text))))
 
-    options = [each for each in main.commands[name].params if isinstance(each, click.Option)]
+    options = [each for each in COMMANDS[name].params if isinstance(each, click.Option)]
     real = {spelling for option in options for spelling in option.opts}
     shown = options_in(section("commands", f"### {name}"))
     assert shown <= real <= shown | options_in(section("commands", "## Common options"))
