@@ -22,6 +22,7 @@ CONTAINER = "\uffff"
 NULL = "\ufffe"  # which counts as no value, and yet differs from a second one
 
 _MOST_REPEATS = 1000
+_OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
 
 
 class Body:
@@ -65,14 +66,21 @@ class Body:
     def _find(self, source: Source) -> list[str]:
         if source.kind == "json":
             found = find_all(self.json, pointer_steps(source.name))
-        elif "json" in (content_type := self._content_type()).partition(";")[0].lower():
-            # Rails, Laravel and Express take the same field from JSON as from a form.
-            found = find_all(self.json, re.findall(r"[^\[\]]+", source.name))
         else:
-            found = form_values(self.data, content_type, FIELD_NAMES[source.name])
+            content_type = self._content_type()
+            found = [*form_values(self.data, content_type, FIELD_NAMES[source.name])]
+            # Rails, Laravel and Express take the same field from JSON as from a form.
+            if self._may_be_json(content_type.lower()):
+                found += find_all(self.json, re.findall(r"[^\[\]]+", source.name))
         if len(found) > _MOST_REPEATS:
             raise ClientError(f"{source} is repeated; send it once")
         return [_json_text(value) for value in found]
+
+    def _may_be_json(self, content_type: str) -> bool:
+        """Laravel looks for the word anywhere in the type, and FastAPI needs no type at all."""
+        if "json" in content_type.partition(";")[0]:
+            return True
+        return ("json" in content_type or not content_type) and bool(_OBJECT.match(self.data))
 
     def _content_type(self) -> str:
         types = set(self._headers.getall("Content-Type", [""]))

@@ -121,3 +121,18 @@ async def test_when_memory_is_full_the_largest_body_gives_way(start_gateway):
     assert (await gateway.request("/v1", "POST", body=b"{}")).status == 200
     for wire in wires:
         wire.close()
+
+
+@pytest.mark.parametrize(
+    ("content_type", "body"),
+    [
+        ("application/x-www-form-urlencoded,json", b'{"a": "&user=ann&"}'),  # a form to PHP
+        ("text/plain; a=/json", b'{"user": "ann"}'),  # JSON to Laravel
+        ("", b'{"user": "ann"}'),  # JSON to FastAPI
+    ],
+)
+async def test_an_odd_content_type_does_not_hide_a_form_field(start_gateway, content_type, body):
+    gateway = await start_gateway('limits.a = { per = "form:user", rate = "1/hour" }')
+    headers = {"Content-Type": content_type} if content_type else {}
+    assert (await gateway.request("/?user=ann")).status == 200
+    assert (await gateway.request("/", "POST", body=body, headers=headers)).status == 429
