@@ -34,6 +34,10 @@ class _Request(NamedTuple):
     subjects: tuple[str, ...]
     arrived: float
     has_left: Callable[[], bool]
+    check: Check
+
+    def ask(self, then: OnVerdict) -> None:
+        self.check(self.decision.limits.plan, self.subjects, then)
 
     def line_key(self, index: int) -> _LineKey:
         return self.decision.limits.plan.charges[index].rule.family, self.subjects[index]
@@ -54,6 +58,7 @@ class _Line:
         self.units = 0
         self.room = 0  # what the store last said remains
         self.due = monotonic() + wait / SECOND  # when the first will fit
+        self.timer: asyncio.TimerHandle | None = None
 
     def wait_for(self, cost: int) -> float:
         """The least that a newcomer would wait."""
@@ -82,6 +87,7 @@ class Holds:
         self._store = store
         self._lines: dict[_LineKey, _Line] = {}
         self._held: dict[Decision, _Line] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
 
     def admit(
         self,
@@ -90,19 +96,45 @@ class Holds:
         has_left: Callable[[], bool],
         check: Check,
     ) -> None:
-        """Concludes the decision, now or later. `check` is for the first attempt."""
-        request = _Request(decision, subjects, monotonic(), has_left)
+        """Concludes the decision, now or later."""
+        request = _Request(decision, subjects, monotonic(), has_left, check)
         for index in decision.limits.holding:
             if line := self._lines.get(request.line_key(index)):
                 self._join(line, request, index)
+                if decision in self._held and len(subjects) > len(decision.limits.holding):
+                    task = asyncio.create_task(self._drop_if_refused(request))
+                    self._tasks.add(task)
+                    task.add_done_callback(self._tasks.discard)
                 return
-        check(decision.limits.plan, subjects, partial(self._checked, request))
+        request.ask(partial(self._checked, request))
 
     def withdraw(self, decision: Decision) -> None:
         """Its client has left."""
-        if (line := self._held.get(decision)) and decision not in line.asking:
-            self._remove(line, decision)
+        if self._leave(decision):
             decision.conclude(_LEFT)
+
+    async def _drop_if_refused(self, request: _Request) -> None:
+        """It joined a line unchecked, and keeps no place there if another limit refuses it."""
+        limits = request.decision.limits
+        try:
+            statuses = await self._store.peek(limits.plan, request.subjects)
+        except StoreError:
+            return  # it is decided when its turn comes
+        met = zip(limits.limits, statuses, strict=True)
+        refused = any(status.wait and not (each.max_wait or each.shadow) for each, status in met)
+        if refused and self._leave(request.decision):
+            request.ask(partial(self._checked, request))
+
+    def _leave(self, decision: Decision) -> bool:
+        """Before its turn. False if that has already come."""
+        line = self._held.get(decision)
+        if not line or decision in line.asking:
+            return False
+        if line.timer and decision is next(iter(line.waiting)):  # the next may cost less
+            line.timer.cancel()
+            line.timer = asyncio.get_running_loop().call_later(0, self._ask, line)
+        self._remove(line, decision)
+        return True
 
     def _holding_limit(self, request: _Request, outcome: Verdict | StoreError) -> int | None:
         if not isinstance(outcome, Verdict) or outcome.allowed or request.has_left():
@@ -144,12 +176,14 @@ class Holds:
         if line.rule.settles:
             delay = min(delay, _SLOT_POLL if line.rule.algorithm == "slots" else _REFUND_POLL)
         # Timers are good to a millisecond, and asking early would only be refused.
-        asyncio.get_running_loop().call_later(delay + 0.001 if delay > 0 else 0, self._ask, line)
+        delay = delay + 0.001 if delay > 0 else 0
+        line.timer = asyncio.get_running_loop().call_later(delay, self._ask, line)
 
     def _ask(self, line: _Line) -> None:
         """For the first in line, and as many more as there was room for."""
         turn: list[tuple[_Request, OnVerdict]] = []
         gone = []
+        line.timer = None
         for request, index in line.waiting.values():
             if turn and line.room < request.cost(index):
                 break
@@ -165,9 +199,7 @@ class Holds:
         for decision in gone:
             self.withdraw(decision)
         for request, then in turn:
-            reservation = request.decision.reservation
-            check = reservation.around(self._store.check) if reservation else self._store.check
-            check(request.decision.limits.plan, request.subjects, then)
+            request.ask(then)
 
     def _answered(
         self, line: _Line, request: _Request, index: int, outcome: Verdict | StoreError

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from tests.end_to_end.test_identity import directory as directory
 from tests.support.waiting import until
 
 
@@ -87,3 +88,50 @@ async def test_two_gateways_hold_against_one_allowance(start_gateway, redis, ori
     responses = await asyncio.gather(*(gateway.request() for gateway in fleet * 10))
     assert {response.status for response in responses} == {200}
     assert asyncio.get_running_loop().time() - began >= 19 / 20
+
+
+async def test_one_that_another_limit_refuses_keeps_no_place_in_a_line(start_gateway, store):
+    gateway = await start_gateway(f"""{store}
+        limits.all = {{ per = "global", rate = "1/min", max_wait = "150s" }}
+        limits.own = {{ per = "query:u", rate = "1/hour" }}
+    """)
+    first, held, *spent = await begin_in_order(gateway, "/?u=a", "/?u=b", "/?u=a")
+    with held:
+        responses = await outcomes([first, *spent])
+        assert [response.status for response in responses] == [200, 429]
+        assert responses[1].json["limit"] == "own"
+
+
+async def test_nobody_waits_out_the_turn_of_one_who_left(start_gateway, store):
+    gateway = await start_gateway(f"""{store}
+        [limits.a]
+        per = "ip"
+        rate = "10/hour"
+        max_wait = "2h"
+        costs = {{ path = "/dear", cost = 10 }}
+    """)
+    first, leaving, last = await begin_in_order(gateway, "/", "/dear", "/")
+    leaving.close()
+    assert [response.status for response in await outcomes([first, last])] == [200, 200]
+
+
+async def test_pipelined_requests_with_bodies_are_held_in_turn(start_gateway, origin):
+    gateway = await start_gateway(
+        'limits.a = { per = "json:/u", rate = "5/s", burst = 1, max_wait = "5s" }'
+    )
+    bodies = [b'{"u": "a", "pad": "%b"}' % (b"x" * size) for size in (1, 200_000, 2)]
+    head = b"POST / HTTP/1.1\r\nHost: h\r\nContent-Length: %d\r\n\r\n"
+    with await gateway.begin("/", "POST", body=bodies[0]) as wire:
+        wire.send(b"".join(head % len(body) + body for body in bodies[1:]))
+        assert [(await wire.response()).status for _ in bodies] == [200] * 3
+    assert [request.body for request in origin.requests] == bodies
+
+
+async def test_held_requests_with_unknown_keys_are_charged_once(start_gateway, directory, store):
+    gateway = await start_gateway(f"""{store}
+        keys.lookup = "{directory.url}"
+        limits.all = {{ per = "global", rate = "2/s", burst = 1, max_wait = "9s" }}
+        limits.edge = {{ per = "ip", rate = "10/day" }}
+    """)
+    await asyncio.gather(*(gateway.request(key=f"fake{number}") for number in range(3)))
+    assert '"edge";r=6' in (await gateway.request()).headers["RateLimit"]
