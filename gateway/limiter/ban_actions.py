@@ -16,6 +16,8 @@ from policies.changes.model import FOREVER, Change
 
 _LONGEST_NAME = 200
 _KEY_HASH = re.compile(HASHED + "[0-9a-f]{24}")
+_KEY_ID = re.compile("[0-9a-f]{16}")
+_BEARER = re.compile("^bearer +", re.I)
 # Taken for a client's name, a mistyped address would ban nobody.
 _LIKE_AN_ADDRESS = re.compile(r"(\d+\.[\d.*-]*|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*)(/.*)?", re.I)
 
@@ -24,9 +26,14 @@ def named_client(limiter: Limiter, name: str) -> str:
     """Its subject. A name is stored and logged, so a key in its place is refused."""
     if not 0 < len(name) <= _LONGEST_NAME:
         raise BadChange(f"a client's name has 1 to {_LONGEST_NAME} characters")
-    if looks_like_token(name) or limiter.config.by_key.get(digest(name)):
-        raise BadChange("that is a key, not a client's name; `gateway ban --key` bans a key")
+    _refuse_key(limiter, name)
     return client_subject(name)
+
+
+def _refuse_key(limiter: Limiter, name: str) -> None:
+    for text in name, _BEARER.sub("", name):
+        if looks_like_token(text) or limiter.config.by_key.get(digest(text)):
+            raise BadChange("that is a key, not a client's name; `gateway ban --key` bans a key")
 
 
 async def _subject(limiter: Limiter, who: str) -> str:
@@ -44,7 +51,11 @@ async def _subject(limiter: Limiter, who: str) -> str:
         return named_client(limiter, who)
     if not who.startswith(f"{client.name}/") or "|" in who.removeprefix(client.name):
         raise BadChange("that is a compound subject; name the client or the address in it")
-    return key_subject(client.subject, who.removeprefix(f"{client.name}/"))
+    key_id = who.removeprefix(f"{client.name}/")
+    _refuse_key(limiter, key_id)
+    if not (limiter.authenticator.tokens or _KEY_ID.fullmatch(key_id)):
+        raise BadChange("a key's id is 16 hex digits, as `gateway top` shows it; or use --key")
+    return key_subject(client.subject, key_id)
 
 
 def _range(text: str) -> str:

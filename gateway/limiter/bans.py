@@ -68,7 +68,9 @@ class ManualBans:
     def on_address(self, address: Address) -> list[Change]:
         found = [ban] if (ban := self.by_subject.get(address.text)) else []
         for bits, networks in self._ranges.items():
-            if ban := networks.get(address.number >> bits):
+            ban = networks.get(address.number >> bits)
+            # IPv4's numbers lie within ::/64, which is what a ban on ::1 covers.
+            if ban and (bits <= 32 or ":" in address.text):
                 found.append(ban)
         return found
 

@@ -122,8 +122,14 @@ async def grant(
     if not (limit.quota and limit.per_client):
         raise BadChange(f"{name} is not a quota per client or key; for a rate use an override")
     amount = _units(limit, str(units).strip())
+    if not client and _periods_differ(limit, name):
+        raise BadChange(
+            f"the period of {name} depends on the tier, and this client's is not known;"
+            " check its spelling, or grant after its first request"
+        )
     client = client or limiter.authenticator.client(who)
-    if not (numbers := _in_file(limiter, client, name)):
+    overridden = (met.numbers for met in limiter.router.allowances(client, [name]).met)
+    if not (numbers := _in_file(limiter, client, name) or next(overridden, None)):
         raise BadChange(f"the file makes {name} unlimited for this client")
     rule = limit.rule(name, numbers, client.billing_day)
     now = limiter.changes.now()
@@ -139,6 +145,10 @@ async def grant(
     ((_, new),) = await follower.edit({change_id("grant", name, subject): add})
     assert new
     return _show(limiter, new)
+
+
+def _periods_differ(limit: Limit, name: str) -> bool:
+    return len({limit.rule(name, each).family for each in (limit, *limit.tiers.values())}) > 1
 
 
 def _units(limit: Limit, text: str) -> int:
