@@ -26,7 +26,7 @@ _LATENESS = 0.05
 _LEFT = ErrorReply(408, "bad_request", "the connection closed while the request was held")
 
 Check = Callable[..., None]  # as LimitStore.check
-_LineKey = tuple[str, str]
+_LineKey = tuple[str, str, int, int]
 
 
 class _Request(NamedTuple):
@@ -40,7 +40,9 @@ class _Request(NamedTuple):
         self.check(self.decision.limits.plan, self.subjects, then)
 
     def line_key(self, index: int) -> _LineKey:
-        return self.decision.limits.plan.charges[index].rule.family, self.subjects[index]
+        """New numbers, from a reload or an override, begin a new line."""
+        rule = self.decision.limits.plan.charges[index].rule
+        return rule.family, self.subjects[index], rule.count, rule.capacity
 
     def cost(self, index: int) -> int:
         return self.decision.limits.plan.charges[index].cost or 1

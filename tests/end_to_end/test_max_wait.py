@@ -135,3 +135,21 @@ async def test_held_requests_with_unknown_keys_are_charged_once(start_gateway, d
     """)
     await asyncio.gather(*(gateway.request(key=f"fake{number}") for number in range(3)))
     assert '"edge";r=6' in (await gateway.request()).headers["RateLimit"]
+
+
+async def test_a_reload_with_higher_numbers_does_not_leave_newcomers_in_the_old_line(start_gateway):
+    gateway = await start_gateway('limits.a = { per = "ip", rate = "1/min", max_wait = "90s" }')
+    first, held = await begin_in_order(gateway, "/", "/")
+    with held:
+        await outcomes([first])
+        await gateway.reload("1/min", "600/min")
+        assert (await gateway.request()).status == 200
+
+
+async def test_a_drain_serves_what_is_held(start_gateway):
+    gateway = await start_gateway('limits.a = { per = "ip", rate = "1/s", max_wait = "5s" }')
+    wires = await begin_in_order(gateway, "/", "/")
+    await wires[0].response()
+    wires[0].close()
+    responses, _ = await asyncio.gather(outcomes(wires[1:]), gateway.stop())
+    assert responses[0].status == 200
