@@ -10,12 +10,13 @@ from typing import Any
 import structlog
 from aiohttp import web
 
-from gateway.admin.common import SUPERVISOR, AdminError, in_worker
+from gateway.admin.common import SUPERVISOR, AdminError, ask_one, in_worker
 from gateway.admin.streams import pages, stream
-from gateway.limiter import record, subject_usage
+from gateway.limiter import ban_actions, record, subject_usage
+from gateway.limiter.change_list import BadChange
 from gateway.limiter.record import Month, Row
 from gateway.limiter.subject_usage import Who
-from gateway.limiter.usage import amount
+from gateway.limiter.usage import Usage, amount
 from gateway.subjects import display
 from policies.rates import Dollars
 
@@ -41,9 +42,20 @@ async def _who(request: web.Request) -> Who:
     return Who(name, frozenset(found))
 
 
+async def _answer(request: web.Request, usage: Usage) -> web.Response:
+    """It tells of a ban too, since a whole allowance does not lift one."""
+    who = request.match_info["who"]
+    try:
+        bans = await ask_one(request, "run_with_follower", ban_actions.listing, who, 0)
+    except BadChange:  # nothing of that kind can be banned
+        bans = {"total": 0}
+    return web.json_response(usage | {"banned": bans["total"] > 0})
+
+
 @routes.get("/api/usage/{who:.+}")
 async def _usage(request: web.Request) -> web.Response:
-    return web.json_response(await in_worker(request, subject_usage.usage_of, await _who(request)))
+    usage = await in_worker(request, subject_usage.usage_of, await _who(request))
+    return await _answer(request, usage)
 
 
 @routes.delete("/api/usage/{who:.+}")
@@ -64,7 +76,7 @@ async def _reset(request: web.Request) -> web.Response:
     await supervisor.workers.ask("run", subject_usage.reset, who, names)
     log.info("reset", who=before["who"], **{"limit": only} if only else {})
     after = await in_worker(request, subject_usage.usage_of, who, before["not_covered"])
-    return web.json_response(after | {"who": before["who"], "known": before["known"]})
+    return await _answer(request, after | {"who": before["who"], "known": before["known"]})
 
 
 # The export

@@ -92,6 +92,8 @@ def _show(admin: AdminClient, answer: Answer, title: str = "") -> None:
         click.echo("No limit counts by this.")
     if names := answer.get("not_covered"):
         click.echo(f"\nNot covered, as they count by something else: {', '.join(names)}")
+    if answer.get("banned"):
+        click.echo("\nIt is banned; `gateway unban` ends that.")
 
 
 def _figures(limit: Answer, subject: Answer) -> list[object]:

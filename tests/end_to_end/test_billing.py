@@ -163,3 +163,11 @@ async def test_the_record_needs_no_more_than_the_documented_acl(start_gateway, r
         await ask(gateway, action, tmp_path / "backup")
     assert await exported(gateway) == {"acme": 2}
     assert len(gateway.events("store_eviction_unchecked")) == 1
+
+
+async def test_a_reset_says_that_a_ban_remains(start_gateway):
+    gateway = await start_gateway(PLANS)
+    await ask(gateway, "ban", "acme")
+    assert "It is banned" in (await ask(gateway, "reset", "acme")).stdout
+    for who in "bigco", "global", "192.0.2.1", "10.0.0.0%2F99":
+        assert (await gateway.admin(f"/api/usage/{who}", token="sesame")).json["banned"] is False
