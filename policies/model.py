@@ -137,7 +137,7 @@ class LimitStatus(NamedTuple):
 
     wait: int  # until this cost fits; 0 if it did
     remaining: int
-    reset: int  # until the allowance is whole again
+    reset: int  # until the allowance is full again
     used: int = 0  # above the capacity in overage or in debt
 
 

@@ -39,7 +39,7 @@ GAUGES = {
     "event_backlog": ("", "Events that the receiver has yet to take."),
     "config_info": ("hash", "Always 1; the label is the hash of the configuration in force."),
     "fleet_configs": ("", "Different configurations among the gateways that share this Redis."),
-    "bans": ("", "Bans in force."),
+    "bans": ("", "Bans in force, and automatic ones that ended within the last day."),
     "overrides": ("", "Overrides and grants in force."),
     "queue_depth": ("upstream", "Requests waiting in a queue."),
     "upstream_open_requests": ("upstream", "Requests in flight to an upstream."),

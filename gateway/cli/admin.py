@@ -47,7 +47,7 @@ def usage(
 @click.option("--limit", metavar="NAME", help="Only this one.")
 @admin_options
 def reset(admin: AdminClient, who: str, limit: str | None) -> None:
-    """Make the allowances of WHO whole again, across the fleet."""
+    """Restore the full allowances of WHO, across the fleet."""
     query = "" if limit is None else f"?limit={segment(limit)}"
     title = f"Reset {limit} of " if limit else "Reset "
     _show(admin, admin.call("DELETE", _path_of(who) + query), title)
@@ -59,7 +59,7 @@ def reload(admin: AdminClient) -> None:
     """Have the running gateway read its file again."""
     answer = admin.call("POST", "/api/reload")
     if "errors" in answer:
-        raise ConfigError([*answer["errors"], "The gateway goes on as it was."])
+        raise ConfigError([*answer["errors"], "The gateway keeps its previous configuration."])
     if not admin.as_json:
         click.echo("Reloaded.")
         if answer["needs_restart"]:
@@ -81,13 +81,13 @@ def _show(admin: AdminClient, answer: Answer, title: str = "") -> None:
     rows: list[list[object]] = []
     for name, limit in answer["limits"].items():
         name += " (shadow)" * limit.get("shadow", False)
-        whole_again = limit["resets_at"] if limit["used"] else "now"
-        rows.append([name, limit["policy"], *_figures(limit, limit), whole_again])
+        full_again = limit["resets_at"] if limit["used"] else "now"
+        rows.append([name, limit["policy"], *_figures(limit, limit), full_again])
         rows += [
             [f"  {s['subject']}", "", *_figures(limit, s), ""] for s in limit.get("subjects", ())
         ]
     if rows:
-        print_table(["limit", "policy", "used", "remaining", "whole again"], rows)
+        print_table(["limit", "policy", "used", "remaining", "full again"], rows)
     else:
         click.echo("No limit counts by this.")
     if names := answer.get("not_covered"):

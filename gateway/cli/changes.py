@@ -13,7 +13,7 @@ from gateway.subjects import display
 _for = click.option(
     "--for", "length", metavar="TIME", help="Such as 1h or 2d; by default for ever."
 )
-_reason = click.option("--reason", default="", help="Kept with it, and logged.")
+_reason = click.option("--reason", default="", help="Stored with the change, and logged.")
 _max = click.option("--max", "most", default=1000, help="List at most this many, up to 10000.")
 _key = click.option("--key", is_flag=True, help="Read a key or token from standard input instead.")
 
@@ -124,12 +124,12 @@ def override(
         raise click.UsageError("give NUMBER or --clear, and not both")
     path = f"/api/overrides/{segment(limit)}/{segment(client)}"
     if clear:
-        _say(admin, admin.call("DELETE", path), f"{client} has the file's {limit} again.")
+        _say(admin, admin.call("DELETE", path), f"Ended the override of {limit} for {client}.")
         return
     body = {"number": number, "burst": burst, "for": length, "reason": reason}
     answer = admin.call("PUT", path, body)
     new = answer["override"]
-    _say(admin, answer, f"{new['client']} has {limit} {_number(new)}, {_until(new)}.")
+    _say(admin, answer, f"For {new['client']}, {limit} is now {_number(new)}, {_until(new)}.")
 
 
 def _number(change: Answer) -> str:
@@ -158,7 +158,7 @@ def grant(
     body = {"client": client, "limit": limit, "units": units, "reason": reason}
     answer = admin.call("POST", "/api/grants", body)
     new = answer["grant"]
-    _say(admin, answer, f"{new['client']} has {new['amount']} more of {limit}, {_until(new)}.")
+    _say(admin, answer, f"{new['client']} has {new['amount']} extra under {limit}, {_until(new)}.")
 
 
 @click.command()

@@ -77,7 +77,7 @@ class AdminClient:
             raise click.ClickException(f"{self.endpoint.url} is not a gateway's admin listener")
         if response.status == 401:
             raise click.ClickException(
-                "the token is wrong or missing; give the running one with --token"
+                "the token is wrong or missing; give the running gateway's token with --token"
             )
         if not response.ok and "errors" not in (answer := await response.json()):
             raise click.ClickException(str(answer.get("message", response.reason)))

@@ -156,7 +156,7 @@ def _tier(limiter: Limiter, decision: Decision, asked: str | None) -> str:
         return ANONYMOUS
     tier = decision.client.tier
     if asked and asked != tier:
-        return f"{tier}: its listing states that, which wins over {asked}"
+        return f"{tier}: from its [clients] table, which wins over {asked}"
     named = named_tiers(limiter.config)
     if tier not in named | limiter.config.tiers | {DEFAULT_TIER}:
         return f"{tier}: the file does not name it; {suggest(tier, named)}it gets the defaults"
@@ -174,7 +174,7 @@ def _client(limiter: Limiter, decision: Decision) -> str:
     if decision.client:
         return decision.client.name
     if decision.unresolved:
-        return "unknown offline, so shown as if it had no key; name it with --client and --tier"
+        return "unknown offline, so its key is ignored here; name it with --client and --tier"
     if (tokens := limiter.authenticator.tokens) and (reason := tokens.last_rejection):
         return f"none: its token is rejected ({reason}), so limits per client count its address"
     return "none: no valid key, so limits per client count its address"

@@ -136,7 +136,7 @@ def _show(summary: dict[str, Any]) -> None:
     notes = [f"{', '.join(names)}: {spot}" for spot, names in blind.items()]
     if late := summary["out_of_order"]:
         notes.append(
-            f"{late:,} lines were too far out of order, and were replayed where they stood"
+            f"{late:,} lines were too far out of order, and were replayed in the file's order"
         )
     if notes:
         click.echo("\nWhat this log cannot evaluate:\n" + "\n".join(f"  {note}" for note in notes))

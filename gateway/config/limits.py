@@ -144,7 +144,7 @@ class Limit(Numbers):
         if (CLIENT in per or KEY in per) and not surroundings.knows_clients:
             raise ValueError(NO_CLIENTS)
         if GLOBAL in per and len(set(per)) > 1:
-            raise ValueError('"global" is one bucket for everyone, so it stands alone')
+            raise ValueError('"global" is one bucket for everyone, so list nothing beside it')
         return sorted(set(per), key=str)
 
     @property
@@ -233,7 +233,7 @@ class Limit(Numbers):
             for name in self.given("cost", "costs", "cost_from", "refund_status", "count_status"):
                 yield (name,), "each request takes one slot until it ends; remove it"
         if kind == "quota" and self.max_wait:
-            yield ("max_wait",), "a quota comes back too seldom to wait for; remove it"
+            yield ("max_wait",), "a request cannot wait for a quota to restart; remove it"
         elif kind != "quota":
             for name in self.given("overage", "notify_at"):
                 yield (name,), f"only a quota has this, and here is a {kind}; remove it"

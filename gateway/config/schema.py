@@ -59,7 +59,7 @@ class Server(Section):
         if not self.endpoints:
             yield ("listen",), "give an address here or in tls"
         if self.proxy_protocol and not self.trusted_proxies:
-            yield ("proxy_protocol",), "only trusted_proxies may use it, so list yours there"
+            yield ("proxy_protocol",), "only trusted_proxies may send a PROXY header; list yours"
 
 
 class Store(Section):
@@ -143,7 +143,7 @@ class Jwt(Section):
         if self.audience and not all(map(str.strip, self.audience)):
             yield ("audience",), 'it is empty; give your tokens\' "aud", or "*" if they have none'
         elif self.audience and ANY_AUDIENCE in self.audience and len(self.audience) > 1:
-            yield ("audience",), '"*" accepts every audience, so it stands alone'
+            yield ("audience",), '"*" accepts every audience, so list nothing beside it'
         if self.secret is not None and "-----BEGIN" in self.secret:
             yield ("secret",), "this is a PEM key; a public one goes in public_key"
         elif self.secret is not None and len(self.secret.encode()) < _SHORTEST_SECRET:

@@ -14,7 +14,7 @@ def syntax_fix(error: tomli.TOMLDecodeError) -> str:
     if invisible := _invisible(error.doc[error.pos : error.pos + 1]):
         return f"there is {invisible} here, perhaps from a web page; retype it as a plain space"
     if "twice" in error.msg or "overwrite" in error.msg:
-        return "each table and key may stand only once, so join the two"
+        return "each table and key may appear only once, so join the two"
     key = re.match(r"\s*([\w.-]+)\s*=", line)
     fix = 'text goes in straight "quotes", and true and false are lower case'
     return f"look at {key[1]}: {fix}" if key else fix

@@ -52,8 +52,8 @@ class ClientSocket(asyncio.Protocol):
         if not self.transport:
             self.evict()
             return
-        # TLS would wait for the client's close_notify, which an idle one never sends. Having had
-        # nothing left to deliver at two sweeps in a row is enough.
+        # TLS would wait for the client's close_notify, which an idle one never sends. So it is
+        # enough that nothing was left to deliver at two sweeps in a row.
         delivered, self._delivered = self._delivered, self._unsent() == (0, 0)
         if delivered and self._delivered:
             self.transport.abort()

@@ -22,7 +22,7 @@ from gateway.http.request import RequestInfo
 from gateway.net import kernel, outbox
 from gateway.net.watchdog import Watchdog
 
-# Reading pauses past this, so the body of a request that waits stays in the network. An unwanted
+# Reading pauses past this, so the body of a request that waits stays in the socket. An unwanted
 # body with no more than this to come is read and dropped, which saves the client a new connection.
 _BODY_BUFFER = 64 * 1024
 # An idle connection's next request may already be on its way when a drain begins.
@@ -325,7 +325,7 @@ class ClientConnection(ClientSocket):
             self._handler.on_request_body()
         else:
             if self._checked and not self._input_ended:
-                late = ClientError("the head took too long", 408)
+                late = ClientError("the request's head took too long to arrive", 408)
                 self.write(self.server.service.reject(late.reply))
             self._close(linger=False)
 

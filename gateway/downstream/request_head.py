@@ -28,7 +28,7 @@ _BARE_NEWLINE = re.compile(rb"\n(?<!\r\n)")
 _ABSOLUTE = re.compile(r"https?://([^/?#]+)/?(.*)", re.IGNORECASE)
 _HOST = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.~%!$&'()*+;=-]*)(:[0-9]{0,5})?", re.ASCII)
 HOST_IS_VALID = BoundedCache[str, bool](4096, lambda host: bool(_HOST.fullmatch(host)))
-# The fields that aiohttp lets stand only once, and that say nothing of framing or routing.
+# The fields that aiohttp accepts only once, and that say nothing of framing or routing.
 _REPEATABLE = re.compile(
     rb"\n(?=(?:content-(?:location|range|type)|etag|max-forwards|server|user-agent):)", re.I
 )
@@ -38,7 +38,7 @@ _idle_parsers: list[HttpRequestParser] = []
 
 
 def _too_large() -> ClientError:
-    return ClientError("a head may be 64 KiB in 256 fields, and one line 32 KiB", 431)
+    return ClientError("the headers may have at most 64 KiB, 256 fields and 32 KiB a line", 431)
 
 
 def check_unfinished(start: bytes, checked: int) -> None:
@@ -77,7 +77,7 @@ def parse_head(head: bytes, peer: Address, trusted: bool, secure: bool) -> Reque
             raise ClientError("the target is neither a path nor an http URL")
         host, target = absolute[1], "/" + absolute[2]
     if not HOST_IS_VALID[host]:
-        raise ClientError("the Host header is not a host")
+        raise ClientError("the Host header is not a valid host")
     has_body = CONTENT_LENGTH in headers or TRANSFER_ENCODING in headers
     length = _body_length(headers, http11) if has_body else 0
     path, _, query = target.partition("?")
@@ -146,7 +146,7 @@ def _body_length(headers: Headers, http11: bool) -> int | None:
     if TRANSFER_ENCODING not in headers:
         declared = headers[CONTENT_LENGTH]
         if not (declared.isascii() and declared.isdecimal() and len(declared) < 19):
-            raise ClientError("Content-Length is not a length")
+            raise ClientError("Content-Length is not a valid length")
         return int(declared)
     codings = headers[TRANSFER_ENCODING].lower()
     if CONTENT_LENGTH in headers:

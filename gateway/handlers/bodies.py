@@ -13,8 +13,8 @@ MAX_HELD = 256 * 1024 * 1024
 # Any connection may buffer this much, so such a body needs no share of the bound.
 _SMALL = 64 * 1024
 
-_COMPRESSED = ClientError("the body must be read here, so send it uncompressed", 415).reply
-_LATE = ClientError("the body took too long to arrive; send it sooner", 408).reply
+_COMPRESSED = ClientError("the gateway must read this body, so send it uncompressed", 415).reply
+_LATE = ClientError("the body took too long to arrive; send it without pausing", 408).reply
 _NO_ROOM = ErrorReply(
     503, "overloaded", "too many large bodies are arriving; retry shortly", SECOND
 )

@@ -36,7 +36,7 @@ _FRAMES = {
 }
 _SHED_MESSAGES = {
     "queue_full": "too many requests are waiting for the upstream; retry later",
-    "queue_timeout": "the upstream had no turn for this request in time; retry later",
+    "queue_timeout": "the request waited too long in the upstream's queue; retry later",
     "store_unavailable": STORE_AWAY.message,
 }
 

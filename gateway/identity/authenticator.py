@@ -109,7 +109,7 @@ class Authenticator:
                 caller.client, caller.error = None, _CONFLICTING
             else:
                 caller.client = self.client(answer.name, answer.tier, answer.terms.verified)
-                # Adding a second key must not shed the first one's claims.
+                # Adding a second key must not hide the first one's claims.
                 if not (caller.credential and caller.credential.claims):
                     caller.credential = answer
         elif not answer and self.tokens and looks_like_token(key):

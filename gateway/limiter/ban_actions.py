@@ -65,7 +65,7 @@ def _range(text: str) -> str:
         fix = 'write an address, or a range such as 203.0.113.0/24; for a client put "@" first'
         raise BadChange(f"{text} is neither an address nor a range: {fix}") from None
     if not network.prefixlen:
-        raise BadChange(f"{text} is everyone; to close a path, give its route deny = true")
+        raise BadChange(f"{text} would ban everyone; to block a path, give its route deny = true")
     return str(network).removesuffix("/32") if network.version == 4 else str(network)
 
 

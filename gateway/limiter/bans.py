@@ -92,7 +92,7 @@ class Bans:
         self._changes = changes
         # A shadow limit's bans are kept apart, only so that each is logged once.
         self._shadows: Changes = previous._shadows if previous else Changes(changes.now)
-        # A limit's bans are in force only while the file has it ban.
+        # A limit's bans are in force only while it has `ban` in the file.
         self.automatic = {
             name: changes.tables["ban", name]
             for name, limit in settings.limits.items()

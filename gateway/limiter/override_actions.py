@@ -103,7 +103,7 @@ def _require_same_bucket(limiter: Limiter, client: Client, name: str, numbers: N
     in_file = _in_file(limiter, client, name)
     if in_file and limit.rule(name, in_file).family != limit.rule(name, numbers).family:
         raise BadChange(
-            f"this client has {in_file}; write the new number for the same period,"
+            f"the file gives this client {in_file}; write the new number for the same period,"
             " so that what it has used is kept"
         )
 

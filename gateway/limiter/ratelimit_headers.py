@@ -28,7 +28,7 @@ class RateLimitHeaders:
         self._three = "ratelimit" in styles
         self._lists = "ietf" in styles
         self._prefixed = "x-ratelimit" in styles
-        # By the limit that comes first: the lists' order, and the lines with places for numbers.
+        # By the limit that comes first: the lists' order, and the templates of the header lines.
         self._templates: dict[int, tuple[list[int], bytes]] = {}
 
     def longest_wait(self, verdict: Verdict) -> tuple[Rule, int]:

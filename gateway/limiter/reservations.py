@@ -79,7 +79,9 @@ class MeteredLimits:
         self.strict = any(not each.rule.shadow for each in self.llm)
         self.needs_price = any(each.in_dollars and not each.rule.shadow for each in self.llm)
         self.refusing = [m.place for m in self.limits if not (m.rule.shadow or m.rule.unlimited)]
-        companions = [Charge(companion_rule(plan.charges[place].rule), 0) for place in self.refusing]
+        companions = [
+            Charge(companion_rule(plan.charges[place].rule), 0) for place in self.refusing
+        ]
         self.with_companions = Plan([*plan.charges, *companions])
 
 
@@ -91,7 +93,7 @@ class Reservation:
     def __init__(self, metered: MeteredLimits, caller: Caller, prices: PriceList) -> None:
         """Raises HttpError for a request that cannot be metered."""
         self._metered = metered
-        self._receipt: Verdict | None = None  # the store's own verdict, with the companions
+        self._receipt: Verdict | None = None  # the store's, with the companion buckets too
         self.crowded: list[Rule] = []  # those that refused only because of open reservations
         self.llm: PricedCall | None = None
         self.plan = metered.plan

@@ -42,7 +42,7 @@ class RouteMatch:
     sticky: Extractor | None = None
     max_body: int | None = None
     # A source that a condition has yet to test, and whether more than a shadow limit depends on it.
-    # Until there is none, the rest is provisional.
+    # While there is one, the other fields may still change.
     untested: tuple[Source, bool] | None = None
     reads_body: bool = False
     shadows_only: bool = False  # nothing but a shadow limit reads the body

@@ -106,7 +106,7 @@ class _Value:
     def subject(self, caller: Caller) -> str:
         values = self._values(caller)
         value = self._fold(values[0]) if values else ""
-        # The origin might believe another than the one that we count.
+        # The origin might use a different value from the one that we count.
         if len(values) > 1 and any(self._fold(other) != value for other in values):
             raise ClientError(f"{self._source} has two different values; send it once")
         if value == CONTAINER:

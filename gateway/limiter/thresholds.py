@@ -39,7 +39,7 @@ _BATCH = 256
 _BETWEEN_BATCHES = 0.05
 _RETRY_AFTER = 1.0
 _LAST_REPORT = 1.0
-# Every time zone's midnight falls on one, which corrects for the store's clock and its distance.
+# Every time zone's midnight is a multiple of this, so rounding to it removes skew and latency.
 _QUARTER_HOUR = 900 * SECOND
 
 log = structlog.get_logger()

@@ -11,7 +11,7 @@ from gateway.metering.tokens import TextCounter, Tokens, UsageReader
 
 # Bytes are gathered until there are this many, so that most responses are looked at only once.
 BATCH = 128 * 1024
-_CHUNK_OVERHEAD = 48  # what Python spends on keeping one, however short
+_CHUNK_OVERHEAD = 48  # the memory that one chunk takes, besides its bytes
 
 
 class Head(Protocol):

@@ -152,7 +152,7 @@ class ProcessPool:
         )
         for index, answer in list(answers.items()):
             if isinstance(answer, ConnectionError | TimeoutError):
-                del answers[index]  # its keeper or a ping sees to it
+                del answers[index]  # a dead or stuck worker is replaced elsewhere
             elif isinstance(answer, BaseException):
                 raise answer
         return answers

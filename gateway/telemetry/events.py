@@ -89,7 +89,7 @@ class EventSender:
             else:
                 self.counts[event["type"], "delivered"] += 1
         except asyncio.CancelledError:
-            self._drop(event, "the gateway stopped before the receiver took it")
+            self._drop(event, "the gateway stopped before the receiver accepted it")
             on_unsent()
             raise
 
@@ -100,7 +100,7 @@ class EventSender:
         while True:
             async with self._calls[event["type"]]:
                 if clock() > deadline:
-                    return "the receiver did not take it within an hour"
+                    return "the receiver did not accept it within an hour"
                 if not self._settings:
                     return "[events] was removed from the file"
                 if not (failure := await self._post(event, self._settings)):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import compress
 
 MINUTES = 5
-# For each limit and measure. Past twice this, the lightest are forgotten: a count can be too
+# For each limit and measure. Past twice this, the lowest are forgotten: a count can be too
 # low, never too high, and is exact while there are fewer subjects.
 _TRACKED = 1000
 _KEPT = 100  # of a minute that is over

@@ -79,7 +79,7 @@ class Follower:
             effect = (
                 "no stored ban, override or grant is in force until the store answers"
                 if self._cursor is None
-                else "those in force stay; new automatic bans hold in this process only"
+                else "existing changes stay in force; new automatic bans hold only in this process"
             )
             log.warning("changes_unavailable", cause=str(error), effect=effect)
         self._failing = True

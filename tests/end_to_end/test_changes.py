@@ -178,7 +178,7 @@ async def test_mistakes_are_explained_and_change_nothing(start_gateway):
         ("POST", "bans", {"who": "203.0.113.700"}, "neither an address nor a range"),
         ("POST", "bans", {"who": "10.0.0.0/33"}, "neither an address nor a range"),
         ("POST", "bans", {"who": "10.0.*"}, "neither an address nor a range"),
-        ("POST", "bans", {"who": "0.0.0.0/0"}, "is everyone"),
+        ("POST", "bans", {"who": "0.0.0.0/0"}, "would ban everyone"),
         ("POST", "bans", {"who": "acme|10.0.0.1"}, "compound"),
         ("POST", "bans", {"who": " "}, "who"),
         ("POST", "bans", {"who": "x" * 201}, "who"),

@@ -103,7 +103,7 @@ EXPLAINED = f"""{UPSTREAM}
         (["/", "--client", "acme", "--tier", "pro"], "plan client acme 9/s 1"),
         (["/", "--tier", "pro"], "plan client any-client 9/s 1"),
         (["/", "--tier", "prro"], 'did you mean "pro"?'),
-        (["/", "--client", "bigco", "--tier", "free"], "pro: its listing states that"),
+        (["/", "--client", "bigco", "--tier", "free"], "pro: from its [clients] table"),
         (["/", "--client", "bigco"], "plan client bigco 99/s 1"),
         (["/", "--tier", "pro", "-H", "X-API-Key: big"], "key already names bigco"),
         (["/"], "scans ip 203.0.113.1 3/hour 1, if the status"),

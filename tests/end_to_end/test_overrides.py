@@ -9,7 +9,7 @@ async def test_an_override_keeps_the_units_used_coming_and_going(start_gateway, 
     gateway = await start_gateway(store + SITE + QUOTA)
     assert await gateway.statuses(4, key="acme-key") == [200, 200, 200, 429]
     said = await run(gateway, "override", "acme", "monthly", "5/month", "--reason", "launch")
-    assert said == "acme has monthly 5/month, with no end.\n"
+    assert said == "For acme, monthly is now 5/month, with no end.\n"
     assert (await gateway.request(key="acme-key")).headers["RateLimit-Remaining"] == "1"
     await restart(gateway)
     assert await gateway.statuses(2, key="acme-key") == [200, 429]

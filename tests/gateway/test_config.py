@@ -144,7 +144,7 @@ def test_sizes(loaded, text, size):
         (
             UPSTREAM + "keys.jwt = { jwks_url = 'http://127.0.0.1:1', audience = ['*', 'api'] }",
             "keys.jwt.audience",
-            "stands alone",
+            "list nothing beside it",
         ),
         (UPSTREAM + "store.url = 'memory '\nserver.workers = 2", "server.workers", "whole limit"),
         (UPSTREAM + "store.url = '${UNSET:-}'", "store.url", 'write "memory"'),

@@ -116,7 +116,7 @@ export function reset(who, limit) {
   const what = limit ? `${limit} for ${who}` : `the allowances of ${who}`;
   ask({
     verb: "Reset", what,
-    effect: `${limit ? "The allowance becomes" : "All of them, quotas included, become"} whole again,`
+    effect: `${limit ? "The allowance becomes" : "All of them, quotas included, become"} full again,`
       + " across the fleet. This cannot be undone.",
     async send() {
       const usage = await api(limit ? path`usage/${who}?limit=${limit}` : path`usage/${who}`, "DELETE");

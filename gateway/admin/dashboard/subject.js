@@ -92,7 +92,7 @@ function allowance(who, client, name, limit) {
     h("div", {},
       limit.limit !== null && meter(used, limit.limit, color), usedOf(used, limit.limit, money), " · ",
       wait ? span(color, `${shadow ? "would wait" : "waits"} ${duration(wait)}`) : "has room",
-      used && untilWhole && h("small", {title: limit.resets_at}, `whole again in ${duration(untilWhole)}`),
+      used && untilWhole && h("small", {title: limit.resets_at}, `full again in ${duration(untilWhole)}`),
       limit.subjects?.length > 1 && small(`the most used of its ${limit.subjects.length} subjects`)),
     h("div", {class: "buttons"},
       client && limit.quota && !limit.unlimited && button("Grant", () => grant(client, name, money)),

@@ -125,7 +125,7 @@ class FleetStore:
             self._save_pending()
 
     def _save_pending(self) -> None:
-        cause = "the gateway stopped while Redis was away"
+        cause = "the gateway stopped while Redis was down"
         try:
             if self._spool:
                 path = self._spool.save(self.adjustments)
