@@ -156,7 +156,7 @@ class Verdict:
     at: int = 0
     ticket: str = ""  # names the slots that it holds
     shared: bool = False  # whether Redis was charged, rather than this process
-    # If any bucket is past its capacity, what remains of each: there, less than nothing.
+    # Set if any bucket is past its capacity: what remains of each, negative for that one.
     balances: Sequence[int] = ()
 
     def used(self, index: int) -> int:

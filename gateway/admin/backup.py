@@ -96,7 +96,7 @@ async def _check(file: io.BytesIO) -> Counter[str]:
 
 
 async def _origin_to_add(request: web.Request, header: Header) -> str:
-    """The backup's origin; or nothing, if some of its usage is here by another way."""
+    """The backup's origin, or "" if adding its usage would count some of it twice."""
     known = await in_worker(request, record.origins, {})
     if not known:
         problem = "nothing was restored, as the backup has quotas and no limit here is one"

@@ -26,7 +26,7 @@ async def in_worker(
 ) -> Result:
     """Run `function(limiter, *arguments)` in one worker.
 
-    It travels by name, so it is a module's own function. A worker that takes 10 s is replaced.
+    It is pickled by name, so it must be a top-level function. A worker that takes 10 s is replaced.
     """
     return cast(Result, await ask_one(request, "run", function, *arguments))
 

@@ -43,7 +43,7 @@ async def _who(request: web.Request) -> Who:
 
 
 async def _answer(request: web.Request, usage: Usage) -> web.Response:
-    """It tells of a ban too, since a whole allowance does not lift one."""
+    """Adds `banned`, since a subject with a full allowance may still be banned."""
     who = request.match_info["who"]
     try:
         bans = await ask_one(request, "run_with_follower", ban_actions.listing, who, 0)

@@ -149,7 +149,7 @@ async def _serve(
 @click.command()
 @_listen_option("--listen", "Instead of 127.0.0.1:8080.")
 def demo(listen: list[str]) -> None:
-    """Serve the starter limits before a built-in origin."""
+    """Serve the starter limits in front of a built-in origin."""
     _run(_demo(listen))
 
 

@@ -76,7 +76,7 @@ class ClientSocket(asyncio.Protocol):
         self._watch_stall(stall_timeout)
 
     def _unsent(self) -> tuple[int, int | None]:
-        """Ours and the kernel's. Ours alone moves too rarely to show a slow reader's progress."""
+        """Bytes in our buffer and the kernel's. Ours alone hides a slow reader's progress."""
         assert self.transport
         return self.transport.get_write_buffer_size(), kernel.unacknowledged(self._descriptor)
 

@@ -41,7 +41,7 @@ _NO_USAGE = ErrorReply(404, "no_route", "usage is served only on the gateway's o
 
 
 class Decider:
-    """One configuration at work on the listener of [decide]."""
+    """Serves the [decide] listener under one configuration."""
 
     def __init__(self, limiter: Limiter, stats: Stats) -> None:
         settings = limiter.settings

@@ -57,7 +57,7 @@ CHECKING, WAITING, SENT, RELAYING, TUNNEL, FINISHED = State  # a global is quick
 
 
 class Proxy:
-    """One configuration at work. A reload makes another; a request ends on the one it began on."""
+    """Serves one configuration. A reload makes a new one, and open requests keep the old."""
 
     def __init__(self, limiter: Limiter, upstreams: dict[str, Upstream], stats: Stats) -> None:
         self.limiter = limiter

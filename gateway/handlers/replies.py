@@ -171,7 +171,7 @@ class LocalReplies:
 
 
 def _approval(preflight: RequestInfo) -> bytes:
-    """It is not cached, so the upstream has the say again as soon as it can be asked."""
+    """Browsers may not cache it, so the upstream answers the next preflight that passes."""
     method = preflight.headers["Access-Control-Request-Method"]
     names = preflight.headers.get("Access-Control-Request-Headers", "")
     return encode(

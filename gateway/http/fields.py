@@ -53,7 +53,10 @@ def any_name(patterns: Iterable[str]) -> bytes:
 
 
 def connection_options(value: bytes) -> set[bytes]:
-    """Fields named here end at this hop. Never the length: the body would be a new request."""
+    """The hop-by-hop fields that it names.
+
+    Never Content-Length: without it, the upstream would read the body as a new request.
+    """
     return {token.strip() for token in value.lower().split(b",")} - {b"content-length", b""}
 
 

@@ -18,7 +18,7 @@ _SLICE = 256 * 1024
 
 
 class _Repeating(dict[str, Any]):
-    """An object in which a name stands twice. Parsers differ on which one counts."""
+    """An object in which a name appears twice. Parsers differ on which one counts."""
 
     pairs: list[tuple[str, Any]]
 
@@ -87,7 +87,7 @@ def find_all(document: Any, steps: Sequence[str]) -> list[Any]:
 
 
 def pairs_of(members: dict[str, Any]) -> Iterable[tuple[str, Any]]:
-    """With each value of a name that stands twice."""
+    """With each value of a name that appears twice."""
     return members.pairs if isinstance(members, _Repeating) else members.items()
 
 

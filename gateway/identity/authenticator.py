@@ -136,7 +136,7 @@ class Authenticator:
         return provider
 
     def _without_asking(self, key: str) -> Client | IdentityProvider | None:
-        """The key's client, or else who would know."""
+        """The key's client, or else the provider to ask about it."""
         if not key:
             return None
         hashed = digest(key)

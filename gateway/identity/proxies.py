@@ -73,7 +73,7 @@ def _forwarded_hops(text: str) -> Iterator[str]:
 
 
 class _UntrustedWarning:
-    """Of a peer that looks like the operator's own proxy.
+    """Warns of an untrusted peer that looks like the operator's own proxy.
 
     Once for each range, so that a local test does not use up the balancer's warning.
     """

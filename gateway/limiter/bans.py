@@ -33,12 +33,12 @@ def hashed_key(key: str) -> str:
 
 
 def is_address(subject: str) -> bool:
-    """Or a range."""
+    """True for a range too."""
     return subject[0] not in "@="
 
 
 class ManualBans:
-    """What a subject alone does not find: the ranges, and whether any key is worth hashing."""
+    """Indexes the bans that a lookup by subject would miss: those on ranges and on keys."""
 
     def __init__(self, changes: Changes) -> None:
         self.by_subject = changes.tables["ban", ""]

@@ -86,7 +86,7 @@ class MeteredLimits:
 
 
 class Reservation:
-    """One request's."""
+    """What one request is charged up front, until its true cost is known."""
 
     __slots__ = ("_metered", "_receipt", "crowded", "llm", "plan")
 

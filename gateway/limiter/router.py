@@ -127,7 +127,7 @@ class Router:
         return {name: self._why_not(name, *holding, *standing) for name in self._limits}
 
     def why_not(self, caller: Caller, name: str) -> str:
-        """What keeps one limit off this request. What spares the caller comes before "match"."""
+        """Why one limit does not apply. An exemption is reported before a failed "match"."""
         match, each = self._match(caller, caller.request.method), self._limits[name]
         holding, standing = self._matcher.holding(match.passed), self._standing(caller.client)
         if match.exempt:

@@ -90,7 +90,7 @@ class Thresholds:
     def on_finished(self, verdict: Verdict, status: int) -> None:
         """Call it once a request's charges are settled."""
         if not (verdict.shared or isinstance(self._store, MemoryStore)):
-            return  # Redis was away; `on_added` is called when it gets these units
+            return  # Redis was down; `on_added` is called when it gets these units
         for index, (rule, _) in enumerate(verdict.plan.charges):
             if (limit := self._limits.get(rule.limit)) and verdict.waits:
                 period_end = _nearest_quarter_hour(verdict.at + verdict.resets[index])
@@ -191,7 +191,7 @@ class Thresholds:
 
 
 def _discard(pending: dict[_Bucket, _Use], use: _Use) -> None:
-    """A later request's note stays, and goes to the back so that a busy bucket starves none."""
+    """A later request's entry is kept, at the back, so that a busy bucket starves no other."""
     if (latest := pending.pop(use.bucket, use)) is not use:
         pending[use.bucket] = latest
 

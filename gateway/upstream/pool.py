@@ -44,7 +44,7 @@ class Pool:
     def _choose(self, avoid: list[Backend], subject: str) -> Backend:
         """The subject's own server, or without a subject the one with fewest open requests.
 
-        A healthy one comes first. If none is healthy, any may be by now.
+        A healthy one comes first. If none is healthy, all are tried, as one may have recovered.
         """
         if subject:
             return min(
@@ -76,7 +76,7 @@ class Pool:
     def take_pinned(
         self, connection: UpstreamConnection, subject: str = ""
     ) -> UpstreamConnection | None:
-        """Another, if that one has closed: the origin will ask the client to sign in again."""
+        """The client's own connection. If it has closed, another, where it signs in again."""
         if not connection.transport:
             return self.take_idle(subject)
         connection.backend.open += 1

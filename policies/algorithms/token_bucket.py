@@ -6,7 +6,7 @@ from policies.algorithms.bucket import LABEL_SIZE, State
 from policies.model import Rule
 
 _STATE = Struct(f"<{LABEL_SIZE}s6q")
-# About 95 years. A debt that would take longer is beyond what Lua can add to the time.
+# About 95 years. Lua could not add a longer wait to the time exactly.
 _LONGEST_WAIT = 3 * 10**15
 
 

@@ -26,7 +26,7 @@ class Changes:
         # Each client's overrides and grants. The tuple is replaced, so it can be a cache's key.
         self.by_client: dict[str, tuple[Change, ...]] = {}
         self.unstored: dict[str, Change] = {}  # by id
-        self.unannounced: dict[str, Change] = {}  # those of them that nobody has been told of
+        self.unannounced: dict[str, Change] = {}  # unstored, with no event sent yet
         # Called with a subject and its manual ban, or None when that goes.
         self.on_manual_ban: Callable[[str, Change | None], None] = lambda subject, ban: None
 

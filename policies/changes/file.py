@@ -39,7 +39,7 @@ class FileChanges:
         self._path = path
         self._clock = clock
         self._capacity = capacity
-        self._unread: list[Entry] = []  # only this process writes, so its writes are all the news
+        self._unread: list[Entry] = []  # our own writes: no other process makes any
 
     async def since(self, cursor: str | None) -> News:
         entries, self._unread = self._unread[:PAGE], self._unread[PAGE:]

@@ -26,7 +26,7 @@ Edit = Callable[[Change | None], Change | None]  # from what is stored to what s
 class Follower:
     def __init__(self, changes: Changes, store: ChangeStore) -> None:
         self.changes = changes
-        # Called once in the fleet for each automatic ban, or by its process if the store is away.
+        # Called once in the fleet for each automatic ban, or by its process if the store is down.
         self.on_ban: Callable[[Change], None] = lambda ban: None
         # Called when a change may have made room, so that a remembered refusal is out of date.
         self.on_news: Callable[[], None] = lambda: None
@@ -37,7 +37,7 @@ class Follower:
         self._busy = asyncio.Lock()
 
     async def start(self) -> None:
-        """Returns with all changes in force, unless the store is away."""
+        """Returns with all changes in force, unless the store is down."""
         await self._step()
         self._task = repeat(self._step, _PAUSE)
 

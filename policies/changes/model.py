@@ -10,14 +10,14 @@ from policies.rates import DAY
 Kind = Literal["ban", "override", "grant"]
 
 MAX_CHANGES = 120_000
-PAGE = 1000  # changes in one call to a store, which neither it nor our loop should feel
+PAGE = 1000  # changes in one call: few enough to stall neither the store nor our loop
 FOREVER = 2**53 - 1  # exact in Lua, and in whatever reads a backup's JSON
 # An automatic ban is remembered for this long after its end, so that the next one can be longer.
 PROBATION = DAY
 
 
 class Full(StoreError):
-    """No automatic ban is left to give way."""
+    """The store is at its capacity, and has no automatic ban to remove."""
 
     def __str__(self) -> str:
         return "the store holds as many bans, overrides and grants as it can; end some first"
@@ -56,7 +56,7 @@ class Change(NamedTuple):
     @classmethod
     def decode(cls, record: str) -> Self:
         kind, limit, subject, start, end, reason, *rest = json.loads(record)[: len(cls._fields)]
-        # Thousands of bans have the same words.
+        # Interned, since thousands of bans share these strings.
         return cls(intern(kind), intern(limit), subject, start, end, intern(reason), *rest)  # type: ignore[arg-type]
 
 
@@ -90,7 +90,7 @@ class ChangeStore(Protocol):
         """At most PAGE entries. A reader that has read nothing has no cursor."""
 
     async def scan(self, position: str) -> tuple[list[Entry], str]:
-        """A page of everything, and the next one's position. That is empty at both ends.
+        """A page of all changes, and the next position. An empty one is the start or the end.
 
         What is written meanwhile may be missed, but `since` has it.
         """

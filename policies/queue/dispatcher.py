@@ -237,7 +237,7 @@ class Queue:
         return max(self._departures[-1].due, self._last_due + granted)
 
     async def _sleep(self, seconds: float) -> None:
-        """Or less, if a slot comes free here or the settings change."""
+        """Wakes early if a slot comes free here or the settings change."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._nudged.wait()

@@ -31,7 +31,7 @@ class PriorityQueue(Generic[Waiter]):
         self._groups: defaultdict[Group, FairQueue[Waiter]] = defaultdict(FairQueue)
         self._places: dict[Waiter, tuple[str, Group]] = {}  # oldest first
         self._demoted: set[int] = set()
-        # Those whom the demoted must still let go first; None until the next departure.
+        # The waiters that must leave before the demoted clients; None until the next departure.
         self._ahead: set[Waiter] | None = None
 
     def __len__(self) -> int:

@@ -13,9 +13,10 @@ TIER_KEPT_FOR = 62 * _DAY
 # Reading or merging this many holds Redis, or the event loop, for a few milliseconds.
 PAGE_SIZE = 250
 
-# Where a listing goes on. It means something only to the store that gave it; None is both ends.
+# A position in a listing, opaque to all but its store. None is both the start and the end.
 Cursor = Any
-# By a store's id: this store; one whose backups are added here; one whose usage is here otherwise.
+# By a store's id. "self" is this store. An "added" one's backups are added to our counts. An
+# "included" one's usage is here already, as through another store's backup.
 Origins = dict[str, Literal["self", "added", "included"]]
 
 

@@ -179,7 +179,7 @@ class MemoryStore:
         else:
             before = bucket.used
             bucket.refund(-units, self._on_clock_of(rule, charged_at))
-            # What a reset or the period's end has put out of reach still leaves the record.
+            # After a reset or the period's end only the billing record can take the refund.
             if (
                 rule.recorded
                 and self.journal is not None
@@ -194,7 +194,7 @@ class MemoryStore:
             self.on_added(rule, subject, units, bucket.used, now + reset)
 
     def restore(self, rule: Rule, subject: str, used: int, at: int, reset: int = 0) -> None:
-        """Make a bucket one with `used` units at `at`, charged early enough to meet its `reset`."""
+        """Set a bucket to `used` units at time `at`, backdated so that it empties by `reset`."""
         now = self._on_clock_of(rule, at)
         bucket = ALGORITHMS[rule.algorithm](rule, None, now)
         bucket.add(used)

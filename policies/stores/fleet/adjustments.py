@@ -93,7 +93,7 @@ class PendingAdjustments:
         window = rule, rule.window_end(at) - 1
         subjects = self.pending.get(window) or Counter()
         before = subjects.pop(subject, 0)
-        # A rate earns a refund back by itself, so there one only cancels what is pending.
+        # A rate refills by itself, so its refund only cancels units that are still pending.
         after = before + units if rule.calendar else max(0, before + units)
         if after and not before and self.size >= MAX_PENDING:
             cause = f"over {MAX_PENDING:,} buckets were used without Redis"

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from policies.stores.redis.channel import MAX_BATCH
 from policies.stores.redis.store import Answer, Lease, RedisStore
 
-# Slots freed while Redis was away. Any beyond these lapse by themselves.
+# Slots freed while Redis was down. Any beyond these lapse by themselves.
 _MAX_UNRELEASED = 10_000
 # Between full calls of renewals, so that requests get their turn in Redis.
 _PAUSE = 0.005

@@ -32,7 +32,7 @@ class Refusals:
                     return
                 longest = max(longest, wait)
                 self._refusers.add((rule.family, verdict.subjects[index]))
-        # Redis decided between then and now. Forgetting counts from the earlier and
+        # Redis decided between `asked` and now. The cache's expiry counts from the earlier and
         # the wait from the later, so that neither errs against the client.
         forget_at = asked + min(longest, _LIFETIME) / SECOND
         self.verdicts[verdict.plan, verdict.subjects] = verdict, monotonic(), forget_at

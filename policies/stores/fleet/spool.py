@@ -106,7 +106,7 @@ class Spool:
 
     async def _send(self, name: str, adjustments: PendingAdjustments) -> None:
         await adjustments.confirm()
-        # Cut into calls before the lapsed are left out, so that each id always means the same.
+        # Split before dropping expired entries, so that a call's id always covers the same ones.
         everything, calls = list(adjustments), []
         for start in range(0, len(everything), MAX_BATCH):
             requests = [

@@ -74,7 +74,7 @@ class FleetStore:
         self.adjustments = self._new_adjustments()
         self._spool = spool_beside and Spool(spool_beside, self._redis, channel, clock)
         if self._spool and index:
-            self._spool.waiting.clear()  # the first worker sees to them
+            self._spool.waiting.clear()  # only the first worker replays saved files
         self.ledger = RedisLedger(channel, clock)
         self.ledger.is_behind = self._first_worker = not index
         self._upkeep = Upkeep(self.ledger, self.faults, clock, spool_beside)
@@ -302,7 +302,7 @@ class FleetStore:
     def _lost(self, cause: str, answered: bool) -> None:
         self.available = False
         self._regrouping = _REGROUP_HEARTBEATS
-        # Being unreachable has many wordings, and one is enough. Each error reply is logged.
+        # Log the first cause, and each new error reply. Other connection errors add nothing.
         if not self._causes_logged or (answered and cause not in self._causes_logged):
             self._causes_logged.add(cause)
             log.error("store_unavailable", cause=cause, on_failure=self._on_failure)

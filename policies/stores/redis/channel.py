@@ -28,7 +28,7 @@ from policies.stores.redis.script import SCRIPT, SHA
 
 # A full call holds Redis for a few milliseconds. One byte numbers its operations.
 MAX_BATCH = 256
-# In every key. The record of quotas, which older gateways cannot read, is under the next.
+# In every key but the billing record's, which is under v2: older gateways cannot read it.
 FORMAT_VERSION = 1
 
 # A call by itself costs each side as much as several operations in it. Past this many there is
@@ -123,7 +123,7 @@ def _resolve(reply: Reply, future: asyncio.Future[Numbers]) -> None:
         return
     if isinstance(reply, NoReply):
         future.set_exception(reply)
-        future.exception()  # many have nobody waiting, which asyncio would log
+        future.exception()  # mark it retrieved, or asyncio logs those that nobody awaits
     else:
         future.set_result(UNPACK[len(reply)](reply))
 
@@ -376,7 +376,7 @@ class Channel:
         failed: list[tuple[_Call, CallId | None]] = [(call, call.id) for call in self._unanswered]
         failed += [(self._gathering, None)] if self._gathering else []
         self._unanswered, self._gathering = {}, None
-        # Under a new name no field is reused, so the failed calls' replies stay to be asked for.
+        # A new sender name starts a new hash, so the failed calls' replies are not overwritten.
         self._sender, self._free_fields = new_ticket(), []
         self.on_outage(cause, answered)
         for call, id in failed:

@@ -42,7 +42,7 @@ class RedisStore:
     """Each method joins the channel at once, so operations run in the order of the calls."""
 
     def __init__(self, channel: Channel, clock: Clock) -> None:
-        self._process = f"{new_ticket()}/2"  # the format, by which older gateways stand out
+        self._process = f"{new_ticket()}/2"  # older gateways' names lack the "/2"
         self._channel = channel
         self._prefix = channel.prefix
         self._clock = clock
