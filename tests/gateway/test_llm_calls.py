@@ -127,6 +127,6 @@ def test_a_wrong_price_says_what_to_write(price):
 
 def test_the_first_pattern_that_matches_gives_the_price():
     small, large = Price(input=1, output=1), Price(input=2, output=2)
-    by_model = PriceList({"GPT-4o-mini*": small, "gpt-4o*": large, "gpt-4.1": large}).by_model
+    prices = PriceList({"GPT-4o-mini*": small, "gpt-4o*": large, "gpt-4.1": large})
     models = "gpt-4o-Mini-1", "gpt-4o", "gpt-4x1", "my-gpt-4o"
-    assert [by_model[model] for model in models] == [small, large, None, None]
+    assert [prices.by_model[model] for model in models] == [small, large, None, None]
