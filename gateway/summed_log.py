@@ -1,7 +1,7 @@
 """Logs repeated events as sums, so that a flood cannot flood the log."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 
 import structlog
 
@@ -43,6 +43,15 @@ class SummedLog:
             self._write(value, client, count)
         else:
             self._unlogged["", ""] += count
+
+    def add_all(self, counts: Mapping[tuple[str, str], int]) -> None:
+        """By value and client. In a flood, most go to the one sum without a look at each."""
+        named: Collection[tuple[str, str]] = counts
+        if len(self._unlogged) >= MAX_VALUES:
+            named = counts.keys() & self._unlogged.keys()
+            self._unlogged["", ""] += sum(counts.values()) - sum(map(counts.__getitem__, named))
+        for value, client in named:
+            self.add(value, counts[value, client], client)
 
     def flush(self) -> None:
         for (value, client), count in (+self._unlogged).items():

@@ -149,7 +149,8 @@ class LocalReplies:
         return b"Access-Control-Allow-Origin: *\r\n" if origin and "*" in self.origins else b""
 
     def _common_fields(self, decision: Decision) -> bytes:
-        fields = decision.limits.headers.render(decision.verdict)
+        first = decision.refused_at if decision.refused_by else None
+        fields = decision.limits.headers.render(decision.verdict, first)
         if self.ids and decision.request_id:
             fields += self.ids.field(decision.request_id)
         if self.origins and (permission := self._permission(decision.request)):

@@ -53,6 +53,10 @@ class Body:
         with contextlib.suppress(HttpError):
             _ = as_json and self.json
 
+    def drop_document(self) -> None:
+        """The parsed JSON can be many times the body's size. The values found in it are kept."""
+        self._known.pop("json", None)
+
     def _once(self, key: object, work: Callable[[Any], Result], argument: object) -> Result:
         if key not in self._known:
             try:

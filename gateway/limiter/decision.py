@@ -25,8 +25,10 @@ class Decision(Caller):
 
     __slots__ = (
         *("route", "limits", "tier", "verdict", "refused_by", "wait", "costs_missing"),
-        *("costs_settled", "reservation", "request_id", "_store", "_then"),
+        *("costs_settled", "reservation", "request_id", "refused_at", "_store", "_then"),
     )
+
+    refused_at: int  # the place of `refused_by` in the plan, once there is one
 
     def __init__(
         self,
@@ -70,7 +72,8 @@ class Decision(Caller):
             self.verdict, self.tier = outcome, self.limits.tier
             if not outcome.allowed:
                 self.error = None
-                self.refused_by, self.wait = self.limits.headers.longest_wait(outcome)
+                self.refused_at = index = self.limits.headers.tightest(outcome)
+                self.refused_by, self.wait = outcome.plan.charges[index].rule, outcome.waits[index]
         elif isinstance(outcome, Overloaded):
             self.error = ErrorReply(503, "overloaded", str(outcome), SECOND)
         else:

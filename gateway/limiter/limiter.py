@@ -19,10 +19,12 @@ from gateway.identity.proxies import Proxies
 from gateway.limiter.bans import Bans
 from gateway.limiter.decision import Decision
 from gateway.limiter.holds import Check, Holds, holding_limit
+from gateway.limiter.limit_set import LimitSet
 from gateway.limiter.llm import PriceList
 from gateway.limiter.lookup_reservation import LookupReservation
 from gateway.limiter.reservations import Reservation
 from gateway.limiter.router import Router
+from gateway.limiter.routes import NO_MATCH
 from policies.changes.copy import Changes
 from policies.model import StoreError, Verdict
 from policies.stores import LimitStore
@@ -129,7 +131,10 @@ class Limiter:
         if self.changes.ban_count and (ban := self.bans.refusal(decision)):
             decision.conclude(ban)
             return
-        decision.route, limits = self.router.route(decision)
+        limits: LimitSet | None = decision.route.limits
+        # After a body is read, the route stands unless a condition was waiting for that body.
+        if decision.route is NO_MATCH or decision.route.untested:
+            decision.route, limits = self.router.route(decision)
         if limits is None:
             self._read_body(decision, sender, check)
             return
@@ -143,6 +148,8 @@ class Limiter:
             decision.error, limits = error.reply, limits.on_error
             subjects = limits.subjects(decision)
         decision.limits = limits
+        if decision.route.reads_body and decision.body:
+            decision.body.drop_document()
         if limits.bans:
             decision.intercept(self._ban_if_refused)
         if limits.holding:

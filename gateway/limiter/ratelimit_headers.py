@@ -31,11 +31,7 @@ class RateLimitHeaders:
         # By the limit that comes first: the lists' order, and the templates of the header lines.
         self._templates: dict[int, tuple[list[int], bytes]] = {}
 
-    def longest_wait(self, verdict: Verdict) -> tuple[Rule, int]:
-        first = self._tightest(verdict)
-        return self._rules[first], verdict.waits[first]
-
-    def _tightest(self, verdict: Verdict) -> int:
+    def tightest(self, verdict: Verdict) -> int:
         """The limit with the longest wait, and then with the fewest such requests left."""
         waits, remaining = verdict.waits, verdict.remaining
         tightest, longest, fewest = 0, -1, 0
@@ -45,11 +41,13 @@ class RateLimitHeaders:
                 tightest, longest, fewest = index, wait, left
         return tightest
 
-    def render(self, verdict: Verdict) -> bytes:
+    def render(self, verdict: Verdict, first: int | None = None) -> bytes:
+        """`first` is the tightest limit, if that is known already."""
         waits, remaining, resets = verdict.waits, verdict.remaining, verdict.resets
         if self._silent or not waits:
             return b""
-        first = self._tightest(verdict)
+        if first is None:
+            first = self.tightest(verdict)
         listed, template = self._templates.get(first) or self._make_template(first)
         reset = waits[first] or resets[first]
         numbers: tuple[int, ...] = ()

@@ -139,15 +139,16 @@ class Stats:
         """`cause` is a limit or an error. The counts are by subject and client."""
         if self.top:
             self.top.count_refusals(cause, event, counts)
-        for (subject, client), count in counts.items():
-            # Clients have a log of their own, so a flood of strangers cannot crowd them out.
-            key = event, cause, bool(client)
+        # Clients have a log of their own, so a flood of strangers cannot crowd them out.
+        clients = {key: count for key, count in counts.items() if key[1]}
+        strangers = {key: counts[key] for key in counts if not key[1]}
+        for key, some in ((event, cause, True), clients), ((event, cause, False), strangers):
             if key not in self._refusal_logs:
                 named = "error" if event in ERROR_EVENTS else "limit"
                 self._refusal_logs[key] = SummedLog(
                     event, "subject", "info", display, **{named: cause}
                 )
-            self._refusal_logs[key].add(subject, count, client)
+            self._refusal_logs[key].add_all(some)
 
     def _observe(self, samples: MutableSequence[float], *series: str) -> None:
         if samples:
