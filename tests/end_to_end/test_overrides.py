@@ -75,7 +75,7 @@ async def test_grants_add_up_and_end_with_the_clients_period(start_gateway, stor
     assert await gateway.statuses(2, key="acme-key") == [200, 429]
 
     assert "in dollars" in await run(gateway, "grant", "acme", "budget", "2", fails=True)
-    assert "has $2.50 more" in await run(gateway, "grant", "acme", "budget", "$2.5")
+    assert "has $2.50 extra" in await run(gateway, "grant", "acme", "budget", "$2.5")
     await run(gateway, "grant", "acme", "monthly", "--clear")
     usage = (await api(gateway, "GET", "/api/usage/acme")).json["limits"]
     assert (usage["monthly"]["limit"], usage["budget"]["limit"]) == (4, 7.5)
