@@ -40,7 +40,8 @@ def commands(rig: Rig) -> Table:
 
     run("backup", saved := rig.path("backup"))
     lines = (
-        *("--help", "check", "schema", "key new-client", f"explain GET http://{LOOPBACK}/api/items", "top"),
+        *("--help", "check", "schema", "key new-client"),
+        *(f"explain GET http://{LOOPBACK}/api/items", "top"),
         *("usage client-0", "usage --all", "reset client-0", "reload", "ban client-1", "bans"),
         *("override client-0 monthly 2000/month", "overrides", "grant client-0 monthly 5"),
     )

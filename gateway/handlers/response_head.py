@@ -1,6 +1,5 @@
 """The head that goes back to the client."""
 
-
 from gateway.downstream.connection import ClientConnection
 from gateway.handlers.limit_fields import merge_limits
 from gateway.http.fields import CHUNKED, UPGRADE, date_field
