@@ -93,8 +93,6 @@ class Thresholds:
             return  # Redis was down; `on_added` is called when it gets these units
         for index, (rule, _) in enumerate(verdict.plan.charges):
             if (limit := self._limits.get(rule.limit)) and verdict.waits:
-                if verdict.used(index) * 101 < min(limit.notify_at) * rule.capacity:
-                    continue  # plainly short of the first threshold, as most are
                 period_end = _nearest_quarter_hour(verdict.at + verdict.resets[index])
                 use = _Use(limit, rule, verdict.subjects[index], verdict.used(index), period_end)
                 if self._unreported(use):
