@@ -1,7 +1,7 @@
 """Work that goes on beside requests."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 
 import structlog
 
@@ -21,3 +21,13 @@ def repeat(step: Callable[[], Awaitable[None] | None], pause: float) -> asyncio.
                 log.exception("background_step_failed")
 
     return asyncio.create_task(forever())
+
+
+_running: set[asyncio.Task[None]] = set()  # the loop itself holds a task only weakly
+
+
+def spawn(work: Coroutine[object, object, None]) -> None:
+    """Run it to its end, with nobody waiting."""
+    task = asyncio.create_task(work)
+    _running.add(task)
+    task.add_done_callback(_running.discard)

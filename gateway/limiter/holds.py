@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from gateway.http.errors import ErrorReply
 from gateway.limiter.decision import Decision
+from policies.background import spawn
 from policies.model import SECOND, Rule, StoreError, Verdict
 from policies.stores import LimitStore, OnVerdict
 
@@ -89,7 +90,6 @@ class Holds:
         self._store = store
         self._lines: dict[_LineKey, _Line] = {}
         self._held: dict[Decision, _Line] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
 
     def admit(
         self,
@@ -104,9 +104,7 @@ class Holds:
             if line := self._lines.get(request.line_key(index)):
                 self._join(line, request, index)
                 if decision in self._held and len(subjects) > len(decision.limits.holding):
-                    task = asyncio.create_task(self._drop_if_refused(request))
-                    self._tasks.add(task)
-                    task.add_done_callback(self._tasks.discard)
+                    spawn(self._drop_if_refused(request))
                 return
         request.ask(partial(self._checked, request))
 

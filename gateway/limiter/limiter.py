@@ -25,6 +25,7 @@ from gateway.limiter.lookup_reservation import LookupReservation
 from gateway.limiter.reservations import Reservation
 from gateway.limiter.router import Router
 from gateway.limiter.routes import NO_MATCH
+from policies.background import spawn
 from policies.changes.copy import Changes
 from policies.model import StoreError, Verdict
 from policies.stores import LimitStore
@@ -82,7 +83,6 @@ class Limiter:
         self._body_sources = config.settings.body_sources
         self._meters_llm = any(each.cost_from == LLM for each in config.settings.limits.values())
         self._prices = PriceList(config.settings.prices)
-        self._tasks: set[asyncio.Task[None]] = set()
 
     def check(
         self,
@@ -197,9 +197,7 @@ class Limiter:
                 log.exception("request_failed")
                 decision.conclude(INTERNAL)
 
-        task = asyncio.create_task(run())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        spawn(run())
 
 
 class _GivenBody:
