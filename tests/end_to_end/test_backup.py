@@ -141,7 +141,7 @@ async def test_several_workers_on_a_cluster_export_back_up_and_restore(start_gat
         config=f"cluster-enabled yes\ncluster-port {free_port()}\ncluster-announce-ip 127.0.0.1"
     )
     redis.call("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
-    await until(lambda: "ok" in str(redis.call("CLUSTER", "INFO")))
+    await until(lambda: b"cluster_state:ok" in redis.call("CLUSTER", "INFO"))
     toml = on(redis).replace("redis://", "redis+cluster://").replace("/0", "")
     gateway, other = await start_gateway(f"server.workers = 2\n{toml}"), await start_gateway(PLANS)
     await gateway.statuses(2, key="a"), await gateway.statuses(1), await other.statuses(1, key="a")
