@@ -1,12 +1,16 @@
 """`max_wait`: holds a request that would soon fit, in a line for each limit and subject.
 
 A held request has been charged nothing. The first in each line asks the store again when its wait
-is over, so the limit stays exact across a fleet.
+is over, so the limit stays exact across a fleet. What is held does count towards its other limits
+here, so that a subject takes no more places in a shared line than those would let through.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import takewhile
+from math import inf
 from time import monotonic
 from typing import NamedTuple
 
@@ -28,6 +32,7 @@ _LEFT = ErrorReply(408, "bad_request", "the connection closed while the request 
 
 Check = Callable[..., None]  # as LimitStore.check
 _LineKey = tuple[str, str, int, int]
+_Bucket = tuple[str, str]  # a rule's family, and a subject
 
 
 class _Request(NamedTuple):
@@ -51,6 +56,23 @@ class _Request(NamedTuple):
     def patience(self, index: int) -> float:
         return self.arrived + self.decision.limits.limits[index].max_wait - monotonic()
 
+    def others(self, index: int) -> Iterator[tuple[int, _Bucket, int]]:
+        """The index, bucket and cost of each limit but this one that could refuse it."""
+        for other, (rule, cost) in enumerate(self.decision.limits.plan.charges):
+            if other != index and not rule.shadow:
+                yield other, (rule.family, self.subjects[other]), cost
+
+    def crowded_out(self, index: int, used: int, ahead: int, wait: float) -> bool:
+        """Whether the units held ahead of it take all that this limit admits within the wait."""
+        rule, cost = self.decision.limits.plan.charges[index]
+        max_wait = self.decision.limits.limits[index].max_wait
+        refill = 0.0
+        if rule.algorithm == "slots":
+            refill = inf if max_wait else 0
+        elif not rule.calendar:
+            refill = max(wait, max_wait) * SECOND * rule.count / rule.period
+        return ahead > 0 and used + ahead > rule.room(cost) + refill
+
 
 class _Line:
     def __init__(self, key: _LineKey, rule: Rule, wait: int) -> None:
@@ -62,6 +84,15 @@ class _Line:
         self.room = 0  # what the store last said remains
         self.due = monotonic() + wait / SECOND  # when the first will fit
         self.timer: asyncio.TimerHandle | None = None
+
+    def add(self, request: _Request, index: int) -> None:
+        """Ahead of any that came while the store was being asked about this one."""
+        waiting = self.waiting
+        later = [*takewhile(lambda d: waiting[d][0].arrived > request.arrived, reversed(waiting))]
+        waiting[request.decision] = request, index
+        for decision in reversed(later):
+            waiting[decision] = waiting.pop(decision)
+        self.units += request.cost(index)
 
     def wait_for(self, cost: int) -> float:
         """The least that a newcomer would wait."""
@@ -85,11 +116,20 @@ def holding_limit(decision: Decision, verdict: Verdict, waited: float = 0) -> in
     return max(refusing, key=verdict.waits.__getitem__, default=None)
 
 
+def _refuse(request: _Request, index: int, wait: float) -> None:
+    """It gets no place in this limit's line. No other limit has refused it, so none is reported."""
+    decision = request.decision
+    decision.limits = limits = decision.limits.singly[index]
+    waits = [max(1, round(wait * SECOND))]
+    decision.conclude(Verdict(limits.plan, (request.subjects[index],), False, waits, [0], waits))
+
+
 class Holds:
     def __init__(self, store: LimitStore) -> None:
         self._store = store
         self._lines: dict[_LineKey, _Line] = {}
         self._held: dict[Decision, _Line] = {}
+        self._owed: Counter[_Bucket] = Counter()  # what the held will cost their other limits
 
     def admit(
         self,
@@ -102,9 +142,11 @@ class Holds:
         request = _Request(decision, subjects, monotonic(), has_left, check)
         for index in decision.limits.holding:
             if line := self._lines.get(request.line_key(index)):
-                self._join(line, request, index)
-                if decision in self._held and len(subjects) > len(decision.limits.holding):
-                    spawn(self._drop_if_refused(request))
+                wait = line.wait_for(request.cost(index))
+                ahead = {at: self._owed[bucket] for at, bucket, _ in request.others(index)}
+                self._join(line, request, index, [0] * len(subjects))
+                if ahead and decision in self._held:
+                    spawn(self._drop_if_refused(request, index, wait, ahead))
                 return
         request.ask(partial(self._checked, request))
 
@@ -113,8 +155,13 @@ class Holds:
         if self._leave(decision):
             decision.conclude(_LEFT)
 
-    async def _drop_if_refused(self, request: _Request) -> None:
-        """It joined a line unchecked, and keeps no place there if another limit refuses it."""
+    async def _drop_if_refused(
+        self, request: _Request, index: int, wait: float, ahead: dict[int, int]
+    ) -> None:
+        """It joined a line unchecked, and keeps no place there if another limit refuses it.
+
+        `ahead` is what was owed to each of those as it joined.
+        """
         limits = request.decision.limits
         try:
             statuses = await self._store.peek(limits.plan, request.subjects)
@@ -122,8 +169,17 @@ class Holds:
             return  # it is decided when its turn comes
         met = zip(limits.limits, statuses, strict=True)
         refused = any(status.wait and not (each.max_wait or each.shadow) for each, status in met)
-        if refused and self._leave(request.decision):
-            request.ask(partial(self._checked, request))
+        # Those that have passed meanwhile are in `used`, and no longer owed.
+        crowded = any(
+            request.crowded_out(at, statuses[at].used, min(ahead[at], still_owed), wait)
+            for at, bucket, cost in request.others(index)
+            if (still_owed := self._owed[bucket] - cost)
+        )
+        if (refused or crowded) and self._leave(request.decision):
+            if refused:
+                request.ask(partial(self._checked, request))
+            else:
+                _refuse(request, index, wait)
 
     def _leave(self, decision: Decision) -> bool:
         """Before its turn. False if that has already come."""
@@ -151,25 +207,33 @@ class Holds:
             rule = outcome.plan.charges[index].rule
             line = self._lines[key] = _Line(key, rule, outcome.waits[index])
             self._schedule(line)
-        self._join(line, request, index)
+        self._join(line, request, index, [status.used for status in outcome.statuses])
 
-    def _join(self, line: _Line, request: _Request, index: int) -> None:
+    def _join(self, line: _Line, request: _Request, index: int, used: Sequence[int]) -> None:
+        """Or else refuses it. `used` is what each of its limits is known to have in use."""
         decision, wait = request.decision, line.wait_for(request.cost(index))
         in_time = line.rule.algorithm == "slots" or wait <= request.patience(index) + _LATENESS
-        if in_time and len(line.waiting) < MAX_LINE and len(self._held) < MAX_HELD:
-            line.waiting[decision] = request, index
-            line.units += request.cost(index)
-            self._held[decision] = line
+        full = len(line.waiting) >= MAX_LINE or len(self._held) >= MAX_HELD
+        crowded = any(
+            request.crowded_out(at, used[at], self._owed[bucket], wait)
+            for at, bucket, _ in request.others(index)
+        )
+        if full or crowded or not in_time:
+            _refuse(request, index, wait)
             return
-        # The store was not asked about the other limits, so the refusal reports this one alone.
-        decision.limits = limits = decision.limits.singly[index]
-        waits = [max(1, round(wait * SECOND))]
-        decision.conclude(Verdict(limits.plan, (line.key[1],), False, waits, [0], waits))
+        line.add(request, index)
+        self._held[decision] = line
+        for _, bucket, cost in request.others(index):
+            self._owed[bucket] += cost
 
     def _remove(self, line: _Line, decision: Decision) -> None:
         request, index = line.waiting.pop(decision)
         line.units -= request.cost(index)
         del self._held[decision]
+        for _, bucket, cost in request.others(index):
+            self._owed[bucket] -= cost
+            if not self._owed[bucket]:
+                del self._owed[bucket]
 
     def _schedule(self, line: _Line) -> None:
         delay = line.due - monotonic()

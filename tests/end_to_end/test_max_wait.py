@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from tests.end_to_end.test_identity import directory as directory
 from tests.support.waiting import until
 
@@ -31,6 +33,19 @@ async def test_requests_leave_in_order_and_those_that_would_wait_too_long_are_re
     assert [response.status for response in responses] == [200, 200, 200, 429]
     assert [request.target for request in origin.requests] == ["/0", "/1", "/2"]
     assert responses[3].json == {"error": "rate_limited", "limit": "a", "retry_after_seconds": 3}
+
+
+async def test_one_that_waits_for_redis_is_not_overtaken(start_gateway, origin, redis):
+    gateway = await start_gateway(f"""
+        store = {{ url = "{redis.at_a_distance(0.3).url}", timeout = "5s" }}
+        limits.a = {{ per = "ip", rate = "2/s", burst = 1, max_wait = "20s" }}
+    """)
+    wires = await begin_in_order(gateway, "/0", "/1")
+    for target in "/2", "/3":  # the line forms between these two
+        await asyncio.sleep(0.18)
+        wires.append(await gateway.begin(target))
+    await outcomes(wires)
+    assert [request.target for request in origin.requests] == ["/0", "/1", "/2", "/3"]
 
 
 async def test_a_cheap_request_does_not_overtake_and_another_subject_does_not_wait(
@@ -153,3 +168,50 @@ async def test_a_drain_serves_what_is_held(start_gateway):
     wires[0].close()
     responses, _ = await asyncio.gather(outcomes(wires[1:]), gateway.stop())
     assert responses[0].status == 200
+
+
+@pytest.mark.parametrize(
+    ("own", "places"),
+    [
+        ('rate = "3/day"', 2),
+        ('rate = "3/day", max_wait = "1s"', 2),
+        ('quota = "2/month", overage = "50%"', 2),
+        ("in_flight = 3", 3),
+        ('rate = "2/min"', 7),  # which will have refilled by each one's turn
+        ('rate = "1/day", shadow = true', 7),
+    ],
+)
+async def test_an_address_takes_no_more_places_than_its_own_limit_would_pass(
+    start_gateway, store, own, places
+):
+    gateway = await start_gateway(f"""{store}
+        server.trusted_proxies = "127.0.0.1"
+        limits.own = {{ per = "ip", {own} }}
+        [limits.all]
+        per = "global"
+        rate = "1/min"
+        burst = 10
+        max_wait = "450s"
+        costs = {{ path = "/dear", cost = 10 }}
+    """)
+    assert await gateway.statuses(1, "/dear", ip="192.0.2.1") == [200]
+    flood = [await gateway.begin(ip="192.0.2.1") for _ in range(10)]
+    answers = [asyncio.create_task(wire.response()) for wire in flood]
+    await until(lambda: sum(answer.done() for answer in answers) >= 10 - places)
+    assert {answer.result().json["limit"] for answer in answers if answer.done()} == {"all"}
+    # A neighbour that is too dear to be held is told how long the line is.
+    wait = (await gateway.request("/dear", ip="192.0.2.2")).json["retry_after_seconds"]
+    assert -(-wait // 60) == places + 10
+    for wire, answer in zip(flood, answers, strict=True):
+        answer.cancel()
+        wire.close()
+
+
+async def test_an_address_has_its_places_back_once_its_requests_have_passed(start_gateway, store):
+    gateway = await start_gateway(f"""{store}
+        limits.all = {{ per = "global", rate = "20/s", burst = 1, max_wait = "9s" }}
+        limits.own = {{ per = "ip", rate = "12/day" }}
+    """)
+    for _ in range(3):
+        responses = await asyncio.gather(*(gateway.request() for _ in range(4)))
+        assert [response.status for response in responses] == [200] * 4
