@@ -19,6 +19,7 @@ ANONYMOUS = "anonymous"
 DEFAULT_TIER = "default"
 
 _KINDS = ("rate", "quota", "in_flight")
+_ONLY_A_QUOTA = "only a quota has this, and here is a {}; remove it"
 _LONGEST_FILL = 10 * rates.MAX_PERIOD
 NO_CLIENTS = (
     "nothing here says who a client is: add [clients.NAME], or set keys.file, keys.jwt or"
@@ -77,6 +78,7 @@ class Numbers(Section):
     burst: values.Burst | None = None
     quota: values.Quota | None = None
     in_flight: values.Count | None = None
+    overage: values.Overage | None = None
 
     @property
     def capacity(self) -> int:
@@ -131,7 +133,6 @@ class Limit(Numbers):
     count_status: values.Statuses = frozenset()
     max_wait: values.Delay = 0
     ban: values.ManyOrNone[values.Timeout] = Field(default_factory=list)
-    overage: values.Overage = 0
     notify_at: values.ManyOrNone[values.Percent] = Field(default_factory=list)
     shadow: bool = False
 
@@ -187,7 +188,9 @@ class Limit(Numbers):
     ) -> Rule:
         """Without `numbers` it is unlimited, and only counts."""
         unlimited, numbers = not numbers, numbers or self
-        overage = UNLIMITED if self.overage == inf else int(numbers.capacity * self.overage // 100)
+        stating = numbers, self.tiers.get(tier), self
+        percent = next((each.overage for each in stating if each and each.overage is not None), 0)
+        overage = UNLIMITED if percent == inf else int(numbers.capacity * percent // 100)
         algorithm: Algorithm = "slots"
         count, period, calendar = numbers.capacity, 0, None
         if numbers.rate:
@@ -235,8 +238,8 @@ class Limit(Numbers):
         if kind == "quota" and self.max_wait:
             yield ("max_wait",), "a request cannot wait for a quota to restart; remove it"
         elif kind != "quota":
-            for name in self.given("overage", "notify_at"):
-                yield (name,), f"only a quota has this, and here is a {kind}; remove it"
+            for name in self.given("notify_at"):
+                yield (name,), _ONLY_A_QUOTA.format(kind)
         if self.count_status:
             for name in self.given("refund_status", "cost_from"):
                 yield (name,), "count_status already says what is charged; remove one of the two"
@@ -293,6 +296,8 @@ class Limit(Numbers):
         if numbers.given(*_KINDS) != [kind]:
             yield key, f"a tier replaces all the limit's numbers, so give its own {kind} here"
             return
+        if kind != "quota" and numbers.given("overage"):
+            yield (*key, "overage"), _ONLY_A_QUOTA.format(kind)
         if numbers.burst and (kind != "rate" or self.algorithm != "token_bucket"):
             yield (*key, "burst"), "only a token_bucket rate has a burst; remove it"
         elif (rate := numbers.rate) and numbers.capacity * rate.period > _LONGEST_FILL * rate.units:

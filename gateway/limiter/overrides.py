@@ -51,6 +51,9 @@ class Overrides:
             numbers = own.get(change.limit, limit.numbers(tier))
             if numbers and numbers.quota and limit.per_client:
                 own[change.limit] = _with_grant(numbers.quota, change.amount)
+        for name, in_file in listed:  # a change leaves a client's own overage as it is
+            if in_file and (numbers := own[name]):
+                own[name] = numbers.model_copy(update={"overage": in_file.overage})
         return tuple(own.items())
 
 

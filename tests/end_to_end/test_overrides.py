@@ -1,7 +1,7 @@
 """Overrides and grants, through the real commands."""
 
 from tests.end_to_end.test_changes import QUOTA, SITE, api, restart, run, status
-from tests.support.gateway import ADMIN
+from tests.support.gateway import ADMIN, ANY_KEY, command
 from tests.support.waiting import until
 
 
@@ -79,3 +79,30 @@ async def test_grants_add_up_and_end_with_the_clients_period(start_gateway, stor
     await run(gateway, "grant", "acme", "monthly", "--clear")
     usage = (await api(gateway, "GET", "/api/usage/acme")).json["limits"]
     assert (usage["monthly"]["limit"], usage["budget"]["limit"]) == (4, 7.5)
+
+
+async def test_overage_is_the_clients_or_its_tiers_or_the_limits_through_changes(start_gateway):
+    gateway = await start_gateway(f"""{ADMIN}
+        clients.plain.keys = "p"
+        clients.capped = {{ keys = "c", tier = "free" }}
+        clients.own = {{ keys = "o", limits.monthly = {{ quota = "2/month", overage = "100%" }} }}
+        [limits.monthly]
+        per = "client"
+        quota = "2/month"
+        overage = "50%"
+        tiers.free = {{ quota = "2/month", overage = "0%" }}
+    """)
+    for name, at_first, in_all in ("plain", 3, 9), ("capped", 2, 6), ("own", 4, 12):
+        assert (await gateway.statuses(5, key=name[0])).count(200) == at_first
+        await api(gateway, "PUT", f"/api/overrides/monthly/{name}", {"number": "4/month"})
+        await api(gateway, "POST", "/api/grants", {"client": name, "limit": "monthly", "units": 2})
+        assert (await gateway.statuses(9, key=name[0])).count(200) == in_all - at_first
+
+
+def test_only_a_quotas_tier_has_an_overage(tmp_path):
+    file = tmp_path / "gateway.toml"
+    plan = 'per = "client"\nrate = "1/s"\ntiers.pro = { rate = "2/s", overage = "5%" }\n'
+    file.write_text(f'{ANY_KEY}upstreams.api.url = "http://127.0.0.1:9000"\n[limits.a]\n{plan}')
+    result = command("check", "-c", file)
+    assert result.returncode == 2
+    assert "limits.a.tiers.pro.overage" in result.stderr and "only a quota" in result.stderr

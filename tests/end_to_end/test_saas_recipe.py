@@ -127,7 +127,7 @@ async def test_an_sdk_that_retries_finishes_and_pays_only_for_answers(start_saas
 async def test_a_customer_is_warned_runs_into_overage_is_stopped_and_can_still_pay(
     start_saas, receiver
 ):
-    gateway = await start_saas('\n[clients.acme]\nlimits.monthly = "10/month"\n')
+    gateway = await start_saas('\n[clients.acme]\ntier = "pro"\nlimits.monthly = "10/month"\n')
     responses = [await gateway.request("/things", headers=user(f"u{n}")) for n in range(13)]
     assert [response.status for response in responses] == [200] * 12 + [429]
     assert responses[10].headers["RateLimit-Remaining"] == "0"
@@ -136,6 +136,11 @@ async def test_a_customer_is_warned_runs_into_overage_is_stopped_and_can_still_p
     assert await gateway.statuses(1, "/billing/checkout", "POST", headers=user()) == [200]
     assert await gateway.statuses(1, "/things", headers=user(org_id="another")) == [200]
     assert await monthly_use(gateway, user()) == 12
+
+
+async def test_the_free_plan_stops_at_its_quota(start_saas):
+    gateway = await start_saas('\n[clients.acme]\nlimits.monthly = "10/month"\n')
+    assert await gateway.statuses(11, "/things", headers=user()) == [200] * 10 + [429]
 
 
 async def test_an_upgrade_applies_with_the_next_token_and_keeps_the_usage(start_saas):
