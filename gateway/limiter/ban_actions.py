@@ -5,6 +5,8 @@ from ipaddress import ip_network
 
 from gateway.addresses import parse_address
 from gateway.config.values import digest
+from gateway.identity.caller import Client
+from gateway.identity.provider import Unresolved
 from gateway.identity.tokens import looks_like_token
 from gateway.limiter.bans import is_address
 from gateway.limiter.change_list import BadChange, Shown, newest, show
@@ -17,6 +19,8 @@ from policies.changes.model import FOREVER, Change
 _LONGEST_NAME = 200
 _KEY_HASH = re.compile(HASHED + "[0-9a-f]{24}")
 _KEY_ID = re.compile("[0-9a-f]{16}")
+_ACCEPTED_NAME = re.compile(f"key-{_KEY_ID.pattern}")
+_IS_KEY = "that is a key, not a client's name; `gateway ban --key` bans a key"
 _BEARER = re.compile("^bearer +", re.I)
 # Taken for a client's name, a mistyped address would ban nobody.
 _LIKE_AN_ADDRESS = re.compile(r"(\d+\.[\d.*-]*|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*)(/.*)?", re.I)
@@ -33,7 +37,35 @@ def named_client(limiter: Limiter, name: str) -> str:
 def _refuse_key(limiter: Limiter, name: str) -> None:
     for text in name, _BEARER.sub("", name):
         if looks_like_token(text) or limiter.config.by_key.get(digest(text)):
-            raise BadChange("that is a key, not a client's name; `gateway ban --key` bans a key")
+            raise BadChange(_IS_KEY)
+
+
+async def refuse_unlisted_key(limiter: Limiter, name: str, marked: bool = False) -> None:
+    """Call it before a name is stored. It may be a key that the file does not list.
+
+    A `marked` name is taken on trust where there is no way to tell.
+    """
+    client, lookup = await find_client(limiter, name), limiter.authenticator.lookup
+    if client and client.name == name:
+        return
+    doubt = ""
+    if limiter.settings.keys.unlisted == "accept":
+        if not (client or _ACCEPTED_NAME.fullmatch(name)):
+            doubt = "any text is a key here"
+    elif lookup:
+        for text in dict.fromkeys(
+            (_BEARER.sub("", name), _BEARER.sub("", name.rpartition("/")[2]))
+        ):
+            answer = await lookup.ask(text)
+            if isinstance(answer, Client) and answer.name != text:
+                raise BadChange(_IS_KEY)
+            if answer is Unresolved.UNANSWERED and not client:
+                doubt = "the lookup service cannot say whether it is a key"
+    if doubt and not marked:
+        raise BadChange(
+            f"no client of that name is listed or was seen lately, and {doubt}. Ban a key with"
+            ' --key, or a client with "@" first; for other changes, list it as [clients.NAME]'
+        )
 
 
 async def _subject(limiter: Limiter, who: str) -> str:
@@ -109,9 +141,12 @@ async def listing(limiter: Limiter, follower: Follower, who: str, most: int) -> 
 
 async def ban(limiter: Limiter, follower: Follower, who: str, length: int, reason: str) -> Shown:
     """A `length` of 0 is for ever. It replaces any manual ban on the same subject."""
+    subject = await _subject(limiter, who)
+    if subject[0] == "@":
+        await refuse_unlisted_key(limiter, display(subject), marked=who[0] == "@")
     now = limiter.changes.now()
     end = now + length if length else FOREVER
-    new = Change("ban", "", await _subject(limiter, who), now, end, reason)
+    new = Change("ban", "", subject, now, end, reason)
     await follower.edit({new.id: lambda _: new})
     return _show(new)
 

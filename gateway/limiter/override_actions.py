@@ -5,7 +5,7 @@ import re
 from gateway.config.limits import DEFAULT_TIER, Limit, Numbers
 from gateway.config.values import suggest
 from gateway.identity.caller import Client
-from gateway.limiter.ban_actions import named_client
+from gateway.limiter.ban_actions import named_client, refuse_unlisted_key
 from gateway.limiter.change_list import BadChange, Shown, newest, show
 from gateway.limiter.limiter import Limiter
 from gateway.limiter.overrides import numbers_of, parse_numbers
@@ -77,6 +77,7 @@ async def override(
 ) -> Shown:
     """A `length` of 0 is for ever."""
     subject, limit = named_client(limiter, who), _limit(limiter, name)
+    await refuse_unlisted_key(limiter, who)
     try:
         numbers = parse_numbers(limit, number.strip(), burst)
     except ValueError as error:
@@ -119,6 +120,7 @@ async def grant(
 ) -> Shown:
     """Grants in one period add up."""
     subject, limit = named_client(limiter, who), _limit(limiter, name)
+    await refuse_unlisted_key(limiter, who)
     if not (limit.quota and limit.per_client):
         raise BadChange(f"{name} is not a quota per client or key; for a rate use an override")
     amount = _units(limit, str(units).strip())
