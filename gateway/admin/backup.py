@@ -50,15 +50,15 @@ async def _restore(request: web.Request) -> web.StreamResponse:
     origin = await _origin_to_add(request, reader.header) if counts["quotas"] else ""
 
     async def progress() -> AsyncIterator[bytes]:
-        done = 0
+        done = lifted = 0
         for kind, items in reader.pages():
             if kind == "quotas":
                 await in_worker(request, record.merge_entries, items, origin)
             else:
-                await changes.restore(request, items)
+                lifted += await changes.restore(request, items)
             done += len(items)
             yield _line({"done": done, "total": counts.total()})
-        outcome = {**counts, "added": bool(origin)}
+        outcome = {**counts, "added": bool(origin), "lifted": lifted}
         log.info("restored", **outcome)
         yield _line({"restored": True, **outcome})
 

@@ -15,6 +15,7 @@ from gateway.identity.caller import Client
 from gateway.limiter import ban_actions, change_list, override_actions
 from gateway.limiter.bans import hashed_key, is_address
 from gateway.limiter.change_list import BadChange
+from gateway.limiter.record import lifted_versions
 from gateway.limiter.subject_usage import find_client
 from gateway.subjects import display
 from policies.changes.model import FOREVER, PAGE, Change, Full
@@ -242,9 +243,12 @@ def check(record: object) -> Change:
 
 
 async def restore(request: web.Request, records: list[dict[str, Any]]) -> int:
-    """Returns how many were added."""
+    """Returns how many were left out, as they have since been lifted."""
     changes = [check(record) for record in records]
-    added = 0
+    left_out = 0
     for start in range(0, len(changes), PAGE):
-        added += await _change(request, change_list.restore, changes[start : start + PAGE])
-    return added
+        page = changes[start : start + PAGE]
+        lifted = await _change(request, lifted_versions, page)
+        await _change(request, change_list.restore, [c for c in page if c.version not in lifted])
+        left_out += len(lifted)
+    return left_out

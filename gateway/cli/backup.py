@@ -76,7 +76,9 @@ def restore(admin: AdminClient, file: IO[bytes]) -> None:
     if admin.as_json:
         click.echo(json.dumps(answer, indent=2))
     else:
-        click.echo(f"Restored {_sum(answer)}.")
+        lifted = answer["lifted"]
+        but = f", but for {lifted:,} that this store has since lifted or replaced" if lifted else ""
+        click.echo(f"Restored {_sum(answer)}{but}.")
 
 
 async def _upload(admin: AdminClient, file: IO[bytes]) -> Answer:

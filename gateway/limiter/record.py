@@ -12,10 +12,13 @@ from zoneinfo import ZoneInfo
 from gateway.config.limits import DEFAULT_TIER
 from gateway.identity.caller import Client
 from gateway.limiter.limiter import Limiter
+from gateway.subjects import client_subject
+from policies.changes.follower import Follower
+from policies.changes.model import Change
 from policies.model import SECOND, QuotaTerms, Rule, StoreUnavailable
 from policies.periods import Calendar, Unit
 from policies.stores import wall_clock
-from policies.stores.ledger import FOREVER, Cursor, Entry, Origins
+from policies.stores.ledger import FOREVER, Cursor, Entry, Ledger, Origins
 
 _DAY = 86_400 * SECOND
 # Taking over an older gateway's usage reads every key, so it leaves Redis mostly to requests.
@@ -160,6 +163,26 @@ async def read_entries(limiter: Limiter, cursor: Cursor) -> tuple[list[Entry], C
 async def merge_entries(limiter: Limiter, entries: list[Entry], origin: str) -> None:
     assert limiter.store.ledger
     await limiter.store.ledger.merge(entries, origin)
+    if limiter.authenticator.providers:
+        await _restore_tiers(limiter.store.ledger, entries)
+
+
+async def _restore_tiers(ledger: Ledger, entries: list[Entry]) -> None:
+    """An open period has the tier that a token or the lookup last gave. One known here stands."""
+    now = wall_clock()
+    tiers = {
+        client_subject(name): decode_terms(entry.terms).tier
+        for entry in entries
+        if entry.terms and entry.end > now and (name := _client_name(entry.subject))
+    }
+    known = await asyncio.gather(*map(ledger.tier_of, tiers))
+    for (subject, tier), ours in zip(tiers.items(), known, strict=True):
+        if not ours:
+            ledger.note_tier(subject, tier)
+
+
+async def lifted_versions(limiter: Limiter, follower: Follower, changes: list[Change]) -> set[str]:
+    return await follower.store.lifted([change.version for change in changes])
 
 
 async def origins(limiter: Limiter, more: Origins) -> Origins:

@@ -12,7 +12,16 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
-from policies.changes.model import MAX_CHANGES, PAGE, Change, Entry, Full, News, Swap
+from policies.changes.model import (
+    LIFTED_KEPT_FOR,
+    MAX_CHANGES,
+    PAGE,
+    Change,
+    Entry,
+    Full,
+    News,
+    Swap,
+)
 from policies.model import StoreUnavailable
 from policies.stores import Clock, wall_clock
 from policies.stores.database import APPLICATION_ID
@@ -28,6 +37,7 @@ _SCHEMA = f"""
         id TEXT PRIMARY KEY, record TEXT, automatic INTEGER, kept_until_us INTEGER
     ) WITHOUT ROWID;
     CREATE INDEX IF NOT EXISTS changes_by_end ON changes (automatic, kept_until_us);
+    CREATE TABLE IF NOT EXISTS lifted (version TEXT PRIMARY KEY, lifted_us INTEGER) WITHOUT ROWID;
     COMMIT;
 """
 
@@ -54,11 +64,14 @@ class FileChanges:
         return await asyncio.shield(self._write(swaps))
 
     async def _write(self, swaps: list[Swap]) -> list[str]:
-        outcome = await self._in_thread(_swap, swaps, self._capacity, create=True)
+        outcome = await self._in_thread(_swap, swaps, self._capacity, self._clock(), create=True)
         assert outcome
         found, written = outcome
         self._unread += written
         return found
+
+    async def lifted(self, versions: list[str]) -> set[str]:
+        return await self._in_thread(_lifted, versions, create=True) or set()
 
     async def sweep(self) -> int:
         removed = await self._in_thread(_sweep, self._clock()) or []
@@ -96,7 +109,7 @@ def _has_table(database: sqlite3.Connection, create: bool) -> bool:
     names = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
     if names and database.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
         raise sqlite3.DatabaseError("it is another program's; set [store] file to another path")
-    if create and "changes" not in names:
+    if create and not {"changes", "lifted"} <= names:
         database.executescript(_SCHEMA)
     return create or "changes" in names
 
@@ -130,14 +143,28 @@ def _sweep(database: sqlite3.Connection, now: int) -> list[Entry]:
     return _remove(database, _select(database, due, now, PAGE))
 
 
+def _lifted(database: sqlite3.Connection, versions: list[str]) -> set[str]:
+    query = "SELECT json_group_array(value) FROM json_each(?) JOIN lifted ON version = value"
+    return set(json.loads(database.execute(query, [json.dumps(versions)]).fetchone()[0]))
+
+
+def _note_lifted(database: sqlite3.Connection, versions: list[str], now: int) -> None:
+    database.execute("DELETE FROM lifted WHERE lifted_us <= ?", [now - LIFTED_KEPT_FOR])
+    database.execute(
+        "REPLACE INTO lifted SELECT value, ? FROM json_each(?)", [now, json.dumps(versions)]
+    )
+
+
 def _swap(
-    database: sqlite3.Connection, swaps: list[Swap], capacity: int
+    database: sqlite3.Connection, swaps: list[Swap], capacity: int, now: int
 ) -> tuple[list[str], list[Entry]]:
     ids = json.dumps([swap.id for swap in swaps])
     found = dict(_select(database, "WHERE id IN (SELECT value FROM json_each(?))", ids))
     valid = [swap for swap in swaps if found.get(swap.id, "") == swap.expected]
     written = _remove(database, [(id, old) for id, old, new in valid if old and not new])
     written += _insert(database, [new for _, old, new in valid if new and new.encode() != old])
+    if versions := [swap.lifts for swap in valid if swap.lifts]:
+        _note_lifted(database, versions, now)
     (size,) = database.execute("SELECT count(*) FROM changes").fetchone()
     if (excess := size - capacity) > 0:
         first = _select(database, "WHERE automatic = 1 ORDER BY kept_until_us LIMIT ?", excess)

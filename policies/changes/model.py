@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Protocol, Self
 
 from policies.model import StoreError
 from policies.rates import DAY
+from policies.stores.ledger import KEPT_FOR
 
 Kind = Literal["ban", "override", "grant"]
 
@@ -14,6 +15,8 @@ PAGE = 1000  # changes in one call: few enough to stall neither the store nor ou
 FOREVER = 2**53 - 1  # exact in Lua, and in whatever reads a backup's JSON
 # An automatic ban is remembered for this long after its end, so that the next one can be longer.
 PROBATION = DAY
+# That a change was lifted is remembered as long as usage is, so that no backup brings it back.
+LIFTED_KEPT_FOR = KEPT_FOR
 
 
 class Full(StoreError):
@@ -41,6 +44,11 @@ class Change(NamedTuple):
     def id(self) -> str:
         """A store holds one change for each."""
         return change_id(self.kind, self.limit, self.subject)
+
+    @property
+    def version(self) -> str:
+        """Tells it from earlier and later changes with its id."""
+        return f"{self.start} {self.id}"
 
     @property
     def automatic(self) -> bool:
@@ -74,6 +82,14 @@ class Swap(NamedTuple):
     expected: str
     new: Change | None
 
+    @property
+    def lifts(self) -> str:
+        """The version that this removes or replaces, if any. An automatic ban lifts none."""
+        if not self.expected or (self.new and self.new.automatic):
+            return ""
+        version = Change.decode(self.expected).version
+        return "" if self.new and self.new.version == version else version
+
 
 class News(NamedTuple):
     """What has been written since a cursor."""
@@ -100,6 +116,9 @@ class ChangeStore(Protocol):
 
         Past the store's capacity, the automatic bans that end first are removed.
         """
+
+    async def lifted(self, versions: list[str]) -> set[str]:
+        """Those of them that a swap has removed or replaced."""
 
     async def sweep(self) -> int:
         """Remove up to PAGE changes that are past `kept_until`, and return how many."""

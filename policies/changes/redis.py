@@ -9,14 +9,23 @@ from typing import Any
 
 from redis.exceptions import RedisError
 
-from policies.changes.model import FOREVER, MAX_CHANGES, PAGE, Entry, Full, News, Swap
+from policies.changes.model import (
+    FOREVER,
+    LIFTED_KEPT_FOR,
+    MAX_CHANGES,
+    PAGE,
+    Entry,
+    Full,
+    News,
+    Swap,
+)
 from policies.model import StoreUnavailable
 from policies.stores.redis.connection import Command, Connection, Refused
 from policies.stores.redis.link import Link
 
 _SCRIPT = files("policies.changes").joinpath("script.lua").read_text("utf-8")
 _SCRIPT_HASH = hashlib.sha1(_SCRIPT.encode(), usedforsecurity=False).hexdigest()
-_KEYS = ("records", "timed", "automatic", "journal", "gateways")
+_KEYS = ("records", "timed", "automatic", "journal", "gateways", "lifted")
 # On top of the store's timeout: a page takes longer than a decision, and no request waits for it.
 _EXTRA_TIME = 1.0
 
@@ -51,7 +60,12 @@ class RedisChanges:
     async def swap(self, swaps: list[Swap]) -> list[str]:
         self._has_written = True
         encoded = json.dumps([_arguments(swap) for swap in swaps])
-        return [record.decode() for record in await self._run("swap", self._capacity, encoded)]
+        found = await self._run("swap", self._capacity, encoded, LIFTED_KEPT_FOR)
+        return [record.decode() for record in found]
+
+    async def lifted(self, versions: list[str]) -> set[str]:
+        times = await self._call(("ZMSCORE", self._keys[-1], *versions))
+        return {version for version, time in zip(versions, times, strict=True) if time}
 
     async def sweep(self) -> int:
         return int(await self._run("sweep", PAGE))
@@ -121,6 +135,6 @@ class RedisChanges:
 def _arguments(swap: Swap) -> list[str]:
     id, expected, new = swap
     if not new:
-        return [id, expected, "", "", ""]
+        return [id, expected, "", "", "", swap.lifts]
     index = "automatic" if new.automatic else "" if new.end == FOREVER else "timed"
-    return [id, expected, new.encode(), index, str(new.kept_until)]
+    return [id, expected, new.encode(), index, str(new.kept_until), swap.lifts]

@@ -1,6 +1,7 @@
 -- Stored changes. `records` maps an id to its record. `timed` and `automatic` hold the ids that
 -- will be swept, by when. `journal` is a stream of the latest writes, which gateways follow.
-local records, timed, automatic, journal, gateways = unpack(KEYS)
+-- `lifted` holds the versions that were removed or replaced, by when.
+local records, timed, automatic, journal, gateways, lifted = unpack(KEYS)
 
 -- A reader that falls further behind than this reads all the records again.
 local JOURNAL_LENGTH = 10000
@@ -28,6 +29,12 @@ local function remove(ids)
   return #ids
 end
 
+local function note_lifted(version, kept_for)
+  redis.call('ZREMRANGEBYSCORE', lifted, '-inf', string.format('%d', now - kept_for))
+  redis.call('ZADD', lifted, now_text, version)
+  redis.call('PEXPIRE', lifted, string.format('%d', kept_for / 1000))
+end
+
 local operations = {}
 
 -- A cursor is the id of the last entry read. If that entry is gone, whether trimmed or lost in a
@@ -41,7 +48,7 @@ function operations.since(cursor, page)
   return {now, last and last[1] or ''}
 end
 
-function operations.swap(capacity, encoded)
+function operations.swap(capacity, encoded, lifted_kept_for)
   local swaps, found, added = cjson.decode(encoded), {}, 0
   for i, swap in ipairs(swaps) do
     local id, expected, record, index = unpack(swap)
@@ -56,9 +63,10 @@ function operations.swap(capacity, encoded)
   end
   local indexes = {timed = timed, automatic = automatic}
   for i, swap in ipairs(swaps) do
-    local id, expected, record, index, kept_until = unpack(swap)
+    local id, expected, record, index, kept_until, lifts = unpack(swap)
     if found[i] == expected and record ~= expected then
       write(id, record, indexes[index], kept_until)
+      if lifts ~= '' then note_lifted(lifts, lifted_kept_for) end
     end
   end
   local excess = redis.call('HLEN', records) - capacity

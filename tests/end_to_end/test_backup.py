@@ -12,6 +12,8 @@ from pathlib import Path
 import aiohttp
 import pytest
 
+from tests.end_to_end.test_changes import api
+from tests.end_to_end.test_identity import SECRET, token
 from tests.support import gateway as support
 from tests.support.billing import PLANS, ask, exported, used
 from tests.support.waiting import free_port, until
@@ -58,6 +60,33 @@ async def test_a_backup_moves_usage_and_changes_to_another_store(start_gateway, 
         return await new.statuses(1, key="b") == [403]
 
     await until(banned)
+
+
+async def test_an_older_backup_brings_back_nothing_that_was_lifted(start_gateway, store, tmp_path):
+    gateway, file = await start_gateway(store + PLANS), tmp_path / "backup"
+    for who in "acme", "bigco":
+        await api(gateway, "POST", "/api/bans", {"who": who})
+    await api(gateway, "PUT", "/api/overrides/monthly/acme", {"number": "9/month"})
+    await api(gateway, "POST", "/api/grants", {"client": "acme", "limit": "monthly", "units": 1})
+    file.write_bytes(await backup(gateway))
+    for path in "bans/acme", "overrides/monthly/acme", "overrides/monthly/acme?grants=1":
+        await api(gateway, "DELETE", f"/api/{path}")
+    assert "4 stored changes, but for 3 that" in (await ask(gateway, "restore", file)).stdout
+    assert await gateway.statuses(6, key="a") == [200] * 5 + [429]
+    assert await gateway.statuses(1, key="b") == [403]
+
+
+async def test_a_tokens_tier_moves_with_its_usage(start_gateway, store):
+    jwt = f'keys.jwt = {{ secret = "{SECRET}", tier_claim = "plan" }}\n'
+    toml = jwt + PLANS + 'tiers.pro = "50/month"'
+    old, new = await start_gateway(toml), await start_gateway(store + toml)
+    for name in "quiet", "upgraded":
+        await old.request(key=token(sub=name))
+    await new.request(key=token(sub="upgraded", plan="partner"))
+    await restore(new, await backup(old))
+    for name, expected in {"quiet": ("pro", 50), "upgraded": ("partner", None)}.items():
+        usage = (await api(new, "GET", f"/api/usage/{name}")).json
+        assert (usage["tier"], usage["limits"]["monthly"]["limit"]) == expected
 
 
 async def test_usage_is_never_added_twice_by_any_way(start_gateway, store):

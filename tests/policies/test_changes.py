@@ -111,7 +111,20 @@ async def test_what_has_ended_is_swept(follow, either):
     await until(lambda: subjects(follower) == ["recent"])
     await remove(follower, automatic("recent", 0))
     assert not subjects(await follow(either))
-    assert not either or not either.call("KEYS", "*")
+    if either:
+        (key,) = either.call("KEYS", "*")
+        assert key.endswith(b":lifted") and either.call("TTL", key) > 0
+
+
+async def test_what_was_removed_or_replaced_by_hand_is_remembered(follow, either):
+    follower = await follow(either)
+    first = [manual("removed"), manual("replaced"), manual("kept"), automatic("repeated", 1)]
+    await put(follower, *first)
+    await remove(follower, first[0], manual("absent"))
+    later = [first[1]._replace(start=2), first[2], first[3]._replace(start=2)]
+    await put(follower, *later)
+    versions = [each.version for each in (*first, *later, manual("absent"))]
+    assert await (await follow(either)).store.lifted(versions) == set(versions[:2])
 
 
 async def test_a_ban_stored_and_ended_between_two_readings_goes(follow, either):
