@@ -333,3 +333,20 @@ async def test_watch_follows_the_public_keys_file(start_gateway):
     (gateway.folder / "k.pem").write_bytes(public_pem(new))
     await until(lambda: gateway.events("reloaded"))
     assert await statuses(gateway, *keys) == [401, 200]
+
+
+async def test_an_unknown_key_costs_its_address_once_however_long_it_is_held(
+    start_gateway, store, directory, gate
+):
+    gateway = await start_gateway(f"""{store}
+        keys.lookup = "{directory.url}"
+        limits.edge = {{ per = "ip", rate = "99/day", algorithm = "sliding_log" }}
+        limits.parallel = {{ per = "global", in_flight = 1, max_wait = "20s" }}
+    """)
+    with await gateway.begin("/hold"):
+        await until(lambda: gate.held)
+        with await gateway.begin(key="fake") as held:
+            await until(lambda: directory.requests)
+            await asyncio.sleep(0.3)  # it asks for the slot many times meanwhile
+            gate.opened.set()
+            assert '"edge";r=97' in (await held.response()).headers["RateLimit"]
