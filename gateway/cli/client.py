@@ -79,7 +79,14 @@ class AdminClient:
             raise click.ClickException(
                 "the token is wrong or missing; give the running gateway's token with --token"
             )
-        if not response.ok and "errors" not in (answer := await response.json()):
+        if response.ok:
+            return
+        if response.content_type != "application/json":
+            raise click.ClickException(
+                f"the gateway answered {response.status} {response.reason};"
+                " see its log, and check that it is not older than this command"
+            )
+        if "errors" not in (answer := await response.json()):
             raise click.ClickException(str(answer.get("message", response.reason)))
 
 

@@ -5,7 +5,9 @@ import json
 
 import pytest
 
+from gateway.admin.api import SERVER_NAME
 from tests.support.gateway import ADMIN, command
+from tests.support.origin import always, response_bytes
 from tests.support.waiting import free_port, until
 
 LIMITS = """
@@ -88,6 +90,12 @@ async def test_the_commands_find_the_listener_in_the_file(start_gateway, store):
     assert refused.returncode == 2 and 'limits.edge.rate = "lots"' in refused.stderr
     await gateway.stop()
     assert "is it running?" in (await ask("top")).stderr
+
+
+async def test_a_command_that_an_older_gateway_lacks_is_not_taken_for_silence(origin):
+    origin.answer = always(response_bytes(b"gone", "404 Not Found", {"Server": SERVER_NAME}))
+    result = await asyncio.to_thread(command, "bans", "--admin", origin.url)
+    assert result.returncode == 1 and "answered 404 Not Found" in result.stderr
 
 
 async def test_a_flood_is_a_few_lines_that_add_up(start_gateway):
