@@ -18,7 +18,7 @@ from gateway.config.problems import ConfigError, Document
 from gateway.config.schema import Admin, ClientsFile, Settings
 from gateway.config.section import Key, Section
 from gateway.config.syntax import syntax_fix
-from gateway.config.values import MEMORY_URLS, Surroundings, suggest
+from gateway.config.values import MEMORY_URLS, Surroundings, file_in, suggest
 
 STARTER = files("gateway.config").joinpath("starter.toml").read_text("utf-8")
 
@@ -91,7 +91,7 @@ def build(document: Document, folder: Path, overrides: Overrides | None = None) 
     settings = _validate(document, content, Settings, surroundings)
     parts = [(document, _validate(document, own_clients, ClientsFile, surroundings))]
     name = _table(content, "keys").get("file")
-    path = folder / Path(name.strip()).expanduser() if isinstance(name, str) else None
+    path = file_in(folder, name) if isinstance(name, str) else None
     # If the settings are valid the file was there, and one that has gone since is an error.
     if path and (settings or path.is_file()):
         try:

@@ -5,6 +5,7 @@ A ValueError raised here tells the user how to fix the value, and never repeats 
 
 import hashlib
 import math
+import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -140,8 +141,13 @@ def _size(value: object) -> int:
     return int(float(size[1]) * base ** " kmgt".index(size[2] or " "))
 
 
+def file_in(folder: Path, name: str) -> Path:
+    """A "~" that names no known home is left as it is, where Path.expanduser would raise."""
+    return folder / os.path.expanduser(name.strip())
+
+
 def as_file(value: object, info: ValidationInfo) -> Path:
-    return surroundings(info).folder / Path(as_text(value, "name.ext")).expanduser()
+    return file_in(surroundings(info).folder, as_text(value, "name.ext"))
 
 
 def _readable(path: Path) -> Path:

@@ -103,6 +103,7 @@ def test_sizes(loaded, text, size):
         ),
         (UPSTREAM + "keys.unlisted = 'accept'", "keys.from", "one place"),
         (UPSTREAM + "keys.file = 'absent.toml'", 'keys.file = "absent.toml"', "cannot read"),
+        (UPSTREAM + "keys.file = '~no-such-user/c.toml'", "keys.file", "cannot read"),
         (UPSTREAM + "clients = { a.keys = 'k', b.keys = 'k' }", "clients.b.keys", "client a"),
         (UPSTREAM + "limits.a = { per = 'client', rate = '1/s' }", "limits.a.per", "keys.lookup"),
         (UPSTREAM + "admin.token = '$TOKEN'", "admin.token", "needs braces"),
