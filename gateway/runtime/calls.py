@@ -1,31 +1,43 @@
-"""Calls from the supervisor to a worker, pickled over a socket pair that only those two hold."""
+"""Calls from the supervisor to a worker, pickled over a socket pair that only those two hold.
+
+Calls are numbered and run concurrently, so a ping never waits behind a call that waits for Redis.
+"""
 
 import asyncio
+import contextlib
 import pickle
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from itertools import count
+from struct import Struct
 from typing import Any, Self
 
+from policies.background import spawn
 
-def _send(writer: asyncio.StreamWriter, message: object) -> None:
+_HEADER = Struct("<QQ")  # the call's number, and the length of what follows
+
+
+def _send(writer: asyncio.StreamWriter, number: int, message: object) -> None:
     if writer.is_closing():
         raise ConnectionResetError
     data = pickle.dumps(message)
-    writer.write(len(data).to_bytes(8) + data)
+    writer.write(_HEADER.pack(number, len(data)) + data)
 
 
-async def _receive(reader: asyncio.StreamReader) -> Any:
-    try:
-        return pickle.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(8))))
-    except asyncio.IncompleteReadError:
-        raise ConnectionResetError from None
+async def _messages(reader: asyncio.StreamReader) -> AsyncIterator[tuple[int, bytes]]:
+    """Until the other end is gone."""
+    with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+        while True:
+            number, length = _HEADER.unpack(await reader.readexactly(_HEADER.size))
+            yield number, await reader.readexactly(length)
 
 
 class Caller:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader = reader
         self._writer = writer
-        self._one_at_a_time = asyncio.Lock()
+        self._numbers = count()
+        self._waiting: dict[int, asyncio.Future[bytes]] = {}
+        spawn(self._read_answers(reader))
 
     @classmethod
     async def over(cls, channel: socket.socket) -> Self:
@@ -33,20 +45,25 @@ class Caller:
 
     async def call(self, method: str, *arguments: object) -> Any:
         """Raises what the method raised, or ConnectionError if the worker is gone."""
-        # Shielded: a call given up halfway would leave its answer for the next.
-        failed, answer = await asyncio.shield(self._exchange(method, arguments))
+        number = next(self._numbers)
+        _send(self._writer, number, (method, arguments))
+        self._waiting[number] = asyncio.get_running_loop().create_future()
+        try:
+            failed, answer = pickle.loads(await self._waiting[number])
+        finally:
+            del self._waiting[number]
         if failed:
             raise answer
         return answer
 
-    async def _exchange(self, method: str, arguments: tuple[object, ...]) -> Any:
-        async with self._one_at_a_time:
-            try:
-                _send(self._writer, (method, arguments))
-                return await _receive(self._reader)
-            except ConnectionError as error:
-                self._writer.close()
-                return True, error
+    async def _read_answers(self, reader: asyncio.StreamReader) -> None:
+        async for number, data in _messages(reader):
+            if (answer := self._waiting.get(number)) and not answer.done():
+                answer.set_result(data)
+        self.close()
+        for answer in self._waiting.values():
+            if not answer.done():
+                answer.set_exception(ConnectionResetError())
 
     def close(self) -> None:
         self._writer.close()
@@ -55,13 +72,15 @@ class Caller:
 async def answer_calls(channel: socket.socket, call: Callable[..., Awaitable[object]]) -> None:
     """Returns when the caller is gone."""
     reader, writer = await asyncio.open_unix_connection(sock=channel)
-    try:
-        while True:
-            method, arguments = await _receive(reader)
-            try:
-                outcome = False, await call(method, *arguments)
-            except Exception as error:
-                outcome = True, error
-            _send(writer, outcome)
-    except ConnectionError:
-        writer.close()
+
+    async def answer(number: int, method: str, arguments: tuple[object, ...]) -> None:
+        try:
+            outcome = False, await call(method, *arguments)
+        except Exception as error:
+            outcome = True, error
+        with contextlib.suppress(ConnectionError):
+            _send(writer, number, outcome)
+
+    async for number, data in _messages(reader):
+        spawn(answer(number, *pickle.loads(data)))
+    writer.close()

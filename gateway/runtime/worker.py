@@ -1,6 +1,7 @@
 """One process's share of the gateway: its listeners, its store, and the proxy between them."""
 
 import asyncio
+import contextlib
 import gc
 import os
 import resource
@@ -50,8 +51,10 @@ USAGE_LOST = 1  # the exit status of a stop that could not save all quota usage
 # In a drain, those in a queue get this long for their turn; then a 503 sends them elsewhere.
 _QUEUE_GRACE = 2.0
 _DRAIN_POLL = 0.02
-# Well before the supervisor would take a worker that waits on the store to be stuck.
+# Shorter than the supervisor's wait for a call, so that the operator is told the true cause.
 _CHANGE_DEADLINE = 6.0
+# At a stop, for storing the last bans. Usage is saved after them, and we may be killed soon.
+_LAST_CHANGES = 2.0
 # Requests make little cyclic garbage, so collecting after every 700 objects is wasted work.
 _GC_THRESHOLDS = (20_000, 5, 20)
 
@@ -169,9 +172,7 @@ class Worker:
         for task in self._tasks:
             task.cancel()
         self._upstreams.close()
-        await self._fleet.close()
-        await self._follower.close()
-        await self._thresholds.close()
+        await asyncio.gather(self._close_changes(), self._thresholds.close())
         await self._events.close()
         for provider in self._limiter.authenticator.providers:
             await provider.close()
@@ -180,6 +181,12 @@ class Worker:
         await self._store.close()
         self._stats.flush()
         summed_log.flush_all()
+
+    async def _close_changes(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_CHANGES):
+                await self._fleet.close()
+                await self._follower.close()
 
     # What the supervisor asks
 

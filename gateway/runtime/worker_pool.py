@@ -19,11 +19,13 @@ from policies.background import repeat
 
 # So that a worker that dies as it starts does not take all of a core.
 _RESTART_PAUSE = 0.5
-# Past drain_timeout, a worker has only its quotas and logs to write.
-_EXIT_MARGIN = 5.0
+# Past drain_timeout a worker waits for bans, events and Redis, 2 s each, and then saves its usage.
+_EXIT_MARGIN = 8.0
 # A worker that does not answer still gets its share of new connections, so it is replaced.
 _PING_EVERY = 2.0
 _STUCK_AFTER = 10.0
+# Any other call may be slow only because Redis is, and killing a worker loses its pending usage.
+_MUST_ANSWER = ("ping", "apply")
 # Reports leave out a worker that takes longer, so that a frozen one cannot hold up a scrape.
 _PATIENCE = {"report": 1.0, "top": 1.0, "fleet": 1.0}
 
@@ -134,8 +136,8 @@ class ProcessPool:
         try:
             return await asyncio.wait_for(caller.call(method, *arguments), _STUCK_AFTER)
         except TimeoutError:
-            log.error("worker_stuck", pid=process.pid)
-            _signal(process, signal.SIGKILL)
+            if method in _MUST_ANSWER:
+                _kill_stuck(process)
             raise ConnectionResetError from None
 
     async def _ping(self) -> None:
@@ -184,9 +186,15 @@ class ProcessPool:
             _signal(process, signal.SIGTERM)
         timeout = self._config.settings.server.drain_timeout + _EXIT_MARGIN
         await asyncio.wait(self._keepers, timeout=timeout)
-        for process in self._processes.values():
-            _signal(process, signal.SIGKILL)
-        return all(process.returncode != USAGE_LOST for process in self._processes.values())
+        stuck = [process for process in self._processes.values() if process.returncode is None]
+        for process in stuck:
+            _kill_stuck(process)
+        return not stuck and all(each.returncode != USAGE_LOST for each in self._processes.values())
+
+
+def _kill_stuck(process: asyncio.subprocess.Process) -> None:
+    log.error("worker_stuck", pid=process.pid)
+    _signal(process, signal.SIGKILL)
 
 
 def _signal(process: asyncio.subprocess.Process, number: signal.Signals) -> None:

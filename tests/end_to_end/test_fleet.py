@@ -304,3 +304,11 @@ async def test_a_stuck_worker_is_replaced(start_gateway, redis):
     await until(lambda: gateway.events("worker_stuck"))
     await gateway.metric_reaches(2, "gateway_workers")
     assert not alive(stuck) and await passed([gateway], 20) == 10
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+async def test_a_stop_that_has_to_kill_a_worker_is_a_failure(start_gateway, redis):
+    gateway = await start_gateway(on(redis.url) + "server = { workers = 2, drain_timeout = 0 }")
+    os.kill(stuck := min(workers_of(gateway)), signal.SIGSTOP)
+    assert await gateway.stop() == 1
+    assert [event["pid"] for event in gateway.events("worker_stuck")] == [stuck]

@@ -125,3 +125,36 @@ async def test_a_copy_of_the_quota_file_alone_holds_the_usage(start_gateway, tmp
     await gateway.statuses(7)
     await until(copied, patience=5)
     assert await used(await start_gateway(f'{MONTHLY}store.file = "{copy}"')) == 7
+
+
+@pytest.mark.outage
+async def test_a_frozen_redis_does_not_keep_a_worker_from_saving_its_usage(
+    start_gateway, redis, origin
+):
+    async def answer(request, wire):
+        redis.freeze()
+        await asyncio.sleep(1)  # by then the worker's poll for bans is waiting for Redis
+        return response_bytes(headers={"X-Cost": 7})
+
+    origin.answer = answer
+    gateway = await start_gateway(f"""
+        server = {{ workers = 2, drain_timeout = 0 }}
+        store = {{ url = "{redis.url}", timeout = "15s" }}
+        limits.monthly = {{ per = "ip", quota = "1000/month", cost_from = "header:X-Cost" }}
+    """)
+    assert await gateway.statuses(1) == [200]
+    assert await gateway.stop() == 0
+    assert [event["buckets"] for event in gateway.events("pending_usage_saved")] == [1]
+
+
+@pytest.mark.outage
+async def test_commands_that_wait_for_redis_do_not_make_a_worker_look_stuck(start_gateway, redis):
+    store = f'store = {{ url = "{redis.url}", timeout = "5s" }}\n'
+    gateway = await start_gateway(f"{store}{ADMIN}server.workers = 2")
+    redis.freeze()
+    calls = (gateway.admin("/api/bans/acme", "DELETE", token="sesame") for _ in range(3))
+    errors = [answer.json["error"] for answer in await asyncio.gather(*calls)]
+    redis.thaw()
+    assert errors == ["store_unavailable"] * 3
+    await gateway.stop()
+    assert not gateway.events("worker_stuck", "worker_died")
