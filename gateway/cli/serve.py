@@ -4,6 +4,7 @@ import contextlib
 import json
 import secrets
 import socket
+import time
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
@@ -88,9 +89,11 @@ def run(
         key: value for key, value in {"listen": listen, "workers": workers}.items() if value
     }
     if not upstream and not limit:
+        watch_since = time.time_ns() if watch else None
         document = read(path)
         overrides = _default_listen(document.content) | overrides
-        _run(_serve(build(document, path.absolute().parent, overrides), path, overrides, watch))
+        config = build(document, path.absolute().parent, overrides)
+        _run(_serve(config, path, overrides, watch_since))
         return
     if not (upstream and limit):
         raise click.UsageError("--upstream and --limit go together")
@@ -122,11 +125,11 @@ async def _serve(
     config: Config,
     path: Path | None = None,
     overrides: Overrides | None = None,
-    watch: bool = False,
+    watch_since: int | None = None,
     on_ready: Callable[[Supervisor], None] | None = None,
 ) -> None:
     supervisor = Supervisor(config, path, overrides or {})
-    await supervisor.start(watch)
+    await supervisor.start(watch_since)
     admin = await Admin(supervisor).serve()
     log.info(
         "listening",

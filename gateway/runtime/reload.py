@@ -1,4 +1,4 @@
-"""Reads the file again without stalling requests, and notices when it changes."""
+"""Reads the file again without stalling requests, and says what a reload cannot change."""
 
 import signal
 
@@ -6,21 +6,13 @@ if __name__ == "__main__":  # before the slow imports: a SIGHUP may be sent to a
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 import asyncio
-import contextlib
 import pickle
 import sys
-from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from pathlib import Path
 
-import watchfiles
-
 from gateway.config.loading import Config, Overrides, load
 from gateway.config.problems import ConfigError
-
-_RECHECK_EVERY_MS = 1000
-# An editor may save in several steps.
-_SETTLE_MS = 100
 
 
 async def load_aside(path: Path, overrides: Overrides) -> Config:
@@ -73,36 +65,6 @@ def keep_fixed(running: Config, new: Config) -> tuple[Config, list[str]]:
         }
     )
     return replace(new, settings=settings), changed
-
-
-def _fingerprint(paths: list[Path]) -> list[tuple[Path, int, int, int]]:
-    marks = []
-    for path in paths:
-        with contextlib.suppress(OSError):
-            status = path.stat()
-            marks.append((path, status.st_ino, status.st_size, status.st_mtime_ns))
-    return marks
-
-
-async def changes(watched: Callable[[], list[Path]], stop: asyncio.Event) -> AsyncIterator[None]:
-    """Yields when what any of these paths leads to has changed.
-
-    Editors rename and Kubernetes swaps a link, so an event in the folder only prompts a look.
-    So does each second, for mounts that send no events and files that were named later.
-    """
-    seen = _fingerprint(watched())
-    async for _ in watchfiles.awatch(
-        *{path.absolute().parent for path in watched()},
-        watch_filter=None,
-        recursive=False,
-        step=_SETTLE_MS,
-        rust_timeout=_RECHECK_EVERY_MS,
-        yield_on_timeout=True,
-        stop_event=stop,
-    ):
-        if (now := _fingerprint(watched())) != seen:
-            seen = now
-            yield
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
 """The gateway as a whole: it binds, starts the workers, and acts on signals and the admin."""
 
 import asyncio
+import contextlib
 import os
 import signal
 from collections import Counter
-from collections.abc import Callable, Coroutine
 from pathlib import Path
 
 import structlog
@@ -12,9 +12,11 @@ import structlog
 from gateway.config.advice import warnings
 from gateway.config.loading import Config, Overrides
 from gateway.config.problems import ConfigError
+from gateway.config.values import Endpoint
 from gateway.downstream import sockets
-from gateway.runtime import reload
+from gateway.runtime import reload, watch
 from gateway.runtime.worker_pool import OneProcess, ProcessPool, WorkerPool
+from policies.background import spawn
 
 log = structlog.get_logger()
 
@@ -29,7 +31,6 @@ class Supervisor:
         self._overrides = overrides
         self._reloading = asyncio.Lock()
         self._reload_wanted = asyncio.Event()
-        self._tasks: set[asyncio.Task[None]] = set()
         server, admin = config.settings.server, config.settings.admin
         deciding = [config.settings.decide.listen] if config.settings.decide else []
         shares = sockets.bind(config.settings.client_endpoints, server.workers, deciding)
@@ -40,7 +41,8 @@ class Supervisor:
             OneProcess(config, shares[0]) if server.workers == 1 else ProcessPool(config, shares)
         )
 
-    async def start(self, watch: bool) -> None:
+    async def start(self, watch_since: int | None) -> None:
+        """`watch_since` is when the file was read, in nanoseconds; None if it is not watched."""
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self.stopping.set)
         loop.add_signal_handler(signal.SIGINT, self._interrupted)
@@ -48,18 +50,18 @@ class Supervisor:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # blocked by the entry point
         _advise(self.config)
         await self.workers.start(self.config)
-        self._in_background(self._reload_when_wanted)
-        if watch:
-            self._in_background(self._watch)
+        spawn(self._reload_when_wanted())
+        if watch_since:
+            spawn(self._watch(watch_since))
 
     async def drain(self) -> bool:
         """Returns whether all quota usage was saved."""
         log.info("draining")
         await asyncio.sleep(self.config.settings.server.drain_delay)
+        # While we still listen on them: after that, a path may be a new gateway's socket.
+        _unlink(self.endpoints)
         saved = await self.workers.drain()
-        for endpoint in (*self.endpoints, *self.admin_endpoints):
-            if endpoint.path:
-                Path(endpoint.path).unlink(missing_ok=True)
+        _unlink(self.admin_endpoints)
         # Closing the loop would restore SIGHUP's default, which kills.
         asyncio.get_running_loop().remove_signal_handler(signal.SIGHUP)
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -71,15 +73,12 @@ class Supervisor:
             os._exit(128 + signal.SIGINT)
         self.stopping.set()
 
-    def _in_background(self, work: Callable[[], Coroutine[None, None, None]]) -> None:
-        task = asyncio.create_task(work())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+    async def _watch(self, since: int) -> None:
+        def files() -> list[Path]:
+            assert self._path
+            return [self._path, *self.config.settings.files]
 
-    async def _watch(self) -> None:
-        path = self._path
-        assert path
-        async for _ in reload.changes(lambda: [path, *self.config.settings.files], self.stopping):
+        async for _ in watch.changes(files, since, self.stopping):
             self._reload_wanted.set()
 
     async def _reload_when_wanted(self) -> None:
@@ -117,6 +116,13 @@ class Supervisor:
                 log.warning("restart_needed", settings=needs_restart)
             log.info("reloaded")
             return needs_restart
+
+
+def _unlink(endpoints: list[Endpoint]) -> None:
+    for endpoint in endpoints:
+        if endpoint.path:
+            with contextlib.suppress(OSError):  # the drain must go on
+                os.unlink(endpoint.path)
 
 
 def _advise(config: Config) -> None:

@@ -4,11 +4,14 @@ import asyncio
 import os
 import signal
 import sys
+import time
 
 import pytest
 
+from gateway.runtime import watch
 from tests.support.gateway import ADMIN
-from tests.support.waiting import until
+from tests.support.waiting import PATIENCE, until
+from tests.support.wire import Wire
 
 HOURLY = 'limits.hourly = { per = "ip", rate = "2/hour" }\n'
 
@@ -69,6 +72,35 @@ async def test_watch_follows_renames_and_swapped_links(start_gateway):
         if not gateway.file.is_symlink():
             swap_link("gateway.toml", "..data/gateway.toml")
         await limit_becomes(count)
+
+
+async def test_watch_sees_an_edit_that_was_made_during_the_start(start_gateway, tmp_path):
+    # Python runs this as it starts. The gateway binds after it has read the file.
+    (tmp_path / "sitecustomize.py").write_text("""
+import pathlib, sys
+def edit(event, details):
+    if event == "socket.bind":
+        file = pathlib.Path("gateway.toml")
+        file.write_text(file.read_text().replace("2/hour", "3/hour"))
+sys.addaudithook(edit)
+""")
+    gateway = await start_gateway(
+        HOURLY,
+        arguments=["run", "--watch", "--listen", "127.0.0.1:0"],
+        env={"PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"},
+    )
+    await until(lambda: gateway.events("reloaded"))
+    assert (await gateway.request()).headers["RateLimit-Limit"] == "3"
+
+
+async def test_watch_polls_a_folder_that_it_cannot_get_events_from(tmp_path):
+    file = tmp_path / "later" / "gateway.toml"
+    changes = watch.changes(lambda: [file], time.time_ns(), asyncio.Event())
+    changed = asyncio.ensure_future(anext(changes))
+    await asyncio.sleep(0)  # it tries the folder, which is not there yet
+    file.parent.mkdir()
+    file.touch()
+    await asyncio.wait_for(changed, PATIENCE)
 
 
 @pytest.mark.parametrize("name", ["clients.toml", "gateway.toml"])
@@ -197,3 +229,19 @@ async def test_a_websocket_that_opens_during_a_drain_is_closed(start_gateway, or
     with await gateway.begin(headers=upgrade):
         await until(lambda: origin.requests)
         assert await gateway.stop() == 0 and not gateway.events("drain_timed_out")
+
+
+async def test_a_draining_gateway_leaves_its_successors_socket(start_gateway, gate, short_tmp):
+    path = short_tmp / "gateway.sock"
+    arguments = ["run", "--listen", "127.0.0.1:0", "--listen", f"unix:{path}"]
+    old = await start_gateway(arguments=arguments)
+    with await old.connect() as idle, await old.begin("/hold") as slow:
+        await until(lambda: gate.held)
+        old.process.send_signal(signal.SIGTERM)
+        assert await idle.closed()  # so the listeners have closed too
+        await start_gateway(arguments=arguments)
+        gate.opened.set()
+        assert (await slow.response()).status == 200
+    await until(lambda: old.process.poll() == 0)
+    with Wire(*await asyncio.open_unix_connection(path)) as wire:
+        assert (await wire.request()).status == 200
