@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from gateway.config.keys import Keys
 from gateway.config.limits import ANONYMOUS, DEFAULT_TIER, Condition, Limit
 from gateway.config.loading import Config
-from gateway.config.schema import Keys, Route
+from gateway.config.schema import Route
 from gateway.config.upstreams import Upstream
 from gateway.config.values import CLIENT, IP, LLM, Source, is_gateway_header, suggest
 

@@ -10,18 +10,15 @@ from gateway.addresses import Networks
 from gateway.config import ranges, sources, values
 from gateway.config.decide import Decide, conflicts_without_upstream
 from gateway.config.events import Events
+from gateway.config.keys import Keys
 from gateway.config.limits import NO_CLIENTS, Condition, Limit
 from gateway.config.prices import Price
 from gateway.config.responses import Responses
 from gateway.config.section import Conflict, Section
 from gateway.config.tls import Tls
 from gateway.config.upstreams import Upstream
-from gateway.config.values import BEARER, Endpoint, Many, ManyOrNone, Source
+from gateway.config.values import Endpoint, ManyOrNone, Source
 
-ANY_AUDIENCE = "*"
-
-# RFC 7518 section 3.2: an HMAC key is at least as long as the hash.
-_SHORTEST_SECRET = 32
 _THIS_MACHINE = {"127.0.0.1", "localhost", "0.0.0.0", "::"}
 
 
@@ -120,54 +117,6 @@ def _with_upstream(route: Route, info: ValidationInfo) -> Route:
     if len(known) > 1:
         raise ValueError(f"say which upstream it goes to: {', '.join(known)}")
     return route.model_copy(update={"upstream": known[0]})
-
-
-class Jwt(Section):
-    jwks_url: values.WebUrl | None = None
-    secret: str | None = Field(default=None, repr=False)
-    public_key: values.PemKey | None = None
-    issuer: str | None = None
-    audience: Many[str] | None = None
-    client_claim: str = "sub"
-    tier_claim: str | None = None
-
-    def conflicts(self) -> Iterator[Conflict]:
-        if len(self.given("jwks_url", "secret", "public_key")) != 1:
-            yield (), "give exactly one of jwks_url, secret and public_key"
-        if self.jwks_url and not self.audience:
-            yield (
-                ("audience",),
-                "this is required with jwks_url, or a token that the provider issued for another"
-                ' application would pass; give your tokens\' "aud", or "*" if they have none',
-            )
-        if self.audience and not all(map(str.strip, self.audience)):
-            yield ("audience",), 'it is empty; give your tokens\' "aud", or "*" if they have none'
-        elif self.audience and ANY_AUDIENCE in self.audience and len(self.audience) > 1:
-            yield ("audience",), '"*" accepts every audience, so list nothing beside it'
-        if self.secret is not None and "-----BEGIN" in self.secret:
-            yield ("secret",), "this is a PEM key; a public one goes in public_key"
-        elif self.secret is not None and len(self.secret.encode()) < _SHORTEST_SECRET:
-            yield ("secret",), f"use at least {_SHORTEST_SECRET} bytes, or it can be guessed"
-
-
-class Keys(Section):
-    places: Many[sources.KeyPlace] = Field(
-        default=[Source("header", "x-api-key"), BEARER], alias="from"
-    )
-    unlisted: Literal["anonymous", "accept"] = "anonymous"
-    file: values.ReadableFile | None = None
-    lookup: values.WebUrl | None = None
-    jwt: Jwt | None = None
-
-    def conflicts(self) -> Iterator[Conflict]:
-        if self.unlisted == "accept" and len(set(self.places)) > 1:
-            yield (
-                ("from",),
-                'with unlisted = "accept" name one place, such as from = "header:X-API-Key",'
-                " or a made-up second key would get a fresh allowance",
-            )
-        if self.unlisted == "accept" and self.lookup:
-            yield ("unlisted",), "lookup already decides about unlisted keys; remove one of the two"
 
 
 class Client(BaseModel):

@@ -17,8 +17,6 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo, available_timezones
 
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -232,25 +230,6 @@ def _location(value: object, info: ValidationInfo) -> Location | None:
     return location
 
 
-class PublicKey(NamedTuple):
-    pem: str
-    file: Path | None
-
-
-def _public_key(value: object, info: ValidationInfo) -> PublicKey:
-    """From PEM text, or from the name of a file of it."""
-    text = as_text(value, "key.pem")
-    file = None if "-----BEGIN" in text else as_file(text, info)
-    try:
-        pem = file.read_text("utf-8-sig") if file else text
-        load_pem_public_key(pem.encode())
-    except OSError as error:
-        raise ValueError(f"cannot read that file: {error.strerror}") from None
-    except (ValueError, UnsupportedAlgorithm):
-        raise ValueError("give a PEM public key, or the name of a file with one") from None
-    return PublicKey(pem, file)
-
-
 def is_gateway_header(name: str) -> bool:
     return name.lower().replace("_", "-").startswith("x-gateway-")
 
@@ -363,7 +342,6 @@ ServerUrl = Annotated[
 ]
 WebUrl = Annotated[str, from_text(_web_url, "https://example.com/path")]
 StoreUrl = Annotated[Location | None, PlainValidator(_location)]
-PemKey = Annotated[PublicKey, PlainValidator(_public_key)]
 Origin = Annotated[str, from_text(_origin, "https://app.example.com")]
 
 Name = Annotated[str, _matching(_NAME, "use up to 64 letters, digits, dots, dashes or underscores")]

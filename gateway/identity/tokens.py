@@ -11,7 +11,7 @@ import jwt
 from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519, rsa
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
-from gateway.config.schema import ANY_AUDIENCE, Jwt
+from gateway.config.keys import ANY_AUDIENCE, Jwt
 from gateway.identity.caller import Client
 from gateway.identity.claims import find_claim, pick_claims, tier_from
 from gateway.identity.provider import IdentityProvider, ServiceError, Unresolved, as_name, cache_key
