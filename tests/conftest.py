@@ -1,11 +1,14 @@
+import gc
 import signal
 import tempfile
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from gateway.net.watchdog import raise_descriptor_limit
 from tests.support.gateway import Gateway
 from tests.support.origin import Gate, Origin
 from tests.support.redis import RedisServer
@@ -22,6 +25,21 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "outage: the gateway is expected to lose Redis")
+    raise_descriptor_limit()  # some tests hold both ends of hundreds of connections
+
+
+def pytest_collection_finish():
+    # A full collection over all that the tests import would stall one of them in mid-request.
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def not_across_midnight():
+    """Quotas and long windows start again at midnight UTC, so a test waits until it has passed."""
+    left = -time.time() % 86_400
+    if left < 90:
+        time.sleep(left + 1)
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +16,7 @@ from structlog.testing import capture_logs
 from gateway.cli import container
 from gateway.config.loading import STARTER
 from tests.support.gateway import ADMIN, COMMAND
-from tests.support.waiting import until
+from tests.support.waiting import free_port, until
 from tests.support.wire import Wire, request_bytes
 
 DOCKERFILE = (Path(__file__).parents[2] / "Dockerfile").read_text()
@@ -31,8 +30,7 @@ class Image:
     """A free port of 127.0.0.2 stands for port 8080 of every address."""
 
     def __init__(self):
-        with socket.create_server(("127.0.0.2", 0)) as free:
-            self.port = free.getsockname()[1]
+        self.port = free_port()
         text = DOCKERFILE.replace("0.0.0.0:8080", f"127.0.0.2:{self.port}")
         self.env = dict(re.findall(r"^ENV (GATEWAY_\w+)=(\S+)", text, re.MULTILINE))
         self.check, entrypoint, self.cmd = map(json.loads, re.findall(r"[DT] (\[.*\])", text))

@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.gateway import ADMIN, ANY_KEY
 from tests.support.origin import always, response_bytes
+from tests.support.waiting import free_port
 
 NO_TOKEN = 'admin = { listen = "127.0.0.1:0" }\n'
 PLAN = """
@@ -199,7 +200,8 @@ async def test_limits_come_and_go_with_reloads_and_hundreds_can_be_filtered(star
 
 
 async def test_a_queue_a_drain_an_outage_and_a_restart_are_shown(start_gateway, page, gate):
-    gateway = await start_gateway(ADMIN + PLAN, "queue = { in_flight = 1, max_wait = '1min' }")
+    toml = ADMIN.replace(":0", f":{free_port()}") + PLAN
+    gateway = await start_gateway(toml, "queue = { in_flight = 1, max_wait = '1min' }")
     await page.open(gateway)
     await page.shows("#upstreams", "0 of 100")
     wires = [await gateway.begin("/hold") for _ in range(3)]
@@ -213,7 +215,7 @@ async def test_a_queue_a_drain_an_outage_and_a_restart_are_shown(start_gateway, 
     await page.shows("#subject", "Could not look it up")
     for wire in wires:
         wire.close()
-    await start_gateway(ADMIN.replace("127.0.0.1:0", urlsplit(gateway.admin_url).netloc) + PLAN)
+    await start_gateway(toml)
     await page.shows("#usage", "0 of 3")
     assert await page.texts("#subject p.bad") == []
     await page.type("#search", "")

@@ -54,6 +54,7 @@ async def test_one_gateway_of_a_fleet_sends_each(start_gateway, redis, receiver)
     toml = f'store = {{ url = "{redis.url}", timeout = "5s" }}\n' + receiver.toml + ANY_KEY
     gateways = [await start_gateway(toml + monthly()) for _ in "ab"]
     await asyncio.gather(*(g.statuses(8, key=f"key{n}") for g in gateways for n in range(10)))
+    await receiver.has(20)
     await asyncio.gather(*(gateway.stop() for gateway in gateways))
     sent = [(event["subject"], event["percent"]) for event in receiver.events]
     assert len(sent) == len(set(sent)) == len({event["id"] for event in receiver.events}) == 20
@@ -158,6 +159,7 @@ async def test_a_silent_receiver_holds_no_request_and_a_restart_loses_and_repeat
     for _ in range(2):
         await gateway.start("run", "--listen", "127.0.0.1:0")
         await one_request_each()
+        await receiver.has(20)
         await gateway.stop()
         assert len(receiver.events) == 20
     assert {event["id"] for event in unanswered} < {event["id"] for event in receiver.events}

@@ -217,6 +217,7 @@ async def test_sentinel_fails_over_under_traffic(start_gateway, start_redis):
         config=f"sentinel monitor main 127.0.0.1 {primary.port} 1\n"
         "sentinel down-after-milliseconds main 1000",
     )
+    await until(lambda: sentinel.call("SENTINEL", "REPLICAS", "main"))
     gateway = await start_gateway(
         on(f"redis+sentinel://127.0.0.1:{free_port()},127.0.0.1:{sentinel.port}/main") + PLENTY
     )
@@ -258,7 +259,8 @@ async def test_a_cluster_moves_our_slot_under_traffic(start_gateway, start_redis
         moved_at = traffic.sent
         await until(lambda: traffic.sent > moved_at + 10)
     assert await remaining(gateway) == 100_000 - traffic.sent - 1
-    assert target.call("DBSIZE") == 5 and not source.call("DBSIZE")
+    # A sixth key lists the fleet's gateways, from two seconds after the start.
+    assert target.call("DBSIZE") in (5, 6) and not source.call("DBSIZE")
 
 
 def workers_of(gateway):

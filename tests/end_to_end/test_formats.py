@@ -29,7 +29,7 @@ async def test_only_the_styles_named_are_sent(start_gateway, styles, names):
     gateway = await start_gateway(ONE + f"responses.fields = {json.dumps(styles)}")
     for response in (await gateway.request(), await gateway.request()):
         assert [name for name in response.headers if "RateLimit" in name] == names
-    assert response.headers["Retry-After"] == "3600"
+    assert 3540 < int(response.headers["Retry-After"]) <= 3600
 
 
 async def test_the_tighter_prefixed_fields_stand(start_gateway, origin):
@@ -56,7 +56,7 @@ async def test_problem_details(start_gateway):
         "detail": "too many requests for limit search; retry in 60 minutes",
         "error": "rate_limited",
         "limit": "search",
-        "retry_after_seconds": 3600,
+        "retry_after_seconds": int(refusal.headers["Retry-After"]),
     }
     assert (await gateway.request("/", "get")).json["status"] == 400
 
@@ -85,7 +85,8 @@ async def test_an_own_page_is_filled_in(start_gateway):
     )
     await gateway.request()
     page = await gateway.request(headers=BROWSER | {"X-Id": "r1"})
-    assert page.body.startswith(b"p { color: red } 429|3600|r1|Too many requests")
+    wait = int(page.headers["Retry-After"])
+    assert page.body.startswith(b"p { color: red } 429|%d|r1|Too many requests" % wait)
     assert page.headers["Content-Type"] == "text/html; charset=utf-8"
 
 

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from tests.support.gateway import ADMIN, command
 from tests.support.origin import response_bytes
-from tests.support.waiting import until
+from tests.support.waiting import free_port, until
 
 KEYED = 'routes = [{ path = "/open" }, { require_key = true }]\n'
 SECRET = "0123456789abcdef" * 2
@@ -66,9 +66,9 @@ async def test_only_a_valid_token_is_a_key(start_gateway, origin):
         "ey.e.y",
     ]
     assert set(await statuses(gateway, *invalid)) == {401}
-    brief = token(exp=int(time.time()) + 2)
+    brief = token(exp=time.time() + 2)
     assert await statuses(gateway, brief) == [200]
-    await asyncio.sleep(2)
+    await asyncio.sleep(2.1)
     assert await statuses(gateway, brief) == [401]
 
 
@@ -99,7 +99,7 @@ async def test_a_key_set_survives_rotation_and_outages(start_gateway, start_orig
         listed = [as_jwk(keys[kid].public_key(), True) | {"kid": kid} for kid in published]
         return response_bytes(json.dumps({"keys": listed}).encode())
 
-    provider = await start_origin(key_set)
+    provider = await start_origin(key_set, port=free_port())
     gateway = await start_gateway(
         KEYED + f'keys.jwt = {{ jwks_url = "{provider.url}/jwks", audience = "api" }}'
     )
@@ -122,7 +122,7 @@ async def directory(start_origin):
             return response_bytes(b'{"client": "acme", "tier": "pro", "billing_day": 9}')
         return response_bytes(status="404 No")
 
-    return await start_origin(answer)
+    return await start_origin(answer, port=free_port())
 
 
 async def test_one_lookup_serves_all_who_wait_and_costs_a_real_key_nothing(

@@ -145,7 +145,8 @@ def hang_up(event, details):
 sys.addaudithook(hang_up)
 """)
     gateway = await start_gateway(
-        f'store.url = "{redis.url}"\nserver.workers = 2', env={"PYTHONPATH": str(tmp_path)}
+        f'store = {{ url = "{redis.url}", timeout = "5s" }}\nserver.workers = 2',
+        env={"PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"},
     )
     if process == "gateway":  # the signal is not lost
         await until(lambda: gateway.events("reloaded"))
@@ -167,7 +168,7 @@ async def test_a_storm_of_sighups_is_merged(start_gateway):
 
 async def test_a_drain_finishes_what_it_has_begun(start_gateway, origin, gate):
     gateway = await start_gateway(f"""{ADMIN}
-        server.drain_delay = "1s"
+        server.drain_delay = "3s"
         upstreams.api.url = "$ORIGIN"
         upstreams.slow = {{ url = "$ORIGIN", queue = {{ rate = "1/hour", max_wait = "1h" }} }}
         routes = [{{ path = "/queued", upstream = "slow" }}, {{ upstream = "api" }}]

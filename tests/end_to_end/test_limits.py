@@ -207,7 +207,7 @@ async def test_a_key_appears_nowhere(start_gateway, origin, redis):
     origin.answer = answer
     for place, options in ("header:X-API-Key", {"key": "MARKER"}), ("query:key", {}):
         gateway = await start_gateway(f"""{ADMIN}
-            store.url = "{redis.url}"
+            store = {{ url = "{redis.url}", timeout = "5s" }}
             log.access = true
             keys = {{ unlisted = "accept", from = "{place}" }}
             limits.plan = {{ per = "client", rate = "2/hour" }}

@@ -284,7 +284,8 @@ async def test_a_stated_cost_is_read_as_dollars(start_gateway, origin, source):
     assert await used(gateway) == (2, 70_040)
     origin.answer = always(CHUNKED + b"0\r\n\r\n")
     await gateway.statuses(2, key="k")
-    assert len(await until(lambda: gateway.events("cost_missing"))) == 2
+    await gateway.stop()
+    assert len(gateway.events("cost_missing")) == 2
 
 
 async def test_the_recipe_forwards_only_metered_calls(start_gateway, origin, provider):
@@ -335,7 +336,7 @@ async def test_the_recipe_suits_other_providers(start_gateway, origin, provider,
 @pytest.mark.outage
 async def test_calls_are_metered_while_redis_is_away(start_gateway, redis, origin):
     origin.answer = llm.Provider(given=400_000, made=0)
-    gateway = await start_gateway(f'store.url = "{redis.url}"\n{BUDGETS}')
+    gateway = await start_gateway(f'store = {{ url = "{redis.url}", timeout = "5s" }}\n{BUDGETS}')
     assert (await post(gateway)).status == 200
     assert (await used(gateway))[0] == 400_000
     redis.stop()

@@ -4,6 +4,8 @@ import asyncio
 import json
 import random
 import signal
+import sqlite3
+from contextlib import closing
 
 import openai
 from aiohttp import web
@@ -29,9 +31,15 @@ async def used(gateway, limit="tokens"):
 
 async def test_a_quota_survives_a_stop_and_a_kill(start_gateway):
     gateway = await start_gateway(MONTHLY)
-    for how, pause in (signal.SIGTERM, 0), (signal.SIGKILL, 1):
+
+    def both_are_saved():
+        with closing(sqlite3.connect(gateway.folder / "gateway.db")) as file:
+            return file.execute("SELECT used FROM usage").fetchall() == [(2,)]
+
+    for how in signal.SIGTERM, signal.SIGKILL:
         assert await gateway.statuses(1, key="k") == [200]
-        await asyncio.sleep(pause)
+        if how == signal.SIGKILL:
+            await until(both_are_saved)
         await gateway.stop(how)
         await gateway.start("run", "--listen", "127.0.0.1:0")
     assert await gateway.statuses(1, key="k") == [200]

@@ -95,7 +95,13 @@ async def test_a_fleet_never_exceeds_in_flight(start_gateway, redis, origin, red
     toml = f'store = {{ url = "{redis.url}", timeout = "5s" }}'
     gateways = [await start_gateway(toml, "queue = { in_flight = 4 }") for _ in "ab"]
     if redis_is == "away":
-        await asyncio.sleep(1.5)  # each has seen the other by now
+
+        def leases():
+            listed = redis.call("ZRANGE", "gateway:{gateway}:v1:processes", 0, -1, "WITHSCORES")
+            return list(map(float, listed[1::2]))
+
+        joined = max(leases())
+        await until(lambda: min(leases()) > joined)  # a later heartbeat has shown each the other
         redis.stop()
     responses = await asyncio.gather(*(gateway.request() for gateway in gateways * 20))
     assert ({response.status for response in responses}, most) == ({200}, 4)

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import time
 from pathlib import Path
 
 from gateway.summed_log import MAX_VALUES
@@ -74,19 +73,18 @@ async def test_a_frozen_worker_does_not_hold_up_the_reports(start_gateway, redis
     worker = int(Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[0])
     os.kill(worker, signal.SIGSTOP)
     try:
-        started = time.monotonic()
         scrape, status, _ = await asyncio.gather(
             *(
                 gateway.admin(path, token="sesame")
                 for path in ("/metrics", "/api/status", "/api/top")
             )
         )
-        assert time.monotonic() - started < 2
     finally:
         os.kill(worker, signal.SIGCONT)
     assert b'gateway_responses_total{status="200"} 20.0' in scrape.body  # no total dips
     assert (status.json["workers"], status.json["workers_configured"]) == (1, 2)
     await gateway.metric_reaches(2, "gateway_workers")
+    assert not gateway.events("worker_stuck")  # so they answered before it could be replaced
 
 
 async def test_the_access_log_has_the_user_agent_and_the_request_id(start_gateway):

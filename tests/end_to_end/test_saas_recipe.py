@@ -47,7 +47,9 @@ async def start_saas(start_gateway, start_origin, origin, redis, receiver):
         "GATEWAY_EVENTS_URL": receiver.url,
         "GATEWAY_EVENTS_SECRET": SECRET,
     }
-    return lambda more="": start_gateway(RECIPE + more, env=env)
+    # On a busy machine Redis may take longer than the default timeout, which is no outage.
+    patient = RECIPE.replace("[store]\n", '[store]\ntimeout = "5s"\n')
+    return lambda more="": start_gateway(patient + more, env=env)
 
 
 async def at_once(gateway, count, target="/things", method="GET", **options):

@@ -5,7 +5,7 @@ import resource
 import shutil
 import sqlite3
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
@@ -27,10 +27,10 @@ async def test_a_slow_redis_is_charged_once(start_gateway, redis):
     network = redis.at_a_distance()
     gateway = await start_gateway(f'{MONTHLY}store.url = "{network.url}"')
     observer = await start_gateway(f'{MONTHLY}store = {{ url = "{redis.url}", timeout = "5s" }}')
-    network.round_trip = 0.4
+    network.round_trip = 1.0  # far past the timeout, which a stalled gateway counts slowly
     assert await gateway.statuses(50) == [200] * 50
     await gateway.metric_reaches(0, "gateway_pending_adjustments")
-    await asyncio.sleep(3)  # past several heartbeats
+    await asyncio.sleep(4)  # past several heartbeats
     assert await used(observer) == 50
     assert len(gateway.events("store_unavailable")) == 1 and not gateway.events("store_recovered")
 
@@ -118,12 +118,13 @@ async def test_a_full_disk_shows_in_the_status_and_at_the_stop(start_gateway, fr
 async def test_a_copy_of_the_quota_file_alone_holds_the_usage(start_gateway, tmp_path):
     def copied():
         shutil.copy(gateway.folder / "gateway.db", copy)
-        with closing(sqlite3.connect(copy)) as database:
+        # A copy that is made during a checkpoint may be torn.
+        with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(copy)) as database:
             return database.execute("SELECT used FROM usage").fetchall() == [(7,)]
 
     gateway, copy = await start_gateway(MONTHLY), tmp_path / "copy.db"
     await gateway.statuses(7)
-    await until(copied, patience=5)
+    await until(copied)
     assert await used(await start_gateway(f'{MONTHLY}store.file = "{copy}"')) == 7
 
 

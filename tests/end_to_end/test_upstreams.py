@@ -6,7 +6,7 @@ import pytest
 import trustme
 
 from tests.support.origin import always, response_bytes
-from tests.support.waiting import until
+from tests.support.waiting import free_port, until
 
 
 def pool(*origins, more=""):
@@ -52,7 +52,7 @@ async def test_the_server_with_fewest_open_requests_is_chosen(start_gateway, sta
 
 
 async def test_a_dead_server_costs_no_request_and_comes_back(start_gateway, start_origin):
-    live, dead = await start_origin(), await start_origin()
+    live, dead = await start_origin(), await start_origin(port=free_port())
     await dead.stop()
     gateway = await start_gateway(pool(live, dead))
     assert await gateway.statuses(6, "/", "POST", body=b"once") == [200] * 6
@@ -144,7 +144,8 @@ async def test_restore_prefix_keeps_an_app_under_its_prefix(start_gateway, origi
 async def test_a_sticky_value_stays_on_its_server_on_every_gateway(
     start_gateway, start_origin, source
 ):
-    origins = [await start_origin(always(response_bytes(b"%d" % n))) for n in range(3)]
+    answers = [always(response_bytes(b"%d" % number)) for number in range(3)]
+    origins = [await start_origin(answer, port=free_port()) for answer in answers]
     first, second = [
         await start_gateway(pool(*order, more=f'sticky = "{source}"'))
         for order in (origins, origins[::-1])

@@ -36,10 +36,10 @@ def test_every_example_and_recipe_passes(faults):
     "text",
     [
         "server = { listen = 8080, drain_delay = 0 }",
-        'server = { listen = [8080, "[::1]:81"], trusted_proxies = [], workers = "${N:-1}" }',
-        'server.workers = "1"\nlog.access = "${ACCESS:-true}"',
+        'server = { listen = [8080, "[::1]:81"], trusted_proxies = [], workers = "${UNSET:-1}" }',
+        'server.workers = "1"\nlog.access = "${UNSET:-true}"',
         'log.access = "Yes"',
-        'store = { on_failure = "${MODE:-deny}", prefix = "${PREFIX:-a}" }',
+        'store = { on_failure = "${UNSET:-deny}", prefix = "${UNSET:-a}" }',
         'routes = [{ max_body = 1024, path = "/a" }, { max_body = "1MiB", headers.A = ["b"] }]',
         'keys.from = ["bearer"]\nclients.a = { keys = "k", billing_day = 3 }',
         'clients.a.limits.a = 3\nlimits.a = { per = "client", in_flight = 1, tiers.b = 2 }',

@@ -12,7 +12,7 @@ from policies import receipts
 from policies.model import StoreUnavailable
 from policies.stores.fleet import adjustments
 from tests.support.stores import admit, admit_plan, passes, plan, quota, rate, slots
-from tests.support.waiting import until
+from tests.support.waiting import PATIENCE, until
 
 MONTHLY = quota("1000000/month")
 
@@ -33,9 +33,12 @@ async def used(join):
 
 
 async def caught_up(store):
-    await store.heartbeat()
-    await store.catch_up()
-    assert store.available and not store.adjustments.size
+    async def tried():
+        await store.heartbeat()
+        await store.catch_up()
+        return store.available and not store.adjustments.size
+
+    await until(tried)
 
 
 @pytest.mark.parametrize("lost", ["requests", "replies"])
@@ -43,7 +46,7 @@ async def caught_up(store):
 async def test_an_unanswered_call_counts_for_those_served(
     join, network, used, lost, on_failure, served
 ):
-    store = await join(url=network.url, timeout=0.2, on_failure=on_failure)
+    store = await join(url=network.url, timeout=0.5, on_failure=on_failure)
     network.swallowed = lost
     await asyncio.gather(*(admit(store, MONTHLY) for _ in range(3)), return_exceptions=True)
     network.restore()
@@ -55,7 +58,7 @@ async def test_an_unanswered_call_counts_for_those_served(
 async def test_an_unanswered_refusal_or_shadow_refusal_is_not_refunded(join, network, used):
     shadow, spent = quota("1/month", name="shadow", shadow=True), rate("1/day", name="spent")
     await admit(await join(), MONTHLY, shadow, spent)
-    store = await join(url=network.url, timeout=0.2, on_failure="allow")
+    store = await join(url=network.url, timeout=0.5, on_failure="allow")
     network.swallowed = "replies"
     await asyncio.gather(admit(store, MONTHLY, spent), admit(store, shadow))
     assert [rule.limit for rule, *_ in store.adjustments] == ["quota", "shadow"]
@@ -68,7 +71,7 @@ async def test_an_unanswered_refusal_or_shadow_refusal_is_not_refunded(join, net
 @pytest.mark.parametrize("lost", ["requests", "replies"])
 @pytest.mark.parametrize("rule", [MONTHLY, rate("1000/month", "sliding_window")])
 async def test_an_unanswered_correction_is_applied_once(join, network, used, lost, rule):
-    store = await join(url=network.url, timeout=0.2)
+    store = await join(url=network.url, timeout=0.5)
     verdict = await admit(store, (rule, 10))
     network.swallowed = lost
     receipts.settle(store, verdict, {0: 25})
@@ -81,7 +84,7 @@ async def test_an_unanswered_correction_is_applied_once(join, network, used, los
 
 @pytest.mark.parametrize("rule", [MONTHLY, rate("1000/month")])
 async def test_a_refund_whose_reply_is_lost_stands(join, network, used, rule):
-    store = await join(url=network.url, timeout=0.2)
+    store = await join(url=network.url, timeout=0.5)
     verdict = await admit(store, (rule, 900))
     network.swallowed = "replies"
     receipts.settle(store, verdict, {0: 10})
@@ -98,12 +101,12 @@ async def test_a_heartbeat_that_fails_is_no_outage(join, redis):
 
 
 async def test_a_call_that_arrives_after_it_was_given_up_does_not_run(join, network, used):
-    store = await join(url=network.url, timeout=0.1)
-    network.round_trip = 1.0
+    store = await join(url=network.url, timeout=0.5)
+    network.round_trip = 3.0
     assert not (await admit(store, MONTHLY)).shared
     network.round_trip = 0
     await caught_up(store)
-    await asyncio.sleep(0.6)
+    await asyncio.sleep(1.2)  # until the first call has arrived
     assert await used() == 1
 
 
@@ -162,7 +165,7 @@ async def test_usage_past_the_bound_is_reported(join, redis, monkeypatch):
 @pytest.fixture
 async def spooled(join, network, tmp_path):
     """The file of a store that served 30 requests, one of which Redis charged without a reply."""
-    store = await join(url=network.url, timeout=0.1, spool_beside=tmp_path / "gateway.db")
+    store = await join(url=network.url, timeout=0.5, spool_beside=tmp_path / "gateway.db")
     network.swallowed = "replies"
     assert await passes(store, 30, MONTHLY) == 30
     await store.close()
@@ -223,7 +226,7 @@ async def test_the_quota_recorded_is_the_quota_served(join, network, used, tmp_p
             served[subject] += true_cost
 
     async def gateway():
-        while going:
+        while going or min(served.values()) <= 50:
             store, requests = await join(on_failure=on_failure, **options), []
             for step in range(rng.randint(100, 400)):
                 requests.append(asyncio.create_task(request(store)))
@@ -246,7 +249,7 @@ async def test_the_quota_recorded_is_the_quota_served(join, network, used, tmp_p
         network.restore()
         network.round_trip = 0.002
     going = False
-    await gateways
+    await asyncio.wait_for(gateways, PATIENCE)
     await caught_up(await join(**options | {"timeout": 10}))
     assert {subject: await used(subject) for subject in served} == served
-    assert min(served.values()) > 50 and not list(tmp_path.glob("*-pending-*"))
+    assert not list(tmp_path.glob("*-pending-*"))

@@ -144,12 +144,12 @@ async def test_a_cancelled_check_leaves_the_next_its_own_verdict(join):
 
 
 async def test_a_stalled_loop_is_not_taken_for_an_outage(join):
-    store = await join(timeout=0.2, on_failure="deny")
+    store = await join(timeout=0.5, on_failure="deny")
     for turns in range(4):
         asking = asyncio.create_task(admit(store, rate("9/s")))
         for _ in range(turns):
             await asyncio.sleep(0)
-        time.sleep(0.3)
+        time.sleep(0.6)
         assert (await asking).shared
 
 

@@ -35,8 +35,10 @@ class JumpingLoop(asyncio.SelectorEventLoop):
 
 
 class DistantStore(MemoryStore):
-    round_trip = jitter = 0
-    rng = random.Random(0)
+    def __init__(self, clock):
+        super().__init__(clock)
+        self.round_trip = self.jitter = 0
+        self.rng = random.Random(0)
 
     async def claim(self, *asked):
         await self._travel()
