@@ -75,7 +75,7 @@ def _may_reject_clients_host(upstream: Upstream) -> bool:
 
 
 def _unknown_names(config: Config) -> Iterator[str]:
-    """Tiers and clients that a condition or a queue waits for, and no request can have."""
+    """Tiers and clients that a condition or a queue names, but that no request can have."""
     settings, keys = config.settings, config.settings.keys
     tiers = {tier for each in settings.conditions for tier in each.tier or ()}
     tiers.update(*(each.queue.priority for each in settings.upstreams.values() if each.queue))

@@ -23,7 +23,7 @@ from gateway.config.values import MEMORY_URLS, Surroundings, file_in, suggest
 STARTER = files("gateway.config").joinpath("starter.toml").read_text("utf-8")
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:(\w+)(?::-([^}]*))?\})?")
-# Taken as it stands, this would make a secret of a variable's name.
+# An error, or token = "$TOKEN" would make those six characters the secret.
 _UNBRACED = re.compile(r"(?<!\S)\$[A-Z_][A-Z0-9_]+(?!\S)")
 
 Model = TypeVar("Model", bound=Section)
@@ -87,7 +87,8 @@ def build(document: Document, folder: Path, overrides: Overrides | None = None) 
         document.overridden = {("server", key) for key in overrides}
     content = _expand(document, document.content)
     surroundings = _survey(content, folder)
-    own_clients = {"clients": content.pop("clients", {})}  # apart, so no other error hides theirs
+    # Validated separately, so that an error in another section does not hide theirs.
+    own_clients = {"clients": content.pop("clients", {})}
     settings = _validate(document, content, Settings, surroundings)
     parts = [(document, _validate(document, own_clients, ClientsFile, surroundings))]
     name = _table(content, "keys").get("file")

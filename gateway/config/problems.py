@@ -49,7 +49,7 @@ class Document:
     zero_bytes: bool = False
     problems: list[str] = field(default_factory=list)
     overridden: set[Key] = field(default_factory=set)
-    unreadable: set[Key] = field(default_factory=set)  # a second complaint would only mislead
+    unreadable: set[Key] = field(default_factory=set)  # a variable failed, so report nothing more
 
     def report(self, key: Key, fix: str, show: bool = True) -> None:
         written, value = self._find(key)
@@ -164,7 +164,7 @@ def _show(key: Key, value: object) -> str:
 
 
 def _without_credentials(url: str) -> str:
-    """Only what is surely a scheme, a host, a port or a path. A broken URL's may be anywhere."""
+    """Only what is surely a scheme, a host, a port or a path. A password may be anywhere else."""
     plain = re.fullmatch(r"([\w+]+:/*)?(.*@)?([\w.-]+(?::\d+)?(?:/[\w./-]*)?)(\?.*)?", url)
     if not plain:
         return "<hidden>"

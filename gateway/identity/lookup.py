@@ -25,7 +25,7 @@ _UNKNOWN_FOR = 5.0
 _REFRESH_AHEAD = 5.0
 _RETRY_AFTER = 1.0
 
-# Apart, so that made-up keys never push out real ones.
+# Two caches, so that made-up keys never push out real ones.
 MAX_KNOWN = 100_000
 MAX_UNKNOWN = 10_000
 MAX_CALLS = 256
@@ -59,7 +59,7 @@ class KeyLookup(IdentityProvider):
         return answer if now < lapses_at else Unresolved.UNASKED
 
     def _expire_answers(self) -> None:
-        # They are kept, for an outage.
+        # Expired rather than removed, since they still serve during an outage.
         self._known.update({key: (known[0], 0.0, 0.0) for key, known in self._known.items()})
 
     def asking_costs_a_call(self, key: str) -> bool:

@@ -31,7 +31,7 @@ from policies.stores.memory import MemoryStore
 # Takes an event, and what to call if it is dropped unsent.
 Send = Callable[[dict[str, Any], Callable[[], None]], None]
 
-# Past either bound nothing is lost: the bucket's next request is looked at afresh.
+# Past either bound no event is lost: the bucket's next request is checked again.
 MAX_PENDING = 100_000
 MAX_REMEMBERED = 100_000
 

@@ -72,7 +72,6 @@ class Worker:
         self._stats = Stats()
         self._stats.top = Top() if settings.admin.listen else None
         self._store = self._open_store(settings, index)
-        self._store_settings = settings.store
         self._quota_file: QuotaFile | None = None
         self._events = EventSender()
         self._thresholds = Thresholds(self._store, self._events.send)
@@ -147,7 +146,7 @@ class Worker:
     def _open_quota_file(self, settings: Settings) -> None:
         has_quotas = any(limit.quota for limit in settings.limits.values())
         if has_quotas and isinstance(self._store, MemoryStore) and not self._quota_file:
-            self._quota_file = QuotaFile(self._store_settings.file, self._store)
+            self._quota_file = QuotaFile(settings.store.file, self._store)
 
     async def drain(self) -> bool:
         """Returns whether all quota usage was saved."""

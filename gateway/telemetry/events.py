@@ -20,7 +20,7 @@ from gateway.summed_log import SummedLog
 
 Event = dict[str, Any]
 
-# These two hold for each type of event apart, so that a flood of bans delays no quota's event.
+# Both are for each type of event, so that a flood of bans delays no quota's event.
 MAX_BACKLOG = 10_000
 MAX_OPEN_CALLS = 4
 

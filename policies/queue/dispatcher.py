@@ -19,7 +19,7 @@ from policies.model import SECOND, Claim, Pace, StoreUnavailable
 from policies.queue.priority_queue import PriorityQueue, fingerprint
 from policies.stores import QueueStore
 
-# A claim covers this long besides the round trip, so a fast queue needs none for each request.
+# A claim covers this long plus the round trip, so that a fast queue claims in batches.
 _CLAIM_SPAN = 0.004
 # A queue with a backlog makes up for this much lateness: timers and round trips are never
 # exact. With a claim's span, it is under 1% of any second.
@@ -30,9 +30,9 @@ _MAX_CLAIM = 1024
 # The next round trip may be this much longer than the longest of the last few.
 _ROUND_TRIP_MARGIN = 1.25
 _ROUND_TRIPS_KEPT = 8
-# Another process's slots come free unannounced, so a full queue asks this often.
+# Nothing tells us when another process frees a slot, so a full queue polls this often.
 _POLL = 0.01
-# A process keeps its place in the fleet's line only by asking.
+# A process loses its place in the fleet's line unless it keeps polling.
 _LONGEST_SLEEP = 0.2
 # The loop's timers count whole milliseconds; a shorter sleep would spin.
 _SHORTEST_SLEEP = 0.001
@@ -106,7 +106,7 @@ class Queue:
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[Permit | Shed] = loop.create_future()
         self._waiters.add(client, self._ranks.get(tier, len(self._ranks)), waiter)
-        if self._denied or self._departures:  # otherwise, all may be about to leave
+        if self._denied or self._departures:  # otherwise the next claim may serve them all
             self._trim()
         if not self._claimer:
             self._claimer = asyncio.create_task(self._claim_while_needed())
@@ -146,7 +146,7 @@ class Queue:
             self._shed(self._waiters.pop_excess(), reason)
 
     def _trim(self) -> None:
-        # A departure that is late only by a quicker round trip than expected is no wait.
+        """Shed those past the queue's size. One who leaves within a round trip does not count."""
         soon = self._clock() + _CATCH_UP + max(self._round_trips, default=0)
         excess = len(self._waiters) - self._size
         leaving = sum(each.due <= soon for each in islice(self._departures, max(excess, 0)))
@@ -225,7 +225,7 @@ class Queue:
     def _next_in_line(self) -> tuple[int, int]:
         """This process's rank in the fleet's line, and how many departures it may ask for at it."""
         (demoted, rank), waiting = self._waiters.next_group()
-        # Other processes may never run out of waiters, so giving way to them has to end.
+        # Demoted clients give way for half of max_wait only, or a busy fleet would starve them.
         gives_way = demoted and self._clock() < self._paused_until + self._max_wait / 2
         return _LAST_RANK if gives_way else rank, waiting
 

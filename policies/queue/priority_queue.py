@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple
 
 from policies.queue.fair_queue import FairQueue, Waiter
 
-# Far more than have a request open at one moment. Further clients keep their places.
+# Far more clients than have a request open at one moment. Past this, no more are demoted.
 MAX_DEMOTED = 10_000
 
 

@@ -2,14 +2,13 @@
 
 from typing import Any, Literal, NamedTuple, Protocol
 
-from policies.model import SECOND
+from policies.rates import DAY
 
-_DAY = 86_400 * SECOND
-# From a period's end. No 13 months are longer.
-KEPT_FOR = 397 * _DAY
+# From a period's end: 13 months at their longest.
+KEPT_FOR = 397 * DAY
 FOREVER = 2**53  # later than any period ends
 # A tier that a token or the lookup gave is remembered for longer than any period lasts.
-TIER_KEPT_FOR = 62 * _DAY
+TIER_KEPT_FOR = 62 * DAY
 # Reading or merging this many holds Redis, or the event loop, for a few milliseconds.
 PAGE_SIZE = 250
 

@@ -15,7 +15,7 @@ from policies.stores.ledger import PAGE_SIZE, Cursor, Entry, Origins, merged
 from policies.stores.memory import MemoryStore
 
 _SAVE_EVERY = 0.25
-# Saves go to SQLite's write-ahead log. People back up the main file alone, so it follows closely.
+# Saves go to SQLite's write-ahead log. People copy only the main file, so it is updated often.
 _CHECKPOINT_EVERY = 2.0
 _SWEEP_EVERY = 60.0
 

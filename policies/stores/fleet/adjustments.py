@@ -25,7 +25,7 @@ from policies.stores.redis.channel import (
 from policies.stores.redis.store import ADJUST_ANSWERS, RedisStore
 
 MAX_PENDING = 1_000_000
-# Enough to use a distant Redis well, and little enough that requests never wait long behind it.
+# Enough to keep a distant Redis busy, and few enough that requests never wait long behind them.
 SENT_AT_ONCE = 8 * MAX_BATCH
 
 
@@ -81,10 +81,10 @@ class PendingAdjustments:
                 balance, reset, now = UNPACK[len(reply)](reply)
                 if reset:
                     self._on_added(rule, subject, units, rule.capacity - balance, now + reset)
-        # Sending it again would not mend an operation that failed, and that has been reported.
+        # A failed operation has been reported already, and would only fail again.
         elif not isinstance(reply, OperationFailed):
             self.keep(adjustment)
-            if reply.call and (rule.calendar or units > 0):  # see `keep`
+            if reply.call and (rule.calendar or units > 0):  # `keep` may drop a rate's refund
                 time_offset = reply.offset + ADJUST_ANSWERS
                 self.unconfirmed.append(Unconfirmed(adjustment, reply.call, time_offset))
 

@@ -1,4 +1,4 @@
-"""Looks after the record in Redis: sweeps it, and says when it is at risk or incomplete."""
+"""Sweeps the ledger in Redis. Warns if Redis may evict it, or a quota file was not moved."""
 
 import asyncio
 import contextlib
