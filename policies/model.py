@@ -4,8 +4,8 @@ Times and durations are whole microseconds. They count from the epoch on the sto
 """
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from policies.periods import UNKNOWN_DAY, Calendar
@@ -141,6 +141,11 @@ class LimitStatus(NamedTuple):
     used: int = 0  # above the capacity in overage or in debt
 
 
+# A verdict has three numbers for each charge, at these places. A balance is what remains, and is
+# negative past the capacity.
+WAIT, BALANCE, RESET = range(WIDTH := 3)
+
+
 @dataclass(slots=True)
 class Verdict:
     """A store's answer, and the receipt by which its charges are settled."""
@@ -148,33 +153,51 @@ class Verdict:
     plan: Plan
     subjects: tuple[str, ...]  # one for each charge, and the same for all with the same `per`
     allowed: bool
-    # Each charge's LimitStatus, by field, which spares every request an object for each limit.
-    # All three are empty if the request passed unchecked.
-    waits: Sequence[int] = ()
-    remaining: Sequence[int] = ()
-    resets: Sequence[int] = ()
+    # As Redis sends them, perhaps with the time after them, which spares every request an object
+    # for each limit. Empty if the request passed unchecked.
+    numbers: Sequence[int] = ()
     at: int = 0
     ticket: str = ""  # names the slots that it holds
     shared: bool = False  # whether Redis was charged, rather than this process
-    # Set if any bucket is past its capacity: what remains of each, negative for that one.
-    balances: Sequence[int] = ()
+    age: int = 0  # of a remembered refusal, whose waits and resets are that much shorter by now
+
+    def wait(self, index: int) -> int:
+        wait = self.numbers[WIDTH * index + WAIT] - self.age if self.numbers else 0
+        return wait if wait > 0 else 0
 
     def used(self, index: int) -> int:
         """The units in use after this decision."""
-        return self.plan.charges[index].rule.capacity - (self.balances or self.remaining)[index]
+        return self.plan.charges[index].rule.capacity - self.numbers[WIDTH * index + BALANCE]
+
+    def reset(self, index: int) -> int:
+        return max(0, self.numbers[WIDTH * index + RESET] - self.age)
+
+    def status(self, index: int) -> LimitStatus:
+        remaining = max(0, self.numbers[WIDTH * index + BALANCE])
+        return LimitStatus(self.wait(index), remaining, self.reset(index), self.used(index))
 
     def charged(self, index: int) -> bool:
         """A shadow limit that would have refused is not charged, though the request passed."""
-        return self.allowed and not (self.waits and self.waits[index])
+        return self.allowed and not self.wait(index)
+
+    @property
+    def waits(self) -> list[int]:
+        return list(map(self.wait, self._checked))
 
     @property
     def statuses(self) -> list[LimitStatus]:
-        used = map(self.used, range(len(self.waits)))
-        return list(map(LimitStatus, self.waits, self.remaining, self.resets, used))
+        return list(map(self.status, self._checked))
 
+    @property
+    def _checked(self) -> range:
+        return range(len(self.subjects) if self.numbers else 0)
 
-def never_negative(balances: Sequence[int]) -> list[int]:
-    return [left if left > 0 else 0 for left in balances]
+    def reporting(self, statuses: Iterable[LimitStatus]) -> "Verdict":
+        """A copy whose charges stand so instead."""
+        numbers: list[int] = []
+        for (rule, _), status in zip(self.plan.charges, statuses, strict=False):
+            numbers += status.wait, rule.capacity - status.used, status.reset
+        return replace(self, numbers=numbers, age=0)
 
 
 class Pace(NamedTuple):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 
 from policies.model import Verdict
 from policies.stores import LimitStore
@@ -31,21 +30,19 @@ def refund_unsent(store: LimitStore, verdict: Verdict) -> Verdict:
         index for index, (rule, _) in enumerate(charges) if not _PER_ADDRESS.fullmatch(rule.per)
     ]
     settle(store, verdict, dict.fromkeys(refunded, 0))
-    remaining, resets = list(verdict.remaining), list(verdict.resets)
-    for index in refunded if remaining else ():
-        rule, cost = charges[index]
+    statuses = verdict.statuses
+    for index in refunded if statuses else ():
         if verdict.charged(index):
-            remaining[index] += cost
-            if remaining[index] >= rule.capacity:
-                resets[index] = 0
-    return replace(verdict, remaining=remaining, resets=resets)
+            status, used = statuses[index], verdict.used(index) - charges[index].cost
+            statuses[index] = status._replace(used=used, reset=status.reset if used > 0 else 0)
+    return verdict.reporting(statuses)
 
 
 def charge_after(store: LimitStore, verdict: Verdict, costs: Mapping[int, int]) -> None:
     """Charge limits that admit at no cost, even if another refused; not if they did themselves."""
     corrections = [0] * len(verdict.subjects)
     for index, cost in costs.items():
-        if not (verdict.waits and verdict.waits[index]):
+        if not verdict.wait(index):
             corrections[index] = cost
     if any(corrections):
         store.settle(verdict, corrections)

@@ -21,6 +21,7 @@ from gateway.http.framing import ChunkedDecoder, Decoder, FramingError, LengthDe
 from gateway.http.request import RequestInfo
 from gateway.net import kernel, outbox
 from gateway.net.watchdog import Watchdog
+from policies.batching import soon
 
 # Reading pauses past this, so the body of a request that waits stays in the socket. An unwanted
 # body with no more than this to come is read and dropped, which saves the client a new connection.
@@ -140,8 +141,8 @@ class ClientConnection(ClientSocket):
                 self._await_request()
         else:
             self._buffer += data
-            self._read_head()
-        if self._buffer or self._body_size:
+            soon(ClientConnection._read_head, self)
+        if self._body_size or len(self._buffer) > MAX_HEAD:
             self._throttle()
 
     def _read_head(self) -> None:

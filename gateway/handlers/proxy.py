@@ -241,7 +241,8 @@ class Exchange:
             prefix = route.strip_prefix if route.restore_prefix else ""
             server = connection.backend.endpoint
             rewrite_location(head, self._request, self._upstream.heads, server, prefix)
-        fields = self._decision.limits.headers.render(self._decision.verdict)
+        headers = self._decision.limits.headers
+        fields = headers.render(self._decision.verdict)
         if proxy.replies.origins:
             fields += proxy.replies.exposure(self._request)
         if head.status == 101:
@@ -249,7 +250,9 @@ class Exchange:
             return
         if self._meter:
             self._meter.begin(head)
-        data, self._chunked = response_head(self._client, self._request, head, fields)
+        data, self._chunked = response_head(
+            self._client, self._request, head, fields, headers.prefixed
+        )
         self._status, self._state = head.status, RELAYING
         self.on_response_body(body, done, data)
 

@@ -8,18 +8,26 @@ from gateway.upstream.response_head import ResponseHead
 
 
 def response_head(
-    client: ClientConnection, request: RequestInfo, head: ResponseHead, fields: bytes
+    client: ClientConnection,
+    request: RequestInfo,
+    head: ResponseHead,
+    fields: bytes,
+    prefixed: bool,
 ) -> tuple[bytes, bool]:
-    """The head with our `fields`, and whether the body that follows must be sent in chunks."""
-    if head.ratelimit or b"X-RateLimit-Limit:" in fields:
+    """The head with our `fields`, and whether the body that follows must be sent in chunks.
+
+    `prefixed` says that those may include the X-RateLimit ones.
+    """
+    if head.ratelimit or prefixed:
         fields = merge_limits(fields, head)
-    if b"\nDate:" not in head.lines and head.get("Date") is None:
+    if head.lines.find(b"\nDate:") < 0 and head.get("Date") is None:
         fields += date_field()
     chunked, delimited = False, True
     if head.length is None and head.status not in (204, 304) and request.method != "HEAD":
         chunked = delimited = request.http11
         fields += CHUNKED if chunked else b""
-    return b"HTTP/1.1%b%b%b\r\n" % (head.lines, fields, client.begin_response(delimited)), chunked
+    parts = b"HTTP/1.1", head.lines, fields, client.begin_response(delimited), b"\r\n"
+    return b"".join(parts), chunked
 
 
 def interim_head(head: ResponseHead, fields: bytes = b"") -> bytes:

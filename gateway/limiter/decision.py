@@ -2,10 +2,10 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from gateway.config.limits import ANONYMOUS
-from gateway.http.body import NO_BODY
+from gateway.http.body import NO_BODY, Body
 from gateway.http.errors import STORE_AWAY, ErrorReply
 from gateway.http.request import RequestInfo
 from gateway.identity.caller import Caller, Client
@@ -20,12 +20,20 @@ from policies.stores import LimitStore
 _UNCHECKED = Verdict(NO_LIMITS.plan, (), True)
 
 
+class Sender(Protocol):
+    """The connection that a request came on."""
+
+    def read_body(self, max_size: int, timeout: float, then: Callable[[Body], None]) -> None: ...
+
+    def has_left(self) -> bool: ...
+
+
 class Decision(Caller):
     """The request may be forwarded unless it has an `error`, or is `refused_by` a limit."""
 
     __slots__ = (
         *("route", "limits", "tier", "verdict", "refused_by", "wait", "costs_missing"),
-        *("costs_settled", "reservation", "request_id", "refused_at", "_store", "_then"),
+        *("costs_settled", "reservation", "request_id", "refused_at", "sender", "_store", "_then"),
     )
 
     refused_at: int  # the place of `refused_by` in the plan, once there is one
@@ -36,9 +44,11 @@ class Decision(Caller):
         store: LimitStore,
         then: Callable[["Decision"], None],
         client: Client | None = None,
+        sender: Sender | None = None,
     ) -> None:
         self._store = store
         self._then = then
+        self.sender = sender  # until it is decided
         self.request = request
         self.address = request.peer
         self.body = NO_BODY if request.body_length == 0 else None
@@ -73,13 +83,14 @@ class Decision(Caller):
             if not outcome.allowed:
                 self.error = None
                 self.refused_at = index = self.limits.headers.tightest(outcome)
-                self.refused_by, self.wait = outcome.plan.charges[index].rule, outcome.waits[index]
+                self.refused_by, self.wait = outcome.plan.charges[index].rule, outcome.wait(index)
         elif isinstance(outcome, Overloaded):
             self.error = ErrorReply(503, "overloaded", str(outcome), SECOND)
         else:
             self.error = STORE_AWAY if isinstance(outcome, StoreError) else outcome
         then = self._then
-        del self._then  # the caller will hold us, and a cycle would wait for the collector
+        # The caller will hold us, and a cycle would wait for the collector.
+        del self._then, self.sender
         then(self)
 
     def finish(

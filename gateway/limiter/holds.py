@@ -110,18 +110,18 @@ def holding_limit(decision: Decision, verdict: Verdict, waited: float = 0) -> in
     limits = decision.limits.limits
     refusing = [i for i, wait in enumerate(verdict.waits) if wait and not limits[i].shadow]
     for index in refusing:
-        wait = _SLOT_POLL if limits[index].in_flight else verdict.waits[index] / SECOND
+        wait = _SLOT_POLL if limits[index].in_flight else verdict.wait(index) / SECOND
         if not limits[index].max_wait or waited + wait > limits[index].max_wait:
             return None
-    return max(refusing, key=verdict.waits.__getitem__, default=None)
+    return max(refusing, key=verdict.wait, default=None)
 
 
 def _refuse(request: _Request, index: int, wait: float) -> None:
     """It gets no place in this limit's line. No other limit has refused it, so none is reported."""
     decision = request.decision
     decision.limits = limits = decision.limits.singly[index]
-    waits = [max(1, round(wait * SECOND))]
-    decision.conclude(Verdict(limits.plan, (request.subjects[index],), False, waits, [0], waits))
+    delay = max(1, round(wait * SECOND))
+    decision.conclude(Verdict(limits.plan, (request.subjects[index],), False, (delay, 0, delay)))
 
 
 class Holds:
@@ -205,7 +205,7 @@ class Holds:
             return
         if not (line := self._lines.get(key := request.line_key(index))):
             rule = outcome.plan.charges[index].rule
-            line = self._lines[key] = _Line(key, rule, outcome.waits[index])
+            line = self._lines[key] = _Line(key, rule, outcome.wait(index))
             self._schedule(line)
         self._join(line, request, index, [status.used for status in outcome.statuses])
 
@@ -271,9 +271,9 @@ class Holds:
         decision = request.decision
         line.asking.remove(decision)
         stays = self._holding_limit(request, outcome) == index
-        if isinstance(outcome, Verdict) and outcome.waits:
-            line.room = outcome.remaining[index]
-            line.due = monotonic() + (outcome.waits[index] / SECOND if stays else 0)
+        if isinstance(outcome, Verdict) and outcome.numbers:
+            line.room = outcome.status(index).remaining
+            line.due = monotonic() + (outcome.wait(index) / SECOND if stays else 0)
         if not stays:
             self._remove(line, decision)
         if not line.asking:

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Protocol
 
 import structlog
 
@@ -17,7 +16,7 @@ from gateway.identity.authenticator import Authenticator
 from gateway.identity.caller import Client
 from gateway.identity.proxies import Proxies
 from gateway.limiter.bans import Bans
-from gateway.limiter.decision import Decision
+from gateway.limiter.decision import Decision, Sender
 from gateway.limiter.holds import Check, Holds, holding_limit
 from gateway.limiter.limit_set import LimitSet
 from gateway.limiter.llm import PriceList
@@ -26,6 +25,7 @@ from gateway.limiter.reservations import Reservation
 from gateway.limiter.router import Router
 from gateway.limiter.routes import NO_MATCH
 from policies.background import spawn
+from policies.batching import soon
 from policies.changes.copy import Changes
 from policies.model import StoreError, Verdict
 from policies.stores import LimitStore
@@ -38,14 +38,6 @@ _SHADOW_PATIENCE = 0.1
 _PARSER = ThreadPoolExecutor(1, "body-parser")
 
 log = structlog.get_logger()
-
-
-class Sender(Protocol):
-    """The connection that a request came on."""
-
-    def read_body(self, max_size: int, timeout: float, then: Callable[[Body], None]) -> None: ...
-
-    def has_left(self) -> bool: ...
 
 
 class Limiter:
@@ -62,6 +54,7 @@ class Limiter:
         self.config = config
         self.settings = config.settings
         self.store = store
+        self._check_store: Check = store.check
         self.changes = changes or Changes()
         self.router = Router(config, self.changes)
         self.authenticator: Authenticator = Authenticator(
@@ -91,22 +84,32 @@ class Limiter:
         client: Client | None = None,
         sender: Sender | None = None,
     ) -> Decision:
-        """Identify, route and admit the request. Calls `then` once, perhaps at once.
+        """Identify, route and admit the request. Calls `then` once, when it is decided.
 
         `client` is for a request whose client is known from elsewhere, such as a log. Without a
         `sender`, the request counts as having no body.
         """
-        decision = Decision(request, self.store, then, client)
-        if lines := request.headers.getall(self._proxies.header, None):
-            decision.address = self._proxies.client_address(request, lines)
-        self.authenticator.identify(decision)
-        if decision.unresolved and self._may_wait and not self._is_banned(decision):
-            reservation = LookupReservation(self.store, self.router, decision)
-            keys = reservation.resolve_keys(self.authenticator)
-            self._admit_after(keys, decision, sender, reservation.check)
+        decision = Decision(request, self.store, then, client, sender)
+        if self._may_wait:
+            soon(self._identify, decision)
         else:
-            self._admit(decision, sender, self.store.check)
+            self._identify(decision)
         return decision
+
+    def _identify(self, decision: Decision) -> None:
+        try:
+            if lines := decision.request.headers.getall(self._proxies.header, None):
+                decision.address = self._proxies.client_address(decision.request, lines)
+            self.authenticator.identify(decision)
+            if decision.unresolved and self._may_wait and not self._is_banned(decision):
+                reservation = LookupReservation(self.store, self.router, decision)
+                keys = reservation.resolve_keys(self.authenticator)
+                self._admit_after(keys, decision, reservation.check)
+            else:
+                self._admit(decision, self._check_store)
+        except Exception:
+            log.exception("request_failed")
+            decision.conclude(INTERNAL)
 
     def undecided(self, request: RequestInfo) -> Decision:
         """For the record of a request that is answered before any limit."""
@@ -127,7 +130,7 @@ class Limiter:
         if any(decision.verdict.waits):
             decision.error = self.bans.on_refusal(decision, decision.verdict) or decision.error
 
-    def _admit(self, decision: Decision, sender: Sender | None, check: Check) -> None:
+    def _admit(self, decision: Decision, check: Check) -> None:
         if self.changes.ban_count and (ban := self.bans.refusal(decision)):
             decision.conclude(ban)
             return
@@ -136,7 +139,7 @@ class Limiter:
         if decision.route is NO_MATCH or decision.route.untested:
             decision.route, limits = self.router.route(decision)
         if limits is None:
-            self._read_body(decision, sender, check)
+            self._read_body(decision, check)
             return
         try:
             subjects = limits.subjects(decision)
@@ -153,17 +156,17 @@ class Limiter:
         if limits.bans:
             decision.intercept(self._ban_if_refused)
         if limits.holding:
-            self._hold(decision, subjects, sender, check)
+            self._hold(decision, subjects, check)
         else:
             check(limits.plan, subjects, decision.conclude)
 
-    def _hold(
-        self, decision: Decision, subjects: tuple[str, ...], sender: Sender | None, check: Check
-    ) -> None:
+    def _hold(self, decision: Decision, subjects: tuple[str, ...], check: Check) -> None:
+        sender = decision.sender
         self.holds.admit(decision, subjects, sender.has_left if sender else bool, check)
 
-    def _read_body(self, decision: Decision, sender: Sender | None, check: Check) -> None:
-        route, then = decision.route, partial(self._parse_body, decision, sender, check)
+    def _read_body(self, decision: Decision, check: Check) -> None:
+        route, sender = decision.route, decision.sender
+        then = partial(self._parse_body, decision, check)
         if not sender:
             then(NO_BODY)
             return
@@ -171,26 +174,22 @@ class Limiter:
         timeout = _SHADOW_PATIENCE if route.shadows_only else self.settings.server.stall_timeout
         sender.read_body(max_size, timeout, then)
 
-    def _parse_body(
-        self, decision: Decision, sender: Sender | None, check: Check, body: Body
-    ) -> None:
+    def _parse_body(self, decision: Decision, check: Check, body: Body) -> None:
         decision.body = body
         if len(body.data) > _LARGE_BODY and self._may_wait:
             parsing = _PARSER.submit(body.prepare, self._body_sources, self._meters_llm)
-            self._admit_after(asyncio.wrap_future(parsing), decision, sender, check)
+            self._admit_after(asyncio.wrap_future(parsing), decision, check)
         else:
-            self._admit(decision, sender, check)
+            self._admit(decision, check)
 
-    def _admit_after(
-        self, work: Awaitable[None], decision: Decision, sender: Sender | None, check: Check
-    ) -> None:
+    def _admit_after(self, work: Awaitable[None], decision: Decision, check: Check) -> None:
         """For the rare waits that need a task."""
 
         async def run() -> None:
             try:
                 await work
                 decision.unresolved = ()
-                self._admit(decision, sender, check)
+                self._admit(decision, check)
             except StoreError as error:
                 decision.conclude(error)
             except Exception:
@@ -219,6 +218,7 @@ class OfflineLimiter(Limiter):
     def __init__(self, config: Config, store: MemoryStore | None = None) -> None:
         store = store or MemoryStore()
         super().__init__(config, store, changes=Changes(store.clock))
+        self._check_store = lambda plan, subjects, then: then(store.outcome(plan, subjects))
 
     def decide(
         self, request: RequestInfo, client: Client | None = None, body: bytes = b""
@@ -227,9 +227,7 @@ class OfflineLimiter(Limiter):
         sender = _GivenBody(Body(body, request.headers)) if body else None
         return self.check(request, lambda _: None, client, sender)
 
-    def _hold(
-        self, decision: Decision, subjects: tuple[str, ...], sender: Sender | None, check: Check
-    ) -> None:
+    def _hold(self, decision: Decision, subjects: tuple[str, ...], check: Check) -> None:
         """A request that would be held passes now, and leaves a debt that later ones wait for."""
 
         def conclude(outcome: Verdict | StoreError) -> None:

@@ -1,10 +1,12 @@
 """The fields that report a verdict, in each style that the file asks for."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from operator import itemgetter
+from typing import NamedTuple
 
 from gateway.config.responses import FieldStyle
-from policies.model import SECOND, Plan, Rule, Verdict
+from policies.model import BALANCE, RESET, SECOND, WAIT, WIDTH, Plan, Rule, Verdict
 
 _ROUND_UP = SECOND - 1
 
@@ -16,61 +18,73 @@ def _policy(rule: Rule) -> str:
     return f'"{rule.limit}";q={rule.capacity};w={time_to_fill}'
 
 
+class _Template(NamedTuple):
+    places: list[tuple[int, int, int]]  # of each limit's wait, balance and reset in a verdict
+    lines: bytes
+    pick: Callable[[list[int]], tuple[int, ...]]  # the values for the lines, in their order
+
+
 class RateLimitHeaders:
     def __init__(self, plan: Plan, styles: Collection[FieldStyle]) -> None:
         self._rules = [rule for rule, _ in plan.charges]
         self._shown = [
-            (index, cost or 1)
+            (index, cost or 1, WIDTH * index + WAIT, WIDTH * index + BALANCE)
             for index, (rule, cost) in enumerate(plan.charges)
             if not (rule.shadow or rule.unlimited)
         ]
         self._silent = not (styles and self._shown)
         self._three = "ratelimit" in styles
         self._lists = "ietf" in styles
-        self._prefixed = "x-ratelimit" in styles
-        # By the limit that comes first: the lists' order, and the templates of the header lines.
-        self._templates: dict[int, tuple[list[int], bytes]] = {}
+        self.prefixed = "x-ratelimit" in styles
+        self._templates: dict[int, _Template] = {}  # by the limit that comes first
 
     def tightest(self, verdict: Verdict) -> int:
         """The limit with the longest wait, and then with the fewest such requests left."""
-        waits, remaining = verdict.waits, verdict.remaining
+        numbers = verdict.numbers
         tightest, longest, fewest = 0, -1, 0
-        for index, cost in self._shown:
-            wait, left = waits[index], remaining[index] // cost
+        for index, cost, wait_at, balance_at in self._shown:
+            wait, left = numbers[wait_at], numbers[balance_at] // cost
             if wait > longest or (wait == longest and left < fewest):
                 tightest, longest, fewest = index, wait, left
         return tightest
 
     def render(self, verdict: Verdict, first: int | None = None) -> bytes:
         """`first` is the tightest limit, if that is known already."""
-        waits, remaining, resets = verdict.waits, verdict.remaining, verdict.resets
-        if self._silent or not waits:
+        numbers, age = verdict.numbers, verdict.age
+        if self._silent or not numbers:
             return b""
         if first is None:
             first = self.tightest(verdict)
-        listed, template = self._templates.get(first) or self._make_template(first)
-        reset = waits[first] or resets[first]
-        numbers: tuple[int, ...] = ()
-        if self._three:
-            numbers = remaining[first], (reset + _ROUND_UP) // SECOND
-        for index in listed:
-            left = remaining[index]
-            numbers += (left, ((waits[index] or resets[index]) + _ROUND_UP) // SECOND, left)
-        if self._prefixed:
-            numbers += remaining[first], (time.time_ns() // 1000 + reset + _ROUND_UP) // SECOND
-        return template % numbers
+        places, lines, pick = self._templates.get(first) or self._make_template(first)
+        round_up = _ROUND_UP - age
+        values = []  # for each limit, what remains and the seconds until there is more
+        for wait_at, balance_at, reset_at in places:
+            wait, left = numbers[wait_at], numbers[balance_at]
+            values.append(left if left > 0 else 0)
+            values.append(((wait if wait > age else numbers[reset_at]) + round_up) // SECOND)
+        if self.prefixed:
+            reset = verdict.wait(first) or verdict.reset(first)
+            values.append((time.time_ns() // 1000 + reset + _ROUND_UP) // SECOND)
+        return lines % pick(values)
 
-    def _make_template(self, first: int) -> tuple[list[int], bytes]:
+    def _make_template(self, first: int) -> _Template:
         three = "{0}-Limit: {1}\r\n{0}-Remaining: %d\r\n{0}-Reset: %d\r\n"
-        capacity, listed = self._rules[first].capacity, []
-        lines = three.format("RateLimit", capacity) * self._three
+        capacity, listed = self._rules[first].capacity, [first]
+        lines, picks = "", []
+        if self._three:
+            lines += three.format("RateLimit", capacity)
+            picks += [0, 1]
         if self._lists:
-            listed = [first, *(index for index, _ in self._shown if index != first)]
+            listed += [index for index, *_ in self._shown if index != first]
             rules = [self._rules[index] for index in listed]
             # Draft 12 renamed `r` to `a`. Clients of each draft ignore the other's.
             members = ", ".join(f'"{rule.limit}";r=%d;t=%d;a=%d' for rule in rules)
             lines += f"RateLimit: {members}\r\n"
             lines += f"RateLimit-Policy: {', '.join(map(_policy, rules))}\r\n"
-        lines += three.format("X-RateLimit", capacity) * self._prefixed
-        self._templates[first] = listed, lines.encode()
+            picks += [2 * number + offset for number in range(len(rules)) for offset in (0, 1, 0)]
+        if self.prefixed:
+            lines += three.format("X-RateLimit", capacity)
+            picks += [0, -1]
+        places = [(WIDTH * i + WAIT, WIDTH * i + BALANCE, WIDTH * i + RESET) for i in listed]
+        self._templates[first] = _Template(places, lines.encode(), itemgetter(*picks))
         return self._templates[first]

@@ -128,21 +128,16 @@ class Reservation:
         if not isinstance(full, Verdict):
             return full
         self._receipt, self.crowded, count = full, [], len(self.plan.charges)
-        waits = list(full.waits[:count])
-        for companion, place in enumerate(() if full.allowed else self._metered.refusing, count):
+        verdict = replace(full, plan=self.plan, subjects=full.subjects[:count])
+        if full.allowed:
+            return verdict
+        statuses = verdict.statuses
+        for companion, place in enumerate(self._metered.refusing, count):
             rule, cost = self.plan.charges[place]
-            if waits[place] and full.used(place) - full.used(companion) <= rule.room(cost):
-                waits[place] = min(waits[place], SHORT_WAIT)
+            if full.wait(place) and full.used(place) - full.used(companion) <= rule.room(cost):
+                statuses[place] = statuses[place]._replace(wait=min(full.wait(place), SHORT_WAIT))
                 self.crowded.append(rule)
-        return replace(
-            full,
-            plan=self.plan,
-            subjects=full.subjects[:count],
-            waits=waits,
-            remaining=full.remaining[:count],
-            resets=full.resets[:count],
-            balances=full.balances[:count],
-        )
+        return verdict.reporting(statuses)
 
     def true_costs(self, status: int, meter: Meter | None) -> Iterator[Settled]:
         """`meter` has followed the response, if it came through the gateway."""

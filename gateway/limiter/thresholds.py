@@ -92,8 +92,8 @@ class Thresholds:
         if not (verdict.shared or isinstance(self._store, MemoryStore)):
             return  # Redis was down; `on_added` is called when it gets these units
         for index, (rule, _) in enumerate(verdict.plan.charges):
-            if (limit := self._limits.get(rule.limit)) and verdict.waits:
-                period_end = _nearest_quarter_hour(verdict.at + verdict.resets[index])
+            if (limit := self._limits.get(rule.limit)) and verdict.numbers:
+                period_end = _nearest_quarter_hour(verdict.at + verdict.reset(index))
                 use = _Use(limit, rule, verdict.subjects[index], verdict.used(index), period_end)
                 if self._unreported(use):
                     exact = not (limit.cost_from or status in limit.refund_status)

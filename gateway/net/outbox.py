@@ -6,6 +6,8 @@ That saves about a sixth of a small request's cost.
 
 import asyncio
 
+from policies.batching import soon
+
 _held: dict[asyncio.Transport, bytes] = {}
 
 
@@ -14,7 +16,7 @@ def post(transport: asyncio.Transport | None, data: bytes) -> None:
     if transport is None or not data:
         return
     if not _held:
-        asyncio.get_running_loop().call_soon(_flush)
+        soon(_flush, _held)
     elif transport in _held:
         send(transport, b"")
     _held[transport] = data
@@ -28,9 +30,9 @@ def send(transport: asyncio.Transport | None, data: bytes) -> None:
         transport.write(data)
 
 
-def _flush() -> None:
-    held = _held.copy()
-    _held.clear()
-    for transport, data in held.items():
+def _flush(held: dict[asyncio.Transport, bytes]) -> None:
+    writes = held.copy()
+    held.clear()
+    for transport, data in writes.items():
         if not transport.is_closing():
             transport.write(data)

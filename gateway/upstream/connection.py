@@ -23,6 +23,7 @@ from gateway.net import outbox
 from gateway.net.watchdog import Watchdog
 from gateway.upstream.backend import Backend
 from gateway.upstream.response_head import ResponseHead
+from policies.batching import soon
 
 _HEAD_END = re.compile(rb"\n\r?\n")
 _UNTIL_CLOSE = UntilCloseDecoder()
@@ -49,7 +50,7 @@ class UpstreamConnection(asyncio.Protocol):
     __slots__ = (
         *("backend", "transport", "address", "deadline", "reused", "keep_alive", "pinned"),
         *("uploading", "writing_paused", "_reading_paused", "_watchdog", "_timeout", "_handler"),
-        *("_head_only", "_buffer", "_head_room", "_decoder", "_offered_keep_alive"),
+        *("_head_only", "_buffer", "_searched", "_head_room", "_decoder", "_offered_keep_alive"),
     )
 
     def __init__(self, backend: Backend["UpstreamConnection"], watchdog: Watchdog) -> None:
@@ -66,7 +67,8 @@ class UpstreamConnection(asyncio.Protocol):
         self._timeout = self._offered_keep_alive = 0.0
         self._handler: ResponseHandler | None = None
         self._head_only = False
-        self._buffer = b""  # the start of a head
+        self._buffer = b""  # what has arrived and is not yet relayed
+        self._searched = 0  # how much of that is known to hold no end of a head
         self._head_room = MAX_HEAD  # what interim responses have left of it
         self._decoder: Decoder | None = None  # while a body is arriving
 
@@ -112,10 +114,20 @@ class UpstreamConnection(asyncio.Protocol):
             (self.transport.resume_reading if reading else self.transport.pause_reading)()
 
     def data_received(self, data: bytes) -> None:
-        handler = self._handler
-        if not handler:  # nobody asked for this
+        if not self._handler:  # nobody asked for this
             self.close()
             return
+        self._buffer += data
+        if len(self._buffer) > MAX_HEAD:  # so that a slow client can pause us before the next read
+            self._read()
+        else:
+            soon(UpstreamConnection._read, self)
+
+    def _read(self) -> None:
+        handler, data = self._handler, self._buffer
+        if not (handler and data):
+            return
+        self._buffer = b""
         try:
             head, decoder = None, self._decoder
             if not decoder:
@@ -146,8 +158,7 @@ class UpstreamConnection(asyncio.Protocol):
         self, handler: ResponseHandler, data: bytes
     ) -> tuple[ResponseHead | None, bytes]:
         """The final head, once it is whole, and what follows it."""
-        searched = len(self._buffer) - 2
-        data, self._buffer = (self._buffer + data).lstrip(b"\r\n"), b""
+        data, searched, self._searched = data.lstrip(b"\r\n"), self._searched, 0
         while found := _HEAD_END.search(data, searched, self._head_room):
             end = found.end()
             head, data = ResponseHead(data[:end]), data[end:]
@@ -160,7 +171,8 @@ class UpstreamConnection(asyncio.Protocol):
             raise UpstreamError("the status line is malformed")
         if len(data) >= self._head_room:
             raise UpstreamError("its head is over 64 KiB")
-        self._buffer, self.deadline = data, monotonic() + self._timeout
+        self._buffer, self._searched = data, len(data) - 2
+        self.deadline = monotonic() + self._timeout
         return None, b""
 
     def _decoder_for(self, head: ResponseHead) -> Decoder:
@@ -217,7 +229,8 @@ class UpstreamConnection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._watchdog.watched.discard(self)
         if exc and self._handler and not self._decoder:
-            self._read_early_response()
+            self._fetch_early_response()
+        self._read()
         handler = self._handler
         self.close()
         if not handler:
@@ -229,10 +242,10 @@ class UpstreamConnection(asyncio.Protocol):
         else:
             handler.fail(UpstreamError("it closed the connection unanswered", unanswered=True))
 
-    def _read_early_response(self) -> None:
+    def _fetch_early_response(self) -> None:
         """An origin that refuses an upload and hangs up fails our write before we have read why."""
         if self.transport and not self.backend.endpoint.tls:
             with contextlib.suppress(OSError, AttributeError):
                 descriptor = self.transport.get_extra_info("socket").fileno()
                 self.uploading = True  # so that it is not kept
-                self.data_received(os.read(descriptor, 4 * MAX_HEAD))
+                self._buffer += os.read(descriptor, 4 * MAX_HEAD)

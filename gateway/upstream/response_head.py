@@ -16,7 +16,7 @@ from gateway.http.fields import HOP_BY_HOP, any_name, connection_options, withou
 from policies.cache import BoundedCache
 
 # httptools would let control characters through in the reason.
-_STATUS_LINE = re.compile(rb"HTTP/1\.[01] ([1-9]\d\d)(?: [\t -~\x80-\xff]*+)?\r\n")
+_STATUS_LINE = re.compile(rb"HTTP/1\.[01] ([1-9]\d\d)(?: [\t -~\x80-\xff]*+)?\r")
 _RATELIMIT = "ratelimit(?:-policy|-limit|-remaining|-reset)?"
 _TAKEN_OUT = re.compile(rb"\n(%b:.*)" % any_name([*HOP_BY_HOP, _RATELIMIT]))
 _LENGTH = re.compile(rb"\n%b:[ \t]*+0*(\d+)" % any_name(["content-length"]))
@@ -24,8 +24,9 @@ _TIMEOUT = re.compile(rb"\btimeout=(\d{1,9})")
 
 
 class _TakenOut(NamedTuple):
-    """What the version and the fields that are not relayed say."""
+    """What the status line and the fields that are not relayed say."""
 
+    status: int
     keep_alive: float  # for how long the upstream keeps the connection open; 0 if it does not
     chunked: bool
     upgrade: bool
@@ -33,8 +34,11 @@ class _TakenOut(NamedTuple):
     ratelimit: list[tuple[bytes, bytes]]  # the upstream's own fields
 
 
-def _interpret(text: bytes) -> _TakenOut:
-    version, *lines = text.removesuffix(b"\r").split(b"\r")
+def _interpret(text: bytes) -> _TakenOut | None:
+    """None if the status line is malformed."""
+    if not (line := _STATUS_LINE.match(text)):
+        return None
+    version, status, lines = text[:8], int(line[1]), text[line.end() :].split(b"\r")[:-1]
     fields = [(name, value.strip()) for name, _, value in (x.partition(b":") for x in lines)]
 
     def joined(wanted: bytes) -> bytes:
@@ -48,7 +52,10 @@ def _interpret(text: bytes) -> _TakenOut:
         _TIMEOUT.search(joined(b"keep-alive")),
     )
     stays_open = b"close" not in options and (version == b"HTTP/1.1" or b"keep-alive" in options)
+    if status == 204 or status < 200:  # RFC 9110, section 8.6
+        options.add(b"content-length")
     return _TakenOut(
+        status=status,
         keep_alive=(int(timeout[1]) if timeout else inf) if stays_open else 0,
         chunked=bool(coding),
         upgrade=bool(joined(b"upgrade")),
@@ -57,7 +64,7 @@ def _interpret(text: bytes) -> _TakenOut:
     )
 
 
-# A server says the same about its connections in every response.
+# A server says the same about its connections in every response, and has few status lines.
 _INTERPRETED = BoundedCache(1024, _interpret)
 
 
@@ -66,23 +73,18 @@ class ResponseHead:
 
     def __init__(self, head: bytes) -> None:
         """Raises UpstreamError."""
-        line = _STATUS_LINE.match(head)
         try:
             HttpResponseParser(None).feed_data(head)
         except (HttpParserError, HttpParserUpgrade):
-            line = None
-        if not line:
-            head, line = _repaired(head)
-        self.status = int(line[1])
+            head = _repaired(head)
+        parts = _TAKEN_OUT.split(head)
+        while not (taken_out := _INTERPRETED[head.partition(b"\n")[0] + b"".join(parts[1::2])]):
+            parts = _TAKEN_OUT.split(head := _repaired(head))
+        self.status, self.keep_alive, self.chunked, self.upgrade, named, self.ratelimit = taken_out
         length = _LENGTH.search(head)
         self.length = int(length[1]) if length else None
-        parts = _TAKEN_OUT.split(head)
-        taken_out = _INTERPRETED[head[:8] + b"\r" + b"".join(parts[1::2])]
-        self.keep_alive, self.chunked, self.upgrade, named, self.ratelimit = taken_out
         # From the space before the status to the end of the last field that is relayed.
         self.lines = b"".join(parts[::2])[8:-2]
-        if self.status == 204 or self.status < 200:  # RFC 9110, section 8.6
-            named = {*named, b"content-length"}
         if named:
             self.lines = without_fields(self.lines, named)
 
@@ -95,16 +97,16 @@ class ResponseHead:
         return value.strip().decode(errors="surrogateescape")
 
 
-def _repaired(head: bytes) -> tuple[bytes, re.Match[bytes]]:
+def _repaired(head: bytes) -> bytes:
     """Mends what RFC 9112 lets a proxy mend: line ends, folds, spaces and control characters."""
     head = re.sub(rb"\r?\n", b"\r\n", head)
     head = re.sub(rb"\r\n[ \t]+|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)", b" ", head)
     head = re.sub(rb"(\n[^\s:]++)[ \t]++:", rb"\1:", head)
-    if not (line := _STATUS_LINE.match(head)):
+    if not _STATUS_LINE.match(head):
         raise UpstreamError("the status line is malformed")
     try:
         with contextlib.suppress(HttpParserUpgrade):
             HttpResponseParser(None).feed_data(head)
     except HttpParserError as error:
         raise UpstreamError(f"its head is malformed: {error}") from None
-    return head, line
+    return head

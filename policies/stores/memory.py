@@ -9,7 +9,8 @@ from policies.algorithms.bucket import Bucket, State
 from policies.algorithms.fixed_window import STATE, FixedWindow
 from policies.algorithms.pace import first_departure
 from policies.background import repeat
-from policies.model import Claim, LimitStatus, Overloaded, Pace, Plan, Rule, Verdict, never_negative
+from policies.batching import soon
+from policies.model import Claim, LimitStatus, Overloaded, Pace, Plan, Rule, Verdict
 from policies.stores import Clock, OnAdded, OnVerdict, new_ticket, wall_clock
 from policies.stores.faults import Faults
 from policies.stores.journal import Journal
@@ -68,12 +69,13 @@ class MemoryStore:
         return wall if rule.calendar else wall + self._skew
 
     def check(self, plan: Plan, subjects: tuple[str, ...], then: OnVerdict) -> None:
+        soon(then, self.outcome(plan, subjects))
+
+    def outcome(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict | Overloaded:
         try:
-            verdict = self.decide(plan, subjects)
+            return self.decide(plan, subjects)
         except Overloaded as full:
-            then(full)
-        else:
-            then(verdict)
+            return full
 
     def decide(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict:
         wall = self._read_clock()
@@ -95,8 +97,7 @@ class MemoryStore:
         if crowded and allowed:
             self._make_room(*crowded)
 
-        waits, balances, resets = [], [], []
-        overdrawn = False
+        numbers: list[int] = []
         for rule, cost, subject, states, bucket, now, wait in opened:
             if allowed and not wait:
                 bucket.add(cost)
@@ -105,16 +106,8 @@ class MemoryStore:
                 reset = self._save(rule, subject, states, bucket, now, cost)
             else:
                 reset = bucket.until(0)
-            left = rule.capacity - bucket.used
-            if left < 0:
-                overdrawn = True
-            waits.append(wait)
-            balances.append(left)
-            resets.append(reset)
-        verdict = Verdict(plan, subjects, allowed, waits, balances, resets, wall)
-        if overdrawn:
-            verdict.balances, verdict.remaining = balances, never_negative(balances)
-        return verdict
+            numbers += wait, rule.capacity - bucket.used, reset
+        return Verdict(plan, subjects, allowed, numbers, wall)
 
     def _make_room(self, table: Table, now: int) -> None:
         try:

@@ -222,6 +222,6 @@ async def test_a_quota_ends_at_the_true_boundary(store, clock, text, zone, day, 
 async def test_a_process_that_does_not_know_the_billing_day_keeps_the_periods_end(store, clock):
     known, unknown = (quota("2/month", billing_day=day) for day in (15, UNKNOWN_DAY))
     await admit(store, known)
-    assert (await admit(store, unknown)).resets[0] == 14 * 86_400 * SECOND
+    assert (await admit(store, unknown)).reset(0) == 14 * 86_400 * SECOND
     clock.set(14 * 86_400)
     assert await passes(store, 3, unknown) == 2

@@ -17,7 +17,7 @@ async def test_overage_is_served_and_counted_while_nothing_remains(store):
     rule = quota("5/month", overage=2)
     verdicts = [await admit(store, rule) for _ in range(8)]
     assert [v.allowed for v in verdicts] == [True] * 7 + [False]
-    assert [v.remaining[0] for v in verdicts] == [4, 3, 2, 1, 0, 0, 0, 0]
+    assert [v.status(0).remaining for v in verdicts] == [4, 3, 2, 1, 0, 0, 0, 0]
     assert [v.used(0) for v in verdicts] == [1, 2, 3, 4, 5, 6, 7, 7]
 
 
@@ -50,7 +50,7 @@ async def test_each_request_may_have_its_own_costs(store):
     seen = []
     for costs in {1: 60, 2: 5}, {1: 41}, {1: 40}:
         verdict = await admit_plan(store, usual.with_costs(costs), ("a",) * 3)
-        seen.append((verdict.allowed, *verdict.remaining))
+        seen.append((verdict.allowed, *(each.remaining for each in verdict.statuses)))
     assert seen == [(True, 9, 40, 45), (False, 9, 40, 45), (True, 8, 0, 44)]
 
 

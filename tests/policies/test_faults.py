@@ -116,7 +116,7 @@ async def test_a_connection_that_closes_under_a_call_is_no_outage(join, network,
     asking = asyncio.create_task(admit(store, MONTHLY))
     await until(used)
     network.restore()
-    assert (await asking).remaining == (999_999,) and await used() == 1
+    assert (await asking).status(0).remaining == 999_999 and await used() == 1
 
 
 async def test_an_operation_that_fails_fails_alone(join, redis):

@@ -42,7 +42,7 @@ async def test_a_refusal_and_a_trim_read_little_of_a_long_log(store, clock, work
         refusal = await admit(store, rate(f"{count}/hour", "sliding_log"))
         assert refusal.waits[0] == 3600 * SECOND - (count - 1) * SECOND // 10 and work() < 150
     clock.set(3600 + 1500)
-    assert (await admit(store, LONG)).remaining[0] == 15_000 and work() < 200
+    assert (await admit(store, LONG)).status(0).remaining == 15_000 and work() < 200
 
 
 async def test_lapsed_entries_leave_redis_a_few_at_a_time(shared, shared_redis, clock):

@@ -27,7 +27,7 @@ class Refusals:
             self.clear()
         longest = 0
         for index, (rule, _) in enumerate(verdict.plan.charges):
-            if (wait := verdict.waits[index]) and not rule.shadow:
+            if (wait := verdict.wait(index)) and not rule.shadow:
                 if rule.settles:
                     return
                 longest = max(longest, wait)
@@ -41,15 +41,9 @@ class Refusals:
         entry = self.verdicts.get((plan, subjects))
         if not entry or (now := monotonic()) >= entry[2]:
             return None
-        verdict, passed = entry[0], int((now - entry[1]) * SECOND)
-        waits, resets = [], []
-        for wait, reset in zip(verdict.waits, verdict.resets):  # noqa: B905 - strict is slow
-            waits.append(wait - passed if wait > passed else 0)
-            resets.append(reset - passed if reset > passed else 0)
-        remaining, balances = verdict.remaining, verdict.balances
-        return Verdict(
-            plan, subjects, False, waits, remaining, resets, verdict.at, "", True, balances
-        )
+        verdict = entry[0]
+        verdict.age = int((now - entry[1]) * SECOND)
+        return verdict
 
     def note_refund(self, rule: Rule, subject: str) -> None:
         if (rule.family, subject) in self._refusers:

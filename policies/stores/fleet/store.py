@@ -9,6 +9,7 @@ from typing import Literal
 import structlog
 
 from policies.background import repeat
+from policies.batching import soon
 from policies.model import (
     Claim,
     LimitStatus,
@@ -19,7 +20,6 @@ from policies.model import (
     StoreError,
     StoreUnavailable,
     Verdict,
-    never_negative,
 )
 from policies.stores import Clock, OnAdded, OnVerdict, new_ticket, wall_clock
 from policies.stores.fleet.adjustments import Adjustment, PendingAdjustments
@@ -140,7 +140,7 @@ class FleetStore:
 
     def check(self, plan: Plan, subjects: tuple[str, ...], then: OnVerdict) -> None:
         if self._refusals.verdicts and (refusal := self._refusals.recall(plan, subjects)):
-            then(refusal)
+            soon(then, refusal)
         elif not subjects:
             then(Verdict(plan, subjects, True, at=self._clock()))
         elif not self.available:
@@ -166,11 +166,8 @@ class FleetStore:
             self.adjustments.note_unanswered(plan, subjects, reply)
             then(self._decide_alone(plan, subjects))
             return
-        numbers = UNPACK[len(reply)](reply)
-        waits, remaining, resets, at = numbers[0:-1:3], numbers[1::3], numbers[2::3], numbers[-1]
-        verdict = Verdict(plan, subjects, at > 0, waits, remaining, resets, abs(at), ticket, True)
-        if min(remaining) < 0:
-            verdict.balances, verdict.remaining = remaining, never_negative(remaining)
+        at = (numbers := UNPACK[len(reply)](reply))[-1]
+        verdict = Verdict(plan, subjects, at > 0, numbers, abs(at), ticket, True)
         self._fallback.observe(plan, subjects, reply)
         if at < 0:
             self._refusals.remember(verdict, self._channel.last_sent_at)

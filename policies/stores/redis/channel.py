@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import structlog
 from redis.exceptions import RedisError
 
+from policies.batching import soon
 from policies.cache import BoundedCache
 from policies.model import StoreUnavailable
 from policies.stores import Clock, new_ticket
@@ -173,7 +174,7 @@ class Channel:
         if call is None:
             call = self._gathering = _Call()
             self._gathered_since = self._turn_began = monotonic()
-            self._loop.call_soon(self._consider, call)
+            soon(self._consider, call)
         call.keys += keys
         call.order.append(call.kinds.setdefault(operation.text, len(call.kinds)))
         if ticket:
