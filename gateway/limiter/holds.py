@@ -127,6 +127,7 @@ def _refuse(request: _Request, index: int, wait: float) -> None:
 class Holds:
     def __init__(self, store: LimitStore) -> None:
         self._store = store
+        self.ban_on: Callable[[Decision], ErrorReply | None] = lambda decision: None
         self._lines: dict[_LineKey, _Line] = {}
         self._held: dict[Decision, _Line] = {}
         self._owed: Counter[_Bucket] = Counter()  # what the held will cost their other limits
@@ -150,10 +151,9 @@ class Holds:
                 return
         request.ask(partial(self._checked, request))
 
-    def withdraw(self, decision: Decision) -> None:
-        """Its client has left."""
+    def withdraw(self, decision: Decision, cause: ErrorReply = _LEFT) -> None:
         if self._leave(decision):
-            decision.conclude(_LEFT)
+            decision.conclude(cause)
 
     async def _drop_if_refused(
         self, request: _Request, index: int, wait: float, ahead: dict[int, int]
@@ -251,8 +251,8 @@ class Holds:
         for request, index in line.waiting.values():
             if turn and line.room < request.cost(index):
                 break
-            if request.has_left():
-                gone.append(request.decision)
+            if cause := _LEFT if request.has_left() else self.ban_on(request.decision):
+                gone.append((request.decision, cause))
             else:
                 line.room -= request.cost(index)
                 line.asking.add(request.decision)
@@ -260,8 +260,8 @@ class Holds:
         line.room = 0
         if not turn:
             del self._lines[line.key]
-        for decision in gone:
-            self.withdraw(decision)
+        for decision, cause in gone:
+            self.withdraw(decision, cause)
         for request, then in turn:
             request.ask(then)
 

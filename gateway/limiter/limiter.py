@@ -73,6 +73,7 @@ class Limiter:
             previous.bans if previous else None,
         )
         self.holds: Holds = previous.holds if previous else Holds(store)
+        self.holds.ban_on = self.bans.refusal
         self._body_sources = config.settings.body_sources
         self._meters_llm = any(each.cost_from == LLM for each in config.settings.limits.values())
         self._prices = PriceList(config.settings.prices)

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from tests.end_to_end.test_changes import SITE, api
 from tests.end_to_end.test_identity import directory as directory
 from tests.support.waiting import until
 
@@ -72,6 +73,20 @@ async def test_a_client_that_leaves_is_not_charged(start_gateway, origin, store)
     leaving.close()
     assert '"total";r=8' in (await outcomes([first, last]))[1].headers["RateLimit"]
     assert [request.target for request in origin.requests] == ["/first", "/last"]
+
+
+async def test_a_ban_stops_a_request_that_is_held(start_gateway, gate, origin, store):
+    gateway = await start_gateway(
+        store + SITE + 'limits.a = { per = "global", in_flight = 1, max_wait = "30s" }'
+    )
+    wires = await begin_in_order(gateway, "/hold", "/banned", key="acme-key")
+    wires += await begin_in_order(gateway, "/other", key="zen-key")
+    await until(lambda: gate.held)
+    await gateway.reload()
+    await api(gateway, "POST", "/api/bans", {"who": "acme"})
+    gate.opened.set()
+    assert [response.status for response in await outcomes(wires)] == [200, 403, 200]
+    assert [request.target for request in origin.requests] == ["/hold", "/other"]
 
 
 async def test_another_limit_refuses_at_once(start_gateway):
