@@ -66,6 +66,7 @@ class Rule:
     recorded: bool = False  # a verified client's quota: never evicted, and kept once it has ended
     tier: str = ""  # for that record
     in_dollars: bool = False  # likewise
+    per_address: bool = False  # it counts attempts, so a request that is never sent stays charged
     family: str = field(init=False)  # with a subject, names a bucket
     ceiling: int = field(init=False)  # no charge is admitted that would take the use past this
     recorded_terms: str = field(init=False)  # encoded; empty unless it is recorded

@@ -1,12 +1,9 @@
 """What becomes of a verdict's charges once the request's fate is known."""
 
-import re
 from collections.abc import Mapping
 
 from policies.model import Verdict
 from policies.stores import LimitStore
-
-_PER_ADDRESS = re.compile(r"ip(/\d+)?")
 
 
 def settle(store: LimitStore, verdict: Verdict, true_costs: Mapping[int, int]) -> None:
@@ -26,9 +23,7 @@ def refund_unsent(store: LimitStore, verdict: Verdict) -> Verdict:
     Returns the verdict as it stands afterwards, for the response to report.
     """
     charges = verdict.plan.charges
-    refunded = [
-        index for index, (rule, _) in enumerate(charges) if not _PER_ADDRESS.fullmatch(rule.per)
-    ]
+    refunded = [index for index, (rule, _) in enumerate(charges) if not rule.per_address]
     settle(store, verdict, dict.fromkeys(refunded, 0))
     statuses = verdict.statuses
     for index in refunded if statuses else ():

@@ -217,6 +217,7 @@ class Limit(Numbers):
             recorded=verified and self.billable,
             tier=tier if self.quota else "",
             in_dollars=self.in_dollars,
+            per_address=self.per_address,
         )
 
     def conflicts(self) -> Iterator[Conflict]:

@@ -200,3 +200,16 @@ async def test_a_list_of_ranges_is_watched(start_gateway):
     (gateway.folder / "blocked.txt").write_text("198.51.100.1\n")
     await until(lambda: gateway.events("reloaded"))
     assert await statuses(gateway, *callers) == [200, 200, 403]
+
+
+async def test_only_limits_per_address_keep_the_charge_of_an_unsent_request(start_gateway, origin):
+    gateway = await start_gateway("""
+        limits.address = { per = "ip", rate = "9/day" }
+        limits.network = { per = "ip/24", rate = "9/day" }
+        limits.compound = { per = ["ip", "host"], rate = "9/day" }
+    """)
+    await origin.stop()
+    response = await gateway.request()
+    assert response.status == 502
+    for left in '"address";r=8', '"network";r=8', '"compound";r=9':
+        assert left in response.headers["RateLimit"]
