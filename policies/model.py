@@ -152,7 +152,7 @@ class Verdict:
     """A store's answer, and the receipt by which its charges are settled."""
 
     plan: Plan
-    subjects: tuple[str, ...]  # one for each charge, and the same for all with the same `per`
+    subjects: tuple[str, ...]  # one for each charge; rules with one `per` have the same, in order
     allowed: bool
     # As Redis sends them, perhaps with the time after them, which spares every request an object
     # for each limit. Empty if the request passed unchecked.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from copy import copy
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from gateway.config.limits import ANONYMOUS, Limit, Numbers
@@ -10,7 +11,8 @@ from gateway.config.responses import FieldStyle
 from gateway.identity.caller import Caller
 from gateway.limiter.ratelimit_headers import RateLimitHeaders
 from gateway.limiter.reservations import MeteredLimits
-from gateway.limiter.sources import Extractor
+from gateway.limiter.sources import Extractor, all_subjects
+from policies.cache import BoundedCache
 from policies.model import Charge, Plan, Rule
 
 _ALWAYS_READABLE = ("ip", "client", "key")
@@ -42,11 +44,24 @@ class LimitSet:
         self._extractors = [each.extractor.subject for each in met]
 
     def subjects(self, caller: Caller) -> tuple[str, ...]:
-        """Raises HttpError if the request does not say plainly whose it is."""
+        """Raises HttpError if the request does not say plainly whose it is, or SeveralSubjects."""
         subjects: tuple[str, ...] = ()
         for extract in self._extractors:
             subjects += (extract(caller),)
         return subjects
+
+    def for_each_subject(self, caller: Caller) -> tuple["LimitSet", tuple[str, ...]]:
+        """These limits, each met once for every subject that it finds, and those subjects."""
+        found = [all_subjects(each.extractor, caller) for each in self.met]
+        return self._repeated[tuple(map(len, found))], tuple(chain(*found))
+
+    @cached_property
+    def _repeated(self) -> BoundedCache[tuple[int, ...], "LimitSet"]:
+        def repeat(counts: tuple[int, ...]) -> LimitSet:
+            met = [each for each, count in zip(self.met, counts, strict=True) for _ in range(count)]
+            return LimitSet(met, self.tier, self._styles)
+
+        return BoundedCache(64, repeat)
 
     def with_plan(self, plan: Plan) -> "LimitSet":
         """For one request, which has costs of its own."""

@@ -24,6 +24,7 @@ from gateway.limiter.lookup_reservation import LookupReservation
 from gateway.limiter.reservations import Reservation
 from gateway.limiter.router import Router
 from gateway.limiter.routes import NO_MATCH
+from gateway.limiter.sources import SeveralSubjects
 from policies.background import spawn
 from policies.batching import soon
 from policies.changes.copy import Changes
@@ -143,7 +144,10 @@ class Limiter:
             self._read_body(decision, check)
             return
         try:
-            subjects = limits.subjects(decision)
+            try:
+                subjects = limits.subjects(decision)
+            except SeveralSubjects:
+                limits, subjects = limits.for_each_subject(decision)
             if limits.metered and not decision.error:
                 decision.reservation = Reservation(limits.metered, decision, self._prices)
                 limits = limits.with_plan(decision.reservation.plan)

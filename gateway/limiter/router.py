@@ -15,7 +15,7 @@ from gateway.limiter.conditions import Matcher, Passed
 from gateway.limiter.limit_set import LimitSet, MetLimit
 from gateway.limiter.overrides import Overrides
 from gateway.limiter.routes import FORBIDDEN, NO_ROUTE, RouteMatch
-from gateway.limiter.sources import extractor
+from gateway.limiter.sources import extractor, sticky_extractor
 from policies.cache import BoundedCache
 from policies.changes.copy import Changes
 from policies.model import Rule
@@ -204,7 +204,7 @@ class Router:
             strip_prefix=strip_prefix,
             restore_prefix=route.restore_prefix,
             confined=bool(strip_prefix or (upstream and any(u.base_path for u in upstream.url))),
-            sticky=extractor([sticky], settings.keys.places, _paths([route]), True)
+            sticky=sticky_extractor(sticky, settings.keys.places, _paths([route]))
             if sticky
             else None,
             max_body=min((r.max_body for r in routes if r.max_body is not None), default=None),

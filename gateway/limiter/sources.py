@@ -26,14 +26,29 @@ from gateway.subjects import (
 )
 
 _COOKIE = istr("Cookie")
+_MAX_COOKIES = 8  # different values of one name
+
+
+class SeveralSubjects(Exception):
+    """The request is charged to each of these, since the origin might take it for any."""
+
+    def __init__(self, subjects: list[str]) -> None:
+        self.subjects = subjects
 
 
 class Extractor(Protocol):
     def subject(self, caller: Caller) -> str:
-        """Whose bucket this request is charged to. Raises HttpError if that is unclear."""
+        """Whose bucket this request is charged to. Raises HttpError, or SeveralSubjects."""
 
     def named(self, who: str, client: Client | None) -> list[str]:
         """Every subject that `top` would show as `who`: a value can look like an address."""
+
+
+def all_subjects(extractor: Extractor, caller: Caller) -> list[str]:
+    try:
+        return [extractor.subject(caller)]
+    except SeveralSubjects as several:
+        return several.subjects
 
 
 def address_subjects(who: str) -> list[str]:
@@ -106,14 +121,17 @@ class _Value:
     def subject(self, caller: Caller) -> str:
         values = self._values(caller)
         value = self._fold(values[0]) if values else ""
-        # The origin might use a different value from the one that we count.
         if len(values) > 1 and any(self._fold(other) != value for other in values):
-            raise ClientError(f"{self._source} has two different values; send it once")
+            return self._among(values, caller)
         if value == CONTAINER:
             raise ClientError(f"{self._source} is an array or an object; send text or a number")
         if not value or value == NULL:
             return caller.address.subject
         return value_subject(value, self._secret)
+
+    def _among(self, values: Sequence[str], caller: Caller) -> str:
+        """The origin might use a different value from the one that we count."""
+        raise ClientError(f"{self._source} has two different values; send it once")
 
     def named(self, who: str, client: Client | None) -> list[str]:
         # A secret is named only by its hash, since a `who` that has usage is logged.
@@ -159,6 +177,13 @@ class _Cookie(_Value):
     def _values(self, caller: Caller) -> Sequence[str]:
         lines = caller.request.headers.getall(_COOKIE, None)
         return cookie_values(lines, FIELD_NAMES[self._source.name]) if lines else ()
+
+    def _among(self, values: Sequence[str], caller: Caller) -> str:
+        """A browser sends one for each Path and Domain, and its user cannot help that."""
+        if len(distinct := dict.fromkeys(values)) > _MAX_COOKIES:
+            raise ClientError(f"{self._source} has too many values; clear this site's cookies")
+        lacking = caller.address.subject
+        raise SeveralSubjects([value_subject(v, True) if v else lacking for v in distinct])
 
 
 class _Query(_Value):
@@ -210,12 +235,21 @@ class _Lenient:
         return self._inner.named(who, client)
 
 
+class _First(_Lenient):
+    def subject(self, caller: Caller) -> str:
+        return all_subjects(self._inner, caller)[0]
+
+
 class _Compound:
     def __init__(self, parts: list[Extractor]) -> None:
         self._parts = parts
 
     def subject(self, caller: Caller) -> str:
-        return "|".join([part.subject(caller) for part in self._parts])
+        try:
+            return "|".join([part.subject(caller) for part in self._parts])
+        except SeveralSubjects:
+            choices = product(*(all_subjects(part, caller) for part in self._parts))
+            raise SeveralSubjects(["|".join(each) for each in choices]) from None
 
     def named(self, who: str, client: Client | None) -> list[str]:
         texts = who.split("|")
@@ -265,3 +299,10 @@ def extractor(
     if lenient:
         parts = [_Lenient(part) if isinstance(part, _Value) else part for part in parts]
     return parts[0] if len(parts) == 1 else _Compound(parts)
+
+
+def sticky_extractor(
+    source: Source, key_places: Sequence[Source], patterns: Sequence[str]
+) -> Extractor:
+    """Gives one subject for any request."""
+    return _First(extractor([source], key_places, patterns, lenient=True))

@@ -16,15 +16,17 @@ Usage = dict[str, Any]
 async def own_usage(limiter: Limiter, caller: Caller) -> Usage:
     reasons, limits, client = limiter.router.reasons(caller), limiter.settings.limits, caller.client
     names = [name for name in limits if not limits[name].shadow and reasons[name] != "unless"]
-    allowances = limiter.router.allowances(client, names)
-    subjects = allowances.subjects(caller)
+    allowances, subjects = limiter.router.allowances(client, names).for_each_subject(caller)
     statuses = await limiter.store.peek(allowances.plan, subjects) if subjects else []
+    # Of a limit's several subjects, the most used is written last.
+    by_use = sorted(zip(allowances.met, statuses, strict=True), key=lambda pair: pair[1].used)
+    usage = {met.rule.limit: describe(met, status) for met, status in by_use}
     return {
         "client": client.name if client else None,
         "tier": client.tier if client else allowances.tier,
         "limits": {
-            met.rule.limit: describe(met, status)
-            for met, status in zip(allowances.met, statuses, strict=True)
+            met.rule.limit: usage[met.rule.limit]
+            for met in allowances.met
             if not met.rule.unlimited
         },
     }

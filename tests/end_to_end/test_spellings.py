@@ -162,3 +162,41 @@ async def test_no_spelling_earns_a_fresh_allowance(start_gateway, app_url):
             served[request["target"][1:5], response.json[0]] += 1
     assert [account for account, count in served.items() if count > 1] == []
     assert len(served) >= 14 and statuses[429] > 500
+
+
+def cookies(*values):
+    return {"Cookie": "; ".join(f"sid={value}" for value in values)}
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        'per = "cookie:sid", rate = "2/day"',
+        'per = ["cookie:sid", "host"], rate = "2/day", algorithm = "sliding_log"',
+        'per = "cookie:sid", quota = "2/month", cost_from = "header:X-Cost"',
+    ],
+)
+async def test_cookies_of_one_name_are_served_and_each_is_charged(start_gateway, store, limit):
+    gateway = await start_gateway(f"""{store}
+        server.usage_path = "/usage"
+        limits.trial = {{ per = "cookie:sid", rate = "1/day", shadow = true }}
+        limits.real = {{ {limit} }}
+        upstreams.api = {{ url = "$ORIGIN", sticky = "cookie:sid" }}
+    """)
+    for values, status in [
+        ("ab", 200),
+        ("ca", 200),
+        ("a", 429),
+        ("ad", 429),
+        ("dae", 429),
+        (["", "a"], 429),
+        ("b", 200),
+        ("b", 429),
+        ("d", 200),  # the refusals cost it nothing
+        ("d", 200),
+        ("stuvwxyz", 200),
+        ("rstuvwxyz", 400),
+    ]:
+        assert await gateway.statuses(1, headers=cookies(*values)) == [status], values
+    usage = await gateway.request("/usage", headers=cookies(*"mcn"))
+    assert usage.json["limits"]["real"]["used"] == 1

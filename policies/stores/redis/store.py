@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -56,9 +57,12 @@ class RedisStore:
         return f"{self._prefix}{family}{subject}"
 
     def _encode_admission(self, plan: Plan) -> _Admission:
-        groups: dict[str, list[dict[str, Any]]] = {}
+        groups: dict[tuple[str, int], list[dict[str, Any]]] = {}
+        repeats = Counter[str]()  # a rule that comes again has another subject
         for index, (rule, cost) in enumerate(plan.charges):
-            group = groups.setdefault(rule.family if rule.algorithm in _OWN_KEY else rule.per, [])
+            repeats[rule.family] += 1
+            name = rule.family if rule.algorithm in _OWN_KEY else rule.per
+            group = groups.setdefault((name, repeats[rule.family]), [])
             group.append({**self._describe(rule, cost), "index": index})
         operation = encode(
             "admit", len(groups), 3 * len(plan.charges), bool(plan.slots), groups=[*groups.values()]
