@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Set
+from copy import copy
 from dataclasses import replace
 from ipaddress import ip_network
 from time import monotonic
@@ -20,6 +21,7 @@ from gateway.http.fields import date_field
 from gateway.http.request import RequestInfo
 from gateway.limiter.decision import Decision
 from gateway.limiter.limiter import Limiter
+from gateway.limiter.router import Router
 from gateway.telemetry import access_log
 from gateway.telemetry.stats import Stats
 
@@ -177,9 +179,9 @@ def _for_heads_only(limiter: Limiter) -> Limiter:
     if len(limits) == len(settings.limits) and len(routes) == len(settings.routes):
         return limiter
     settings = settings.model_copy(update={"limits": limits, "routes": routes})
-    config = replace(limiter.config, settings=settings)
-    fewer = Limiter(config, limiter.store, limiter, limiter.changes)
-    fewer.bans = limiter.bans  # a ban holds here too, whichever limit gave it
+    fewer = copy(limiter)  # it shares the keys, the bans and the held requests
+    fewer.config, fewer.settings = replace(limiter.config, settings=settings), settings
+    fewer.router = Router(fewer.config, limiter.changes)
     return fewer
 
 

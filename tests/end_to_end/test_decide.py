@@ -4,6 +4,7 @@ import asyncio
 import json
 from contextlib import nullcontext
 
+import jwt
 import pytest
 
 from gateway.addresses import parse_address
@@ -235,3 +236,16 @@ async def test_workers_reload_and_drain(start_decider, redis):
         assert logged["settings"] == ["decide.listen"]
         assert await gateway.stop() == 0 and await kept.closed()
     assert not gateway.events("drain_timed_out")
+
+
+async def test_proxied_requests_keep_the_claims_that_no_decision_needs(start_gateway, origin):
+    secret = "s" * 32
+    gateway = await start_gateway(f"""{decide()}
+        keys.jwt = {{ secret = "{secret}", tier_claim = "roles" }}
+        limits.org = {{ per = "claim:org", rate = "1/day", refund_status = 500 }}
+        limits.own = {{ per = "client", in_flight = 1, tiers.gold = 9 }}
+    """)
+    for org, status in ("a", 200), ("b", 200), ("a", 429):
+        token = jwt.encode({"sub": "user", "org": org, "roles": ["staff", "gold"]}, secret)
+        assert await gateway.statuses(1, key=token) == [status]
+    assert origin.requests[0].headers["X-Gateway-Tier"] == "gold"
