@@ -19,6 +19,8 @@ async def test_overage_is_served_and_counted_while_nothing_remains(store):
     assert [v.allowed for v in verdicts] == [True] * 7 + [False]
     assert [v.status(0).remaining for v in verdicts] == [4, 3, 2, 1, 0, 0, 0, 0]
     assert [v.used(0) for v in verdicts] == [1, 2, 3, 4, 5, 6, 7, 7]
+    refunded = receipts.refund_unsent(store, verdicts[6]).status(0)
+    assert (refunded.remaining, refunded.used) == (0, 6)
 
 
 @pytest.mark.parametrize("more", [{"overage": UNLIMITED}, {"unlimited": True}])
