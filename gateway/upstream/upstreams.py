@@ -33,6 +33,7 @@ class Upstreams:
         self._store = store
         self._watchdog = watchdog
         self._watchers: dict[Pool, list[asyncio.Task[None]]] = {}
+        self._retired: list[Pool] = []  # those that still had open requests
 
     def configure(self, settings: Settings, contexts: dict[str, ssl.SSLContext | None]) -> None:
         by_name, counted = {}, settings.counted_headers
@@ -62,7 +63,7 @@ class Upstreams:
 
     @property
     def open_requests(self) -> int:
-        return sum(upstream.pool.open for upstream in self.by_name.values())
+        return sum(pool.open for pool in (*self._watchers, *self._retired))
 
     def shed_waiting(self) -> None:
         for upstream in self.by_name.values():
@@ -73,6 +74,7 @@ class Upstreams:
         self._retire(set(self._watchers))
 
     def _retire(self, pools: set[Pool]) -> None:
+        self._retired = [pool for pool in (*self._retired, *pools) if pool.open]
         for pool in pools:
             pool.retire()
             for watcher in self._watchers.pop(pool):

@@ -194,6 +194,21 @@ async def test_a_drain_finishes_what_it_has_begun(start_gateway, origin, gate):
     assert origin.requests[-1].body == b"abcd" and not gateway.events("drain_timed_out")
 
 
+async def test_a_drain_waits_for_a_cost_from_an_upstream_that_was_replaced(
+    start_gateway, start_origin, origin, gate
+):
+    gateway = await start_gateway(f"""{ADMIN}
+        server.drain_timeout = "200ms"
+        limits.cost = {{ per = "ip", rate = "9/day", cost_from = "header:X-Cost" }}
+    """)
+    with await gateway.begin("/hold"):
+        await until(lambda: gate.held)
+    await gateway.metric_reaches(0, "gateway_client_connections")
+    await gateway.reload(origin.url, (await start_origin()).url)
+    await gateway.stop()
+    assert gateway.events("drain_timed_out")[0]["connections"] == 0
+
+
 async def test_a_drain_ends_at_its_timeout(start_gateway, gate):
     gateway = await start_gateway('server.drain_timeout = "200ms"')
     with await gateway.begin("/hold") as wire:
