@@ -11,6 +11,7 @@ from policies.cache import BoundedCache
 _SECONDS = BoundedCache[int, str](
     64, lambda second: time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
 )
+_LONGEST_HOST = 260
 _LONGEST_PATH = 2048
 _LONGEST_USER_AGENT = 512
 
@@ -24,7 +25,8 @@ def write(record: Record, status: int, error: str, seconds: float) -> None:
         f'{{"event": "request", "level": "info",'
         f' "timestamp": "{_SECONDS[second]}.{millisecond:03}Z",'
         f' "ip": "{record.address.text}", "method": "{request.method}",'
-        f' "host": "{request.host}", "path": {quoted(request.path[:_LONGEST_PATH])},'
+        f' "host": "{request.host[:_LONGEST_HOST]}",'
+        f' "path": {quoted(request.path[:_LONGEST_PATH])},'
         f' "status": {status or CLIENT_LEFT}, "ms": {seconds * 1000:.1f}'
     )
     if record.request_id:

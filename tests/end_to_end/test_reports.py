@@ -90,8 +90,9 @@ async def test_a_frozen_worker_does_not_hold_up_the_reports(start_gateway, redis
 async def test_the_access_log_has_the_user_agent_and_the_request_id(start_gateway):
     gateway = await start_gateway('log.access = true\nresponses.request_id = "X-Request-Id"')
     await gateway.request(headers={"User-Agent": 'a"b\\' + "c" * 600})
-    await gateway.request(headers={"X-Request-Id": "abc-1"})
+    await gateway.request(headers={"X-Request-Id": "abc-1", "Host": "h" * 9000})
     await gateway.stop()
+    assert gateway.events("request")[1]["host"] == "h" * 260
     agents = [line.get("user_agent") for line in gateway.events("request")]
     assert agents == ['a"b\\' + "c" * 508, None]
     assert gateway.events("request")[1]["request_id"] == "abc-1"
