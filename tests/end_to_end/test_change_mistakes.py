@@ -31,6 +31,7 @@ async def test_a_key_within_a_name_is_refused_and_not_logged(start_gateway):
     for who in "acme/acme-key", "Bearer acme-key", f"acme/{token}", f"bearer {token}":
         answer = await api(gateway, "POST", "/api/bans", {"who": who})
         assert answer.status == 400 and "--key" in answer.json["message"]
+    await gateway.stop()
     assert "acme-key" not in gateway.log and token not in gateway.log
 
 

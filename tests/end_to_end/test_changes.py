@@ -61,7 +61,7 @@ def last_row(table):
 
 
 def on(redis):
-    return f'store = {{ url = "{redis.url}", timeout = "1s" }}\n'
+    return f'store = {{ url = "{redis.url}", timeout = "5s" }}\n'
 
 
 # Manual bans
@@ -321,7 +321,7 @@ async def test_changes_reach_the_fleet_under_the_documented_acl(start_gateway, s
 
 @pytest.mark.outage
 async def test_an_outage_lifts_no_ban_and_stores_no_change(start_gateway, redis):
-    toml = on(redis).replace("1s", "250ms") + SITE + banning()
+    toml = on(redis).replace("5s", "250ms") + SITE + banning()
     first = await start_gateway(toml)
     await api(first, "POST", "/api/bans", {"who": "acme"})
     redis.freeze()

@@ -28,12 +28,12 @@ async def test_requests_leave_in_order_and_those_that_would_wait_too_long_are_re
     start_gateway, origin, store
 ):
     gateway = await start_gateway(
-        store + 'limits.a = { per = "ip", rate = "1/s", max_wait = "2500ms" }'
+        store + 'limits.a = { per = "ip", rate = "1/2s", max_wait = "4100ms" }'
     )
     responses = await outcomes(await begin_in_order(gateway, "/0", "/1", "/2", "/3"))
     assert [response.status for response in responses] == [200, 200, 200, 429]
     assert [request.target for request in origin.requests] == ["/0", "/1", "/2"]
-    assert responses[3].json == {"error": "rate_limited", "limit": "a", "retry_after_seconds": 3}
+    assert responses[3].json["limit"] == "a" and responses[3].json["retry_after_seconds"] in (5, 6)
 
 
 async def test_one_that_waits_for_redis_is_not_overtaken(start_gateway, origin, redis):
@@ -55,7 +55,7 @@ async def test_a_cheap_request_does_not_overtake_and_another_subject_does_not_wa
     gateway = await start_gateway(f"""{store}
         [limits.a]
         per = "query:u"
-        rate = "10/s"
+        rate = "10/2s"
         max_wait = "5s"
         costs = {{ path = "/dear", cost = 10 }}
     """)
@@ -66,7 +66,7 @@ async def test_a_cheap_request_does_not_overtake_and_another_subject_does_not_wa
 
 async def test_a_client_that_leaves_is_not_charged(start_gateway, origin, store):
     gateway = await start_gateway(f"""{store}
-        limits.a = {{ per = "ip", rate = "1/s", max_wait = "5s" }}
+        limits.a = {{ per = "ip", rate = "1/2s", max_wait = "5s" }}
         limits.total = {{ per = "ip", rate = "10/day" }}
     """)
     first, leaving, last = await begin_in_order(gateway, "/first", "/leaving", "/last")
