@@ -26,7 +26,7 @@ async def in_worker(
 ) -> Result:
     """Run `function(limiter, *arguments)` in one worker.
 
-    It is pickled by name, so it must be a top-level function. A worker that takes 10 s is replaced.
+    It is pickled by name, so it must be a top-level function. After 10 s the answer is 503.
     """
     return cast(Result, await ask_one(request, "run", function, *arguments))
 
