@@ -261,12 +261,12 @@ class ClientConnection(ClientSocket):
     def end_response(self, data: bytes) -> None:
         """Write the response's last bytes, and go on to the next request."""
         self._handler = None
+        outbox.post(self.transport, data)
         if self._keep_alive:
-            outbox.post(self.transport, data)
             self._await_request()
         else:
-            self.write(data)
-            self._close(linger=bool(self._buffer or self._decoder))
+            self._input_ended = True
+            soon(self._close, bool(self._buffer or self._decoder))
 
     def break_response(self) -> None:
         """End a response that has begun, so that the client sees that it is incomplete."""

@@ -14,7 +14,7 @@ from gateway.addresses import ADDRESSES, LOOPBACK
 from gateway.downstream import proxy_protocol
 from gateway.downstream.connection import ClientConnection, HttpServer
 from gateway.downstream.eviction import Evictor
-from gateway.downstream.sockets import Role, Sockets, endpoint_of
+from gateway.downstream.sockets import Role, Sockets, accept, endpoint_of
 from gateway.http.errors import NO_DESCRIPTORS
 
 _ACCEPTS_A_TURN = 64
@@ -60,7 +60,7 @@ class Listeners:
         server, secure = self.deciding if role is Role.DECIDE else self._server, role is Role.TLS
         for _ in range(_ACCEPTS_A_TURN):
             try:
-                client, source = listener.accept()
+                client, source = accept(listener)
             except BlockingIOError:
                 return False
             except ConnectionError:
@@ -69,7 +69,6 @@ class Listeners:
                 self._loop.remove_reader(listener.fileno())
                 self._loop.call_later(_PAUSE_ON_ERROR, self.start)
                 return False
-            client.setblocking(False)
             peer = (ADDRESSES[source[0]] if isinstance(source, tuple) else None) or LOOPBACK
             if not server.watchdog.has_room_for_client():
                 trusted = peer in server.settings.trusted_proxies
@@ -78,8 +77,7 @@ class Listeners:
                     continue
             connection = ClientConnection(server, client.fileno(), peer, secure)
             opening = self._loop.create_task(self._open(client, connection))
-            opening.add_done_callback(partial(_opened, client, connection))
-            connection.stop_opening = opening.cancel
+            connection.stop_opening = partial(_stop_opening, opening, client, connection)
         return True
 
     def _turn_away(self, client: socket.socket, server: HttpServer, secure: bool) -> None:
@@ -89,11 +87,12 @@ class Listeners:
         reply = server.service.reject(NO_DESCRIPTORS)  # which counts it, sent or not
         with client, contextlib.suppress(OSError):
             if not secure:
+                client.setblocking(False)
                 client.send(reply)
                 client.recv(65536)  # unread data would turn the close into a reset
 
-    async def _open(self, client: socket.socket, connection: ClientConnection) -> bool:
-        """Within the connection's own deadline. Returns whether it opened."""
+    async def _open(self, client: socket.socket, connection: ClientConnection) -> None:
+        """Within the connection's own deadline."""
         settings = self._server.settings
         options: dict[str, Any] = {}
         if connection.secure:
@@ -104,16 +103,16 @@ class Listeners:
             }
         try:
             if settings.proxy_protocol and connection.trusted and connection.server is self._server:
+                client.setblocking(False)
                 connection.set_peer(await proxy_protocol.read(client) or connection.peer)
             await self._loop.connect_accepted_socket(lambda: connection, client, **options)
         except proxy_protocol.BadHeader as error:
             if not self._warned:
                 log.warning("proxy_protocol_refused", peer=connection.peer.text, cause=str(error))
             self._warned = True
-            return False
+            _give_up(client, connection)
         except OSError:
-            return False
-        return True
+            _give_up(client, connection)
 
 
 def _report_unraisable(failure: "sys.UnraisableHookArgs") -> None:
@@ -122,7 +121,14 @@ def _report_unraisable(failure: "sys.UnraisableHookArgs") -> None:
         sys.__unraisablehook__(failure)
 
 
-def _opened(client: socket.socket, connection: ClientConnection, task: asyncio.Task[bool]) -> None:
-    if (task.cancelled() or not task.result()) and not connection.transport:
+def _stop_opening(
+    opening: asyncio.Task[None], client: socket.socket, connection: ClientConnection
+) -> None:
+    opening.cancel()
+    opening.add_done_callback(lambda _: _give_up(client, connection))
+
+
+def _give_up(client: socket.socket, connection: ClientConnection) -> None:
+    if not connection.transport:
         client.close()
         connection.connection_lost(None)

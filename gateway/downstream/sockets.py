@@ -1,4 +1,4 @@
-"""Binds the listening sockets, or says in one line why not."""
+"""Binds the listening sockets, or says in one line why not; and accepts from them."""
 
 import contextlib
 import enum
@@ -99,3 +99,19 @@ def endpoint_of(listener: socket.socket, role: Role = Role.PLAIN) -> Endpoint:
     if isinstance(address, str):
         return Endpoint(path=address, tls=tls)
     return Endpoint(address[0], address[1], tls=tls)
+
+
+class _Accepted(socket.socket):
+    """Gives its family and type as numbers. Making enums of them would take 5% of a connection."""
+
+    __slots__ = ()
+    family, type = socket.SocketType.family, socket.SocketType.type  # type: ignore[assignment]
+
+
+def accept(listener: socket.socket) -> tuple[socket.socket, object]:
+    """As `listener.accept`."""
+    descriptor, source = listener._accept()  # type: ignore[attr-defined]
+    return _Accepted(_family_of(listener), socket.SOCK_STREAM, 0, descriptor), source
+
+
+_family_of = vars(socket.SocketType)["family"].__get__

@@ -180,7 +180,7 @@ class Channel:
         if ticket:
             call.tickets.append(ticket)
         call.handlers.append((on_reply, context, operation.width))
-        if len(call.handlers) == MAX_BATCH:
+        if len(call.handlers) == (MAX_BATCH if len(self._unanswered) > 1 else _FLUSH_SIZE):
             self._flush()
 
     def ask(
