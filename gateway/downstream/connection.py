@@ -307,7 +307,8 @@ class ClientConnection(ClientSocket):
     @property
     def idle(self) -> bool:
         """Whether closing it would cut no request short."""
-        return not (self._handler or (self.transport and self.transport.get_write_buffer_size()))
+        unsent = self.transport and self.transport.get_write_buffer_size()
+        return not (self._handler or unsent or len(self._buffer) > self._checked)
 
     def drain(self) -> None:
         if self._tunnel:

@@ -80,7 +80,7 @@ class Exchange:
     __slots__ = (
         *("_proxy", "_client", "_request", "_state", "_decision", "_upstream", "_connection"),
         *("_pending", "_permit", "_meter", "_status", "_started_at", "_sent_at", "_uploaded"),
-        *("_chunked", "_resent", "_reader", "_sticky"),
+        *("_chunked", "_resent", "_reader", "_sticky", "_last_bytes"),
     )
 
     _decision: Decision
@@ -97,6 +97,7 @@ class Exchange:
         self._permit: Permit | None = None
         self._meter: MeteredExchange | None = None
         self._reader: BodyReader | None = None
+        self._last_bytes: bytes | None = None  # while they wait for a slot's release
         self._status = self._uploaded = 0
         self._started_at = monotonic() if proxy.logs_access else 0.0
         self._sent_at = 0.0  # stays so unless some of the request goes to an upstream
@@ -370,7 +371,7 @@ class Exchange:
             error = None
         status = self._status or (error.status if error else 0)
         meter = self._meter.end() if self._meter else None
-        released = decision.finish(status, bool(self._sent_at), meter)
+        releasing = decision.finish(status, bool(self._sent_at), meter, self._released)
         if error and not self._status:
             status, last_bytes = proxy.replies.error(client, decision, error)
 
@@ -381,7 +382,11 @@ class Exchange:
 
         if error and self._status:
             client.break_response()
-        elif released:  # or the client's next request could find its own slot still taken
-            released.add_done_callback(lambda _: client.end_response(last_bytes))
+        elif releasing:  # or the client's next request could find its own slot still taken
+            self._last_bytes = last_bytes
         else:
             client.end_response(last_bytes)
+
+    def _released(self) -> None:
+        if self._last_bytes is not None:
+            self._client.end_response(self._last_bytes)

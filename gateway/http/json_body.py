@@ -2,7 +2,8 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import jiter
@@ -73,28 +74,27 @@ def parse_json(data: bytes) -> Any:
         raise ClientError(HUGE_NUMBER) from None
 
 
-def pointer_steps(pointer: str) -> list[str]:
+@cache
+def pointer_steps(pointer: str) -> tuple[str, ...]:
     """RFC 6901."""
-    return [step.replace("~1", "/").replace("~0", "~") for step in pointer.split("/")[1:]]
+    return tuple(step.replace("~1", "/").replace("~0", "~") for step in pointer.split("/")[1:])
 
 
 def find_all(document: Any, steps: Sequence[str]) -> list[Any]:
     """Every value that some parser would find there. Names match in any letter case."""
     found = [document]
-    for step in steps:
-        found = [value for outer in found for value in _members(outer, fold_case(step))]
+    for step in map(fold_case, steps):
+        outers, found = found, []
+        for outer in outers:
+            if isinstance(outer, dict):
+                for name, value in pairs_of(outer):
+                    if (name.lower() if name.isascii() else fold_case(name)) == step:
+                        found.append(value)
+            elif isinstance(outer, list) and step.isdecimal() and int(step) < len(outer):
+                found.append(outer[int(step)])
     return found
 
 
 def pairs_of(members: dict[str, Any]) -> Iterable[tuple[str, Any]]:
     """With each value of a name that appears twice."""
     return members.pairs if isinstance(members, _Repeating) else members.items()
-
-
-def _members(outer: Any, step: str) -> Iterator[Any]:
-    if isinstance(outer, dict):
-        for name, value in pairs_of(outer):
-            if (name.lower() if name.isascii() else fold_case(name)) == step:
-                yield value
-    elif isinstance(outer, list) and step.isdecimal() and int(step) < len(outer):
-        yield outer[int(step)]

@@ -13,7 +13,7 @@ from gateway.http.errors import ErrorReply
 from gateway.http.request import RequestInfo
 from gateway.identity.caller import Caller, Client
 from gateway.identity.lookup import KeyLookup
-from gateway.identity.provider import IdentityProvider, Unresolved, key_id
+from gateway.identity.provider import LONGEST_CACHE_KEY, IdentityProvider, Unresolved, key_id
 from gateway.identity.tokens import TokenVerifier, looks_like_token
 from policies.cache import BoundedCache
 from policies.periods import UNKNOWN_DAY
@@ -53,7 +53,7 @@ class Authenticator:
         self._config = config
         self._listed = config.by_key or None
         self._places = [_place(place) for place in dict.fromkeys(keys.places)]
-        self._by_key = BoundedCache(16_384, self._without_asking)
+        self._by_key = BoundedCache(16_384, self._without_asking, LONGEST_CACHE_KEY)
         self._clients = BoundedCache(16_384, self._with_listing)
         self.tokens: TokenVerifier | None = None
         self.lookup: KeyLookup | None = None
@@ -148,5 +148,5 @@ class Authenticator:
             client = self._with_listing((f"key-{key_id(hashed)}", DEFAULT_TIER, 1, False))
         else:
             return self.lookup
-        client.key_id = key_id(hashed)
+        client.set_key_id(key_id(hashed))
         return client

@@ -9,7 +9,7 @@ from gateway.config.limits import OwnNumbers
 from gateway.http.body import Body
 from gateway.http.errors import ErrorReply
 from gateway.http.request import RequestInfo
-from gateway.subjects import client_subject
+from gateway.subjects import client_subject, key_subject
 
 _VISIBLE = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%")
 _NO_CLAIMS: Mapping[str, str] = {}
@@ -24,7 +24,16 @@ class Terms(NamedTuple):
 
 
 class Client:
-    __slots__ = ("billing_day", "claims", "fields", "key_id", "name", "subject", "terms", "tier")
+    __slots__ = (
+        "billing_day",
+        "claims",
+        "fields",
+        "key_subject",
+        "name",
+        "subject",
+        "terms",
+        "tier",
+    )
 
     def __init__(
         self,
@@ -39,13 +48,16 @@ class Client:
         self.billing_day = billing_day
         self.terms = Terms(billing_day, verified, own_numbers)
         # These two are set on a caller's `credential`.
-        self.key_id = ""
+        self.key_subject = ""
         self.claims: Mapping[str, str] = _NO_CLAIMS  # only those that the file counts by
         self.subject = client_subject(name)
         # Quoting is slow, and a name that its subject did not have to escape needs none.
         if self.subject[1:] != name or not (tier.isascii() and tier.isalnum()):
             name, tier = (quote(text, _VISIBLE, errors="replace") for text in (name, tier))
         self.fields = f"X-Gateway-Client: {name}\r\nX-Gateway-Tier: {tier}\r\n"  # for upstreams
+
+    def set_key_id(self, key_id: str) -> None:
+        self.key_subject = key_subject(self.subject, key_id)
 
 
 class Caller:

@@ -96,7 +96,7 @@ class KeyLookup(IdentityProvider):
             self._note(None)
             fresh_for, ahead = _KNOWN_FOR if answer else _UNKNOWN_FOR, _REFRESH_AHEAD
             if isinstance(answer, Client):
-                answer.key_id = key_id(digest(key))
+                answer.set_key_id(key_id(digest(key)))
                 self.billing_days.put(answer.name, answer.billing_day)
         finally:
             del self._calls[key]

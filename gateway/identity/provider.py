@@ -13,7 +13,7 @@ from gateway.identity.caller import Client
 _CALL_TIMEOUT = 2.0
 _MAX_ANSWER = 1 << 20
 _LONGEST_NAME = 200
-_LONGEST_CACHE_KEY = 1024
+LONGEST_CACHE_KEY = 1024
 
 log = structlog.get_logger()
 
@@ -33,7 +33,7 @@ class ServiceError(Exception):
 
 def cache_key(key: str) -> str | bytes:
     """A long key is cached by its hash, so that a cache's size also bounds its bytes."""
-    return key if len(key) <= _LONGEST_CACHE_KEY else digest(key)
+    return key if len(key) <= LONGEST_CACHE_KEY else digest(key)
 
 
 def key_id(hashed: bytes) -> str:

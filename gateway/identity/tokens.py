@@ -157,7 +157,7 @@ class TokenVerifier(IdentityProvider):
         if not name:
             raise _Rejected(f"no name in the {client_claim} claim")
         client = Client(name, tier_from(tier_claim and find_claim(claims, tier_claim), self._tiers))
-        client.key_id = as_name(claims.get("sub")) or ""  # so a refreshed token gains nothing
+        client.set_key_id(as_name(claims.get("sub")) or "")  # so a refreshed token gains nothing
         client.claims = pick_claims(claims, self._claim_names)
         self._verified.put(cache_key(token), (client, expires))
         self.on_named(client)

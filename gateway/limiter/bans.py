@@ -13,7 +13,7 @@ from gateway.identity.caller import Caller
 from gateway.identity.proxies import INTERNAL_NETWORKS
 from gateway.identity.tokens import looks_like_token
 from gateway.limiter.router import Router
-from gateway.subjects import HASHED, display, key_subject
+from gateway.subjects import HASHED, display
 from policies.changes.copy import Changes
 from policies.changes.model import Change
 from policies.model import SECOND, Verdict
@@ -107,7 +107,7 @@ class Bans:
             if caller.client and (ban := manual.by_subject.get(caller.client.subject)):
                 found.append(ban)
             if manual.key_ids and caller.client and caller.credential:
-                subject = key_subject(caller.client.subject, caller.credential.key_id)
+                subject = caller.credential.key_subject
                 found += [manual.by_subject[subject]] if subject in manual.key_ids else []
             if manual.keys:
                 subjects = map(hashed_key, self._authenticator.keys(caller.request))

@@ -16,7 +16,7 @@ from itertools import count
 from aiohttp.hdrs import USER_AGENT
 from multidict import istr
 
-from gateway.addresses import Networks
+from gateway.addresses import Address, Networks
 from gateway.config.limits import Condition
 from gateway.config.values import Source
 from gateway.http.body import NO_BODY, NULL
@@ -92,6 +92,7 @@ class Matcher:
         self._deferred: dict[Source, _DeferredPatterns] = {}
         self._rare = False  # whether any condition tests more than the method and the path
         self._networks: dict[Networks, int] = defaultdict(numbers.__next__)
+        self._by_address = BoundedCache(16_384, self._networks_of)
         self._paths: defaultdict[str, int] = defaultdict(numbers.__next__)
         self._as_sent = paths.PathIndex()
         self._normalised = paths.PathIndex()
@@ -182,10 +183,12 @@ class Matcher:
             passed |= self._tiers.passed[tier] | self._tiers.passed[client.tier if client else tier]
         if self._clients and client:
             passed |= self._clients.passed[client.name]
-        for networks, test in self._networks.items():
-            if caller.address in networks:
-                passed |= {test}
+        if self._networks:
+            passed |= self._by_address[caller.address]
         return passed
+
+    def _networks_of(self, address: Address) -> Tests:
+        return frozenset(test for networks, test in self._networks.items() if address in networks)
 
     def with_deferred(self, passed: Passed, caller: Caller, source: Source, strict: bool) -> Passed:
         """Make one source's tests too. If it is unclear, and `strict`, sets the caller's error."""

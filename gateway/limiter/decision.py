@@ -1,8 +1,7 @@
 """What the limiter says of one request, and what becomes of its charges."""
 
-import asyncio
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from gateway.config.limits import ANONYMOUS
 from gateway.http.body import NO_BODY, Body
@@ -94,26 +93,31 @@ class Decision(Caller):
         then(self)
 
     def finish(
-        self, status: int, sent: bool, meter: Meter | None = None
-    ) -> asyncio.Future[Any] | None:
+        self,
+        status: int,
+        sent: bool,
+        meter: Meter | None = None,
+        on_released: Callable[[], None] | None = None,
+    ) -> bool:
         """Free the request's slots and settle its charges. Call it once, however the request ends.
 
         `sent` says whether any of it reached an upstream, and `meter` has followed the
-        response. The result, if any, ends when the rest of the fleet sees the slots as free.
+        response. True means that the fleet has yet to see the slots as free, and that
+        `on_released` is called when it does.
         """
         verdict = self.verdict
         if self.limits.counts_statuses and verdict.subjects:
             self._count_status(status)
         if not (verdict.allowed and verdict.subjects):
-            return None
-        released = self._store.release(verdict) if verdict.plan.slots else None
+            return False
+        releasing = bool(verdict.plan.slots) and self._store.release(verdict, on_released)
         if not sent:
             self.verdict = receipts.refund_unsent(self._store, verdict)
-        elif self.limits.settles:
+        elif self.reservation or status in self.limits.refund_statuses:
             self._settle(status, meter)
         if self.reservation:
             self.reservation.close(self._store)
-        return released
+        return releasing
 
     def _count_status(self, status: int) -> None:
         met = enumerate(self.limits.met)

@@ -36,7 +36,7 @@ class LimitSet:
         self.cost_sources = [limit.cost_from for limit in limits if limit.cost_from]
         self.reads_response_body = any(source.kind != "header" for source in self.cost_sources)
         self.metered = MeteredLimits(limits, self.plan) if self.cost_sources else None
-        self.settles = any(limit.cost_from or limit.refund_status for limit in limits)
+        self.refund_statuses = {status for limit in limits for status in limit.refund_status}
         self.counts_statuses = any(limit.count_status for limit in limits)
         self.bans = any(limit.ban for limit in limits)
         self.holding = [i for i, limit in enumerate(limits) if limit.max_wait and not limit.shadow]

@@ -89,7 +89,7 @@ class _Client:
 class _Key:
     def subject(self, caller: Caller) -> str:
         if caller.client and caller.credential:
-            return key_subject(caller.client.subject, caller.credential.key_id)
+            return caller.credential.key_subject
         return caller.address.subject
 
     def named(self, who: str, client: Client | None) -> list[str]:

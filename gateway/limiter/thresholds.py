@@ -92,9 +92,13 @@ class Thresholds:
         if not (verdict.shared or isinstance(self._store, MemoryStore)):
             return  # Redis was down; `on_added` is called when it gets these units
         for index, (rule, _) in enumerate(verdict.plan.charges):
-            if (limit := self._limits.get(rule.limit)) and verdict.numbers:
+            limit = self._limits.get(rule.limit)
+            if not (limit and verdict.numbers):
+                continue
+            used = verdict.used(index)
+            if 100 * (used + 1) > min(limit.notify_at) * rule.capacity:  # most are far from any
                 period_end = _nearest_quarter_hour(verdict.at + verdict.reset(index))
-                use = _Use(limit, rule, verdict.subjects[index], verdict.used(index), period_end)
+                use = _Use(limit, rule, verdict.subjects[index], used, period_end)
                 if self._unreported(use):
                     exact = not (limit.cost_from or status in limit.refund_status)
                     self._note(self._reached if exact else self._unsure, use)

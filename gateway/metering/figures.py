@@ -24,7 +24,7 @@ def as_figure(value: object) -> Decimal | None:
 
 @cache
 def _steps_and_clue(pointer: str) -> tuple[Path, bytes]:
-    steps = tuple(pointer_steps(pointer))
+    steps = pointer_steps(pointer)
     names = [step for step in steps if re.fullmatch(r"[A-Za-z_][\w.-]*", step, re.ASCII)]
     return steps, names[-1].encode() if names else b""
 

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from itertools import count
-from typing import Any, Protocol
+from typing import Protocol
 
 from policies.model import Claim, LimitStatus, Pace, Plan, Rule, StoreError, Verdict
 from policies.stores.faults import Faults
@@ -42,10 +42,10 @@ class LimitStore(Protocol):
     def settle(self, verdict: Verdict, corrections: Sequence[int]) -> None:
         """Add to each charge (debt) or take from it (a refund). Nobody waits for this."""
 
-    def release(self, verdict: Verdict) -> asyncio.Future[Any] | None:
-        """Free the verdict's slots.
+    def release(self, verdict: Verdict, then: Callable[[], None] | None = None) -> bool:
+        """Free the verdict's slots. True means that other processes have yet to see that.
 
-        The result, if any, ends once other processes see that, or in StoreUnavailable.
+        In that case it calls `then` later, once they do or the store has failed.
         """
 
     async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[LimitStatus]: ...

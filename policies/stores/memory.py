@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from policies.algorithms import ALGORITHMS
 from policies.algorithms.bucket import Bucket, State
@@ -203,11 +203,16 @@ class MemoryStore:
             if units:
                 self.correct(rule, subject, units, verdict.at)
 
-    def release(self, verdict: Verdict) -> None:
+    def release(self, verdict: Verdict, then: Callable[[], None] | None = None) -> bool:
+        self.change_slots(verdict, -1)
+        return False
+
+    def change_slots(self, verdict: Verdict, change: int) -> None:
+        """Add to the use of each limit in which the verdict holds a slot."""
         for index in verdict.plan.slots:
             rule, cost = verdict.plan.charges[index]
             if cost and verdict.charged(index):
-                self.correct(rule, verdict.subjects[index], -1, verdict.at)
+                self.correct(rule, verdict.subjects[index], change, verdict.at)
 
     async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[LimitStatus]:
         wall = self._read_clock()

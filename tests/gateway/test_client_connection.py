@@ -6,6 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gateway.downstream.connection import ClientConnection
+from policies.batching import soon
 from tests.support.connections import client_side, cut, served, settle
 from tests.support.wire import request_bytes
 
@@ -152,10 +154,10 @@ async def test_a_handler_hears_once_that_its_client_left():
     assert not client.connection.server.clients and not client.connection.server.watchdog.watched
 
 
-async def test_eviction_loses_no_response_of_the_same_turn():
+async def test_eviction_loses_no_request_or_response_of_the_same_turn():
     client = client_side()
-    client.connection.data_received(GET)
-    assert client.connection.idle
-    client.connection.evict()
+    client.connection.data_received(b"GET /g HTTP/1.1\r\nHost: a\r\n\r\n")
+    assert not client.connection.idle
+    soon(ClientConnection.evict, client.connection)  # after the answer, before it is written
     await settle()
     assert (client.wire.written, client.wire.ended) == (b"</g >", "aborted")

@@ -37,6 +37,7 @@ class LocalFallback:
         self.clock_offset = 0  # how far our clock is ahead of Redis's
         self._seen: _Seen = defaultdict(dict)
         self._seen_earlier: _Seen = defaultdict(dict)
+        self._with_slots: dict[str, Verdict] = {}  # by ticket, until `memory` counts them
         self._shares = BoundedCache(_MAX_PLANS, self._share_of)
 
     def observe(self, plan: Plan, subjects: tuple[str, ...], reply: bytes) -> None:
@@ -47,10 +48,11 @@ class LocalFallback:
 
     def follow_slots(self, verdict: Verdict) -> None:
         """Only this process's own slots can be followed without Redis."""
-        for index in verdict.plan.slots:
-            rule, cost = verdict.plan.charges[index]
-            if cost and verdict.charged(index):
-                self.memory.correct(rule, verdict.subjects[index], 1, verdict.at)
+        self._with_slots[verdict.ticket] = verdict
+
+    def release(self, verdict: Verdict) -> None:
+        if not self._with_slots.pop(verdict.ticket, None):
+            self.memory.release(verdict)
 
     def expire_snapshots(self) -> None:
         if sum(map(len, self._seen.values())) > MAX_SEEN // 2:
@@ -69,6 +71,8 @@ class LocalFallback:
         return Snapshot(plan.charges[index].rule.capacity - remaining, wait, reset, at)
 
     def decide(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict:
+        while self._with_slots:
+            self.memory.change_slots(self._with_slots.popitem()[1], 1)
         fleet = plan, self.processes, self.index
         share = self._share_of(fleet) if plan.base else self._shares[fleet]
         for charge, subject in zip(share.charges, subjects, strict=True):

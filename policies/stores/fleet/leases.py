@@ -2,48 +2,56 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable
 
-from policies.stores.redis.channel import MAX_BATCH
-from policies.stores.redis.store import Answer, Lease, RedisStore
+from policies.stores.redis.channel import MAX_BATCH, NoReply, Reply
+from policies.stores.redis.store import RedisStore
 
 # Slots freed while Redis was down. Any beyond these lapse by themselves.
 _MAX_UNRELEASED = 10_000
 # Between full calls of renewals, so that requests get their turn in Redis.
 _PAUSE = 0.005
 
+Then = Callable[[], None] | None
+
 
 class Leases:
+    """A lease is a ticket in a key. One ticket may be in several."""
+
     def __init__(self, redis: RedisStore) -> None:
         self._redis = redis
-        self._held: set[Lease] = set()
-        self._unreleased: deque[Lease] = deque(maxlen=_MAX_UNRELEASED)
+        self._held: dict[str, list[str]] = {}  # each ticket's keys
+        self._unreleased: deque[tuple[str, str]] = deque(maxlen=_MAX_UNRELEASED)
 
-    def hold(self, leases: Iterable[Lease]) -> None:
-        self._held.update(leases)
+    def hold(self, ticket: str, keys: list[str]) -> None:
+        self._held[ticket] = keys
 
-    def end(self, lease: Lease, now: bool) -> Answer | None:
-        """Tell Redis now, or else at the next renewal."""
+    def end(self, ticket: str, now: bool, then: Then = None) -> bool:
+        """Tell Redis now, or else at the next renewal. If now, `then` follows its reply."""
+        keys = self._held.pop(ticket, ())
+        if not (now and keys):
+            self._unreleased += [(key, ticket) for key in keys]
+            return False
+        for key in keys:
+            waiting = key, ticket, then if key is keys[-1] else None
+            self._redis.release(key, ticket, self._released, waiting)
+        return True
 
-        def retry_if_lost(reply: Answer) -> None:
-            if reply.cancelled() or reply.exception():
-                self._unreleased.append(lease)
-
-        self._held.discard(lease)
-        if not now:
-            self._unreleased.append(lease)
-            return None
-        reply = self._redis.release(lease)
-        reply.add_done_callback(retry_if_lost)
-        return reply
+    def _released(self, reply: Reply, waiting: tuple[str, str, Then]) -> None:
+        key, ticket, then = waiting
+        if isinstance(reply, NoReply):
+            self._unreleased.append((key, ticket))
+        if then:
+            then()
 
     async def renew(self) -> None:
         """Waits for no reply, so that neither a backlog nor a distant Redis can make it late."""
         while self._unreleased:
-            self._redis.release(self._unreleased.pop())
-        leases = list(self._held)
-        for start in range(0, len(leases), MAX_BATCH):
+            self._redis.release(*self._unreleased.pop())
+        tickets = list(self._held)
+        for start in range(0, len(tickets), MAX_BATCH):
             if start:
                 await asyncio.sleep(_PAUSE)
-            for lease in self._held.intersection(leases[start : start + MAX_BATCH]):
-                self._redis.renew(lease)
+            for ticket in tickets[start : start + MAX_BATCH]:
+                for key in self._held.get(ticket, ()):
+                    self._redis.renew(key, ticket)

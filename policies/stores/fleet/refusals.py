@@ -41,9 +41,8 @@ class Refusals:
         entry = self.verdicts.get((plan, subjects))
         if not entry or (now := monotonic()) >= entry[2]:
             return None
-        verdict = entry[0]
-        verdict.age = int((now - entry[1]) * SECOND)
-        return verdict
+        verdict, age = entry[0], int((now - entry[1]) * SECOND)
+        return Verdict(plan, subjects, False, verdict.numbers, verdict.at, "", True, age)
 
     def note_refund(self, rule: Rule, subject: str) -> None:
         if (rule.family, subject) in self._refusers:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -31,7 +31,7 @@ from policies.stores.fleet.upkeep import Upkeep
 from policies.stores.ledger import Cursor
 from policies.stores.redis.channel import UNPACK, Channel, NoReply, OperationFailed, Reply
 from policies.stores.redis.ledger import RECORD_BEHIND, RedisLedger
-from policies.stores.redis.store import Answer, Lease, RedisStore
+from policies.stores.redis.store import RedisStore
 
 OnFailure = Literal["local", "allow", "deny"]
 
@@ -159,10 +159,9 @@ class FleetStore:
         plan, subjects, ticket, then = waiting
         self._backlog -= 1
         if isinstance(reply, NoReply):
-            # The call may have run, and taken slots under this ticket.
-            for index in plan.slots:
-                key = self._redis.key(plan.charges[index].rule, subjects[index])
-                self._leases.end((key, ticket), now=False)
+            if ticket:  # the call may have run, and taken slots under it
+                self._hold_slots(Verdict(plan, subjects, True, ticket=ticket))
+                self._leases.end(ticket, now=False)
             self.adjustments.note_unanswered(plan, subjects, reply)
             then(self._decide_alone(plan, subjects))
             return
@@ -173,7 +172,7 @@ class FleetStore:
             self._refusals.remember(verdict, self._channel.last_sent_at)
         elif ticket:
             self._fallback.follow_slots(verdict)
-            self._leases.hold(self._leases_of(verdict))
+            self._hold_slots(verdict)
         then(verdict)
 
     def _decide_alone(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict | StoreError:
@@ -182,8 +181,9 @@ class FleetStore:
                 verdict = self._fallback.decide(plan, subjects)
             except Overloaded as full:
                 return full
-            verdict.ticket = new_ticket() if plan.slots else ""
-            self._leases.hold(self._leases_of(verdict))
+            if plan.slots and verdict.allowed:
+                verdict.ticket = new_ticket()
+                self._hold_slots(verdict)
         elif self._on_failure == "allow" or all(r.shadow or r.unlimited for r, _ in plan.charges):
             verdict = Verdict(plan, subjects, True, at=self._clock())
         else:
@@ -193,13 +193,13 @@ class FleetStore:
                 self.adjustments.keep(Adjustment(rule, subjects[index], cost, verdict.at))
         return verdict
 
-    def _leases_of(self, verdict: Verdict) -> list[Lease]:
-        charges = verdict.plan.charges
-        return [
-            (self._redis.key(charges[index].rule, verdict.subjects[index]), verdict.ticket)
-            for index in verdict.plan.slots
-            if charges[index].cost and verdict.charged(index)
-        ]
+    def _hold_slots(self, verdict: Verdict) -> None:
+        keys = []
+        for index in verdict.plan.slots:
+            rule, cost = verdict.plan.charges[index]
+            if cost and verdict.charged(index):
+                keys.append(self._redis.key(rule, verdict.subjects[index]))
+        self._leases.hold(verdict.ticket, keys)
 
     def settle(self, verdict: Verdict, corrections: Sequence[int]) -> None:
         for (rule, _), subject, units in zip(
@@ -218,12 +218,11 @@ class FleetStore:
             elif verdict.shared or rule.calendar:
                 self.adjustments.keep(adjustment)
 
-    def release(self, verdict: Verdict) -> Answer | None:
+    def release(self, verdict: Verdict, then: Callable[[], None] | None = None) -> bool:
         if not verdict.ticket:
-            return None
-        self._local.release(verdict)
-        replies = [self._leases.end(lease, self.available) for lease in self._leases_of(verdict)]
-        return replies[-1] if replies else None
+            return False
+        self._fallback.release(verdict)
+        return self._leases.end(verdict.ticket, self.available, then)
 
     async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[LimitStatus]:
         self._bring_up_to_date(subjects)
@@ -270,8 +269,8 @@ class FleetStore:
             if self._on_failure == "deny":
                 raise StoreUnavailable("Redis is away")
             claim = await self._fallback.claim(pace, wanted, earliest, horizon)
-        if pace.in_flight:
-            self._leases.hold(self._queue_lease(pace, ticket) for ticket in claim.tickets)
+        for ticket in claim.tickets if pace.in_flight else ():
+            self._leases.hold(ticket, [self._redis.queue_key(pace, "slots")])
         return claim
 
     def pause(self, pace: Pace, length: int, caused_by: int) -> None:
@@ -289,10 +288,7 @@ class FleetStore:
     def vacate(self, pace: Pace, ticket: str) -> None:
         if pace.in_flight:
             self._local.vacate(pace, ticket)
-            self._leases.end(self._queue_lease(pace, ticket), self.available)
-
-    def _queue_lease(self, pace: Pace, ticket: str) -> Lease:
-        return self._redis.queue_key(pace, "slots"), ticket
+            self._leases.end(ticket, self.available)
 
     # Losing Redis, and finding it again
 

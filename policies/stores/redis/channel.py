@@ -83,6 +83,7 @@ class OperationFailed(NoReply):
 
 Numbers = Sequence[int]
 Reply = bytes | NoReply  # its numbers, packed
+OnReply = Callable[[Reply, Any], None]
 Request = tuple[Operation, Iterable[str], str]  # with its keys and its ticket
 
 # By a reply's length.
@@ -115,7 +116,7 @@ class _Call:
         self.kinds: dict[bytes, int] = {}  # each operation's text goes once, however often it runs
         self.order = bytearray()
         self.tickets: list[str] = []
-        self.handlers: list[tuple[Callable[[Reply, Any], None], Any, int]] = []
+        self.handlers: list[tuple[OnReply, Any, int]] = []
         self.raw_reply: asyncio.Future[Numbers] | None = None  # instead of handlers
 
 
@@ -166,7 +167,7 @@ class Channel:
         operation: Operation,
         keys: Iterable[str],
         ticket: str,
-        on_reply: Callable[[Reply, Any], None],
+        on_reply: OnReply,
         context: object,
     ) -> None:
         """Later calls `on_reply(reply, context)`, exactly once."""

@@ -3,13 +3,12 @@
 import asyncio
 import json
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 from policies.cache import BoundedCache
 from policies.model import SECOND, Claim, LimitStatus, Pace, Plan, Rule
 from policies.stores import Clock, new_ticket
-from policies.stores.redis.channel import Channel, Numbers, Operation, Reply, Request
+from policies.stores.redis.channel import Channel, Numbers, OnReply, Operation, Reply, Request
 
 # Encoded operations hold a calendar's next boundaries, so they are not kept for long.
 _REENCODE_AFTER = 60 * SECOND
@@ -20,7 +19,6 @@ ADJUST_ANSWERS = 2  # what remains, and the reset
 # Their states grow with the traffic, so they cannot be a field of the subject's hash.
 _OWN_KEY = ("sliding_log", "slots")
 
-Lease = tuple[str, str]  # a key and a ticket
 Answer = asyncio.Future[Numbers]
 # The operation; and each key's prefix, with the index of the subject that completes it.
 _Admission = tuple[Operation, list[tuple[str, int]]]
@@ -37,6 +35,10 @@ def encode(
 _HEARTBEAT = encode("heartbeat", answers=4, ticketed=True)
 _RENEW = encode("renew", ticketed=True)
 _RELEASE = encode("release", ticketed=True)
+
+
+def _ignore(reply: Reply, context: object) -> None:
+    pass
 
 
 class RedisStore:
@@ -109,7 +111,7 @@ class RedisStore:
         plan: Plan,
         subjects: tuple[str, ...],
         ticket: str,
-        on_reply: Callable[[Reply, Any], None],
+        on_reply: OnReply,
         context: object,
     ) -> None:
         """Replies with each wait, remaining and reset; then the time, negated if refused."""
@@ -143,18 +145,20 @@ class RedisStore:
         operation = encode("reset", rule=self._describe(rule))
         return self._channel.ask(operation, [self.key(rule, subject)], "")
 
-    def renew(self, lease: Lease) -> Answer:
-        return self._channel.ask(_RENEW, lease[:1], lease[1])
+    def renew(self, key: str, ticket: str) -> None:
+        self._channel.submit(_RENEW, (key,), ticket, _ignore, None)
 
-    def release(self, lease: Lease) -> Answer:
-        return self._channel.ask(_RELEASE, lease[:1], lease[1])
+    def release(
+        self, key: str, ticket: str, on_reply: OnReply = _ignore, context: object = None
+    ) -> None:
+        self._channel.submit(_RELEASE, (key,), ticket, on_reply, context)
 
     def heartbeat(self) -> Answer:
         """Replies as leases.lua says, and then with the time."""
         return self._channel.ask(_HEARTBEAT, [self._prefix + "processes"], self._process)
 
     def leave(self) -> Answer:
-        return self.release((self._prefix + "processes", self._process))
+        return self._channel.ask(_RELEASE, [self._prefix + "processes"], self._process)
 
     def queue_key(self, pace: Pace, part: str) -> str:
         return f"{self._prefix}{pace.name}:queue:{part}"

@@ -2,6 +2,17 @@
 --
 -- Each of its keys has a link in a chain. A link works out its charges and asks the next; the
 -- verdict comes back along the chain, and each saves its charges or does without them.
+-- A rule names its `field` in the subject's hash, or else has a key to itself.
+
+-- How far the rule's clock is ahead of the wall clock.
+local function skew_of(rule)
+  return (rule.boundaries or rule.algorithm == 'slots') and 0 or skew
+end
+
+local function step_of(rule)
+  local room = rule.cost and rule.ceiling - max(rule.cost, rule.least) or math.huge
+  return algorithms[rule.algorithm](rule, room, now + skew_of(rule))
+end
 
 local function own_key_link(rule, number, next_link)
   local step = step_of(rule)
@@ -107,4 +118,9 @@ function operations.admit(operation)
     end
   end
   return chain
+end
+
+-- Ends a lease.
+function operations.release()
+  return function(ticket) call('ZREM', KEYS[taken + 1], ticket) end
 end

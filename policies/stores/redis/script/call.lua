@@ -18,12 +18,3 @@ local operations = {}
 
 -- How many of KEYS, and how many of the reply's numbers, belong to earlier operations.
 local taken, replied, reply = 2, 0, {}
-
-local function own_key(number)
-  return KEYS[taken + number]
-end
-
--- Sets the running operation's numbers, after the first `skipped`.
-local function answer(skipped, ...)
-  for index, number in ipairs({ ... }) do reply[replied + skipped + index] = number end
-end

@@ -4,10 +4,6 @@ function operations.renew()
   return function(ticket) lease(own_key(1), ticket, now) end
 end
 
-function operations.release()
-  return function(ticket) call('ZREM', own_key(1), ticket) end
-end
-
 -- Answers how many processes are alive, this one's index among them, when Redis's data began, and
 -- how many of the processes keep no record of quotas.
 function operations.heartbeat()

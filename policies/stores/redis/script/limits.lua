@@ -1,15 +1,4 @@
 -- The operations on one bucket. memory.py does the same for one process.
--- A rule names its `field` in the subject's hash, or else has a key to itself.
-
--- How far the rule's clock is ahead of the wall clock.
-local function skew_of(rule)
-  return (rule.boundaries or rule.algorithm == 'slots') and 0 or skew
-end
-
-local function step_of(rule)
-  local room = rule.cost and rule.ceiling - max(rule.cost, rule.least) or math.huge
-  return algorithms[rule.algorithm](rule, room, now + skew_of(rule))
-end
 
 -- What the rule's step takes.
 local function state_of(rule, key)

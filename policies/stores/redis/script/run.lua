@@ -10,6 +10,7 @@ end
 local described, failure = {}, ''
 for index = 6, #ARGV - 1 do
   local operation = cjson.decode(ARGV[index])
+  if not operations[operation.name] then define_rare_operations() end
   local built, run = pcall(operations[operation.name], operation)
   operation.run = built and run or function() error(run, 0) end
   described[index - 6] = operation
