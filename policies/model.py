@@ -182,8 +182,10 @@ class Verdict:
         return self.allowed and not self.wait(index)
 
     @property
-    def waits(self) -> list[int]:
-        return list(map(self.wait, self._checked))
+    def waits(self) -> Sequence[int]:
+        if self.age:
+            return list(map(self.wait, self._checked))
+        return self.numbers[WAIT : WIDTH * len(self.subjects) : WIDTH]
 
     @property
     def statuses(self) -> list[LimitStatus]:

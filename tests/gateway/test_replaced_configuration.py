@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import weakref
 
@@ -17,6 +18,12 @@ limits.plan = { per = "client", rate = "9/min", match.path = "/api/**" }
 """
 
 
+async def remaining(limiter, request):
+    decided = asyncio.get_running_loop().create_future()
+    limiter.check(request, decided.set_result)
+    return (await decided).verdict.status(0).remaining
+
+
 async def test_a_replaced_configuration_is_freed_without_the_garbage_collector(tmp_path):
     (path := tmp_path / "gateway.toml").write_text(TOML)
     headers = CIMultiDictProxy(CIMultiDict({"X-API-Key": "k", "X-Forwarded-For": "192.0.2.1"}))
@@ -24,10 +31,10 @@ async def test_a_replaced_configuration_is_freed_without_the_garbage_collector(t
     gc.disable()
     try:
         limiter = Limiter(load(path), store)
-        assert limiter.check(request, lambda _: None).verdict.allowed
+        assert await remaining(limiter, request) == 8
         old = [weakref.ref(x) for x in (limiter.router, limiter.authenticator, limiter.settings)]
         limiter = Limiter(load(path), store, limiter)
         assert [ref() for ref in old] == [None] * 3
-        assert limiter.check(request, lambda _: None).verdict.allowed
+        assert await remaining(limiter, request) == 7
     finally:
         gc.enable()
