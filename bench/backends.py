@@ -34,6 +34,7 @@ def origin(rig: Rig) -> Server:
             listen {LOOPBACK}:{port} backlog=4096;
             location / {{ return 200 {page}; }}
             location /api/v2/ {{ {_API_FIELDS} default_type application/json; return 200 {page}; }}
+            location /api/long-head/ {{ {_API_FIELDS * 18} return 200 {page}; }}
             location /api/timed/ {{ access_log {_log(rig, port)} arrival; return 200 {page}; }}
             location /api/files/ {{ sendfile on; alias {rig.folder}/; }}
             location /api/upload/ {{ content_by_lua_block {{ origin.read_all("{page}") }} }}

@@ -14,13 +14,19 @@ function origin.read_all(page)
   ngx.print(page)
 end
 
--- A chat completion: one event to a chunk, and the usage in the last.
-function origin.stream(events)
+-- A chat completion: one event to a chunk, and the usage in the last. The query may give the
+-- number of `events`, and ask for a `pause` in seconds after each.
+function origin.stream(usual)
+  local events, pause = tonumber(ngx.var.arg_events or usual), tonumber(ngx.var.arg_pause)
   ngx.req.read_body()
   ngx.header.content_type = "text/event-stream"
   for _ = 2, events do
     ngx.print('data: {"id":"chat-1","object":"chat.completion.chunk","model":"large",'
       .. '"choices":[{"index":0,"delta":{"content":" word"}}],"usage":null}\n\n')
+    if pause then
+      ngx.flush(true)
+      ngx.sleep(pause)
+    end
   end
   ngx.print('data: {"id":"chat-1","object":"chat.completion.chunk","model":"large","choices":[],',
     '"usage":{"prompt_tokens":0,"completion_tokens":', events, ',"total_tokens":', events, '}}\n\n',

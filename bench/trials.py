@@ -16,6 +16,7 @@ from bench.table import Figures, Rows
 # Enough for connections, caches and LuaJIT to settle, and for each caller to be known.
 WARM_UP = 5_000
 RATE = "Requests/s"
+PROXY_CPU = "Proxy CPU, µs each"
 REDIS_CPU = "Redis CPU, µs each"
 
 
@@ -23,7 +24,7 @@ class Meter:
     """What the work since its creation cost. A busy load core means that it set the pace."""
 
     def __init__(self, proxy: Proxy) -> None:
-        servers = {"Proxy CPU, µs each": proxy.server, REDIS_CPU: proxy.redis}
+        servers = {PROXY_CPU: proxy.server, REDIS_CPU: proxy.redis}
         self._pids = {column: server.pid for column, server in servers.items() if server}
         self._spent = {column: host.cpu_seconds(pid) for column, pid in self._pids.items()}
         self._ticks = host.ticks(*host.LOAD_CORES)
@@ -42,11 +43,15 @@ class Meter:
 
 
 def throughput(
-    rig: Rig, proxy: Proxy, traffic: Traffic, each_second: Callable[[], object] | None = None
+    rig: Rig,
+    proxy: Proxy,
+    traffic: Traffic,
+    each_second: Callable[[], object] | None = None,
+    warm_up: int = 0,
 ) -> Trial:
     """Warms the proxy up, and returns the trial."""
     wrk = Wrk(rig, proxy.tls_port or proxy.port, traffic, tls=bool(proxy.tls_port))
-    wrk.send(max(WARM_UP, traffic.callers, traffic.urls)).result().all_allowed()
+    wrk.send(warm_up or max(WARM_UP, traffic.callers, traffic.urls)).result().all_allowed()
 
     def trial() -> Figures:
         meter, run = Meter(proxy), wrk.start(rig.options.seconds)

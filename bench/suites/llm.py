@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 
 from bench import backends, host
 from bench.load.client import Client
@@ -11,7 +12,7 @@ from bench.proxies.job import Job, Proxy
 from bench.rig import Rig
 from bench.rounds import Trial, in_turns
 from bench.table import Figures, Rows, Table, with_ratios
-from bench.trials import RATE, Meter, throughput
+from bench.trials import RATE, WARM_UP, Meter, throughput
 
 _TOKENS = 10**9
 _USED = 200  # by each of the origin's answers
@@ -42,13 +43,23 @@ def _compare(rig: Rig, path: str, body: str, prepare: Callable[[Proxy], Trial]) 
     return rows
 
 
-def llm_stream(rig: Rig) -> Table:
+def _streams(rig: Rig, query: str, manner: str, warm_up: int = WARM_UP) -> Table:
     body = json.dumps(_CHAT)
-    traffic = Traffic(folder="/api/events", suffix="/v1/chat/completions", body=body)
+    traffic = Traffic(folder="/api/events", suffix=f"/v1/chat/completions{query}", body=body)
     path = f"{traffic.folder}/0{traffic.suffix}"
-    rows = _compare(rig, path, body, lambda proxy: throughput(rig, proxy, traffic))
-    caption = f"Chat streams of {backends.EVENTS_A_STREAM} events, sent without a pause."
+    rows = _compare(rig, path, body, lambda proxy: throughput(rig, proxy, traffic, warm_up=warm_up))
+    caption = f"Chat streams of {backends.EVENTS_A_STREAM} events, {manner}."
     return Table(f"{caption} The client does not ask for usage, so the gateway does.", rows)
+
+
+def llm_stream(rig: Rig) -> Table:
+    return _streams(rig, "", "sent without a pause")
+
+
+def llm_paced(rig: Rig) -> Table:
+    # A stream takes a good part of a second, and those that a run's end cuts are not counted.
+    with Rig(replace(rig.options, seconds=max(rig.options.seconds, 8))) as longer:
+        return _streams(longer, "?pause=0.001", "each sent by itself, as a model does", 200)
 
 
 def llm_embeddings(rig: Rig) -> Table:
@@ -70,4 +81,4 @@ def llm_embeddings(rig: Rig) -> Table:
     return Table(caption, _compare(rig, path, body, prepare))
 
 
-SCENARIOS = {"llm-stream": llm_stream, "llm-embeddings": llm_embeddings}
+SCENARIOS = {"llm-stream": llm_stream, "llm-paced": llm_paced, "llm-embeddings": llm_embeddings}
