@@ -10,7 +10,7 @@ import jwt
 
 from bench import backends
 from bench.load.client import Client
-from bench.load.traffic import API_HEADERS, CALLERS, REALISTIC, Traffic, address
+from bench.load.traffic import API_HEADERS, CALLERS, REALISTIC, Traffic, address, identity
 from bench.load.wrk import Wrk
 from bench.proxies import gateway
 from bench.proxies.gateway import Gateway
@@ -35,14 +35,19 @@ def _request_fields(times: int) -> Case:
 
 
 def _url(times: int) -> Case:
-    suffix = "/items" + "/s%C3%A9ction" * 2 * times + "?limit=50" + "&tag=blue" * 3 * times
-    return replace(_PLAIN, last_per="query:limit"), replace(_REQUESTS, suffix=suffix)
+    suffix = "/items" + "/s%C3%A9ction" * 2 * times + "?user=CALLER" + "&tag=blue" * 3 * times
+    return replace(_PLAIN, last_per="query:user"), replace(_REQUESTS, suffix=suffix)
 
 
 def _cookies(times: int) -> Case:
-    cookies = "; ".join(f"cookie{n}={'c' * 60}" for n in range(8 * times))
-    headers = API_HEADERS | {"Cookie": cookies}
-    return replace(_PLAIN, last_per="cookie:cookie5"), replace(_REQUESTS, headers=headers)
+    cookies = "; ".join(f"cookie{n}={'c' * 60}" for n in range(8 * times - 1))
+    others = {name: value for name, value in API_HEADERS.items() if name != "Cookie"}
+
+    def with_cookies(caller: int) -> dict[str, str]:
+        return identity(caller) | {"Cookie": f"{cookies}; session={caller:032x}"}
+
+    traffic = replace(_REQUESTS, identity=with_cookies, headers=others)
+    return replace(_PLAIN, last_per="cookie:session"), traffic
 
 
 def _response_fields(times: int) -> Case:
