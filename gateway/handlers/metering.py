@@ -1,5 +1,7 @@
 """The part that an exchange plays in metering: it may ask for usage, and it shows the response."""
 
+import re
+
 from gateway.http.fields import without_fields
 from gateway.http.framing import chunk
 from gateway.limiter.decision import Decision
@@ -9,6 +11,7 @@ from gateway.metering.usage_chunk import UsageChunkFilter, asking_for_usage
 from gateway.upstream.response_head import ResponseHead
 
 _LENGTH = {b"content-length"}
+_LENGTH_LINE = re.compile(rb"\ncontent-length:[^\r]*", re.IGNORECASE)
 
 
 class MeteredExchange:
@@ -28,8 +31,7 @@ class MeteredExchange:
         body = asking_for_usage(decision.body.data, llm.call.has_stream_options)
         if decision.request.body_length is None:
             return head + chunk(body, True)
-        fields = without_fields(head, _LENGTH).removesuffix(b"\r\n")
-        return b"%bContent-Length: %d\r\n\r\n%b" % (fields, len(body), body)
+        return _LENGTH_LINE.sub(b"\nContent-Length: %d" % len(body), head, 1) + body
 
     def begin(self, head: ResponseHead) -> None:
         """Call it before the head is relayed, since a shortened body cannot keep its length."""

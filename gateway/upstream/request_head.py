@@ -29,7 +29,6 @@ from policies.cache import BoundedCache
 _OURS = {"host", "expect", "x-gateway-client", "x-gateway-tier", "x-forwarded-for"}
 # What origins and frameworks take as a proxy's word for the client, besides X-Forwarded-*.
 _FORWARDING = {"forwarded", "x-real-ip", "x-client-ip", "true-client-ip", "cf-connecting-ip"}
-_USUAL_CONNECTION = (["keep-alive"], ["close"], ["Keep-Alive"])
 _PROTO = ("X-Forwarded-Proto: http\r\n", "X-Forwarded-Proto: https\r\n")
 _VIA = ("Via: 1.0 gateway\r\n", "Via: 1.1 gateway\r\n")
 _CONNECTION_SCHEMES = ("ntlm", "negotiate", "kerberos")
@@ -90,10 +89,16 @@ class RequestHeads:
         """What the server may call itself, other than the host that the client asked for."""
         return {self._fixed_host.lower(), _host_of(endpoint).lower(), str(endpoint).lower()}
 
-    def _line_picker(self, names: str, trusted: bool) -> _Picker:
-        """Of a head's lines, picks the first, the fields that go on, and the last."""
-        fields = enumerate(names.lower().split(), 1)
-        return itemgetter(0, *(at for at, name in fields if self._may_pass(name, trusted)), -1)
+    def _line_picker(self, shape: str, trusted: bool) -> _Picker:
+        """Of a head's lines, picks the first, the fields that go on, and the last.
+
+        `shape` is the fields' names, and on a second line those that this request loses too.
+        """
+        names, _, options = shape.lower().partition("\n")
+        lost = connection_options(encode(options))
+        fields = enumerate(names.split(), 1)
+        kept = (at for at, n in fields if self._may_pass(n, trusted) and n.encode() not in lost)
+        return itemgetter(0, *kept, -1)
 
     def _may_pass(self, name: str, trusted: bool) -> bool:
         # CGI and WSGI read X_Gateway_Client as X-Gateway-Client.
@@ -128,7 +133,9 @@ class RequestHeads:
             their_host = f"X-Forwarded-Host: {host}\r\n"
         via, identity = _VIA[request.http11], client.fields if client else ""
         text = f"X-Forwarded-For: {hops}\r\n{proto}{their_host}{via}{identity}"
+        lost = ",".join(headers.getall(CONNECTION, ()))
         if restore_prefix:
+            lost += ",x-forwarded-prefix"
             text += f"X-Forwarded-Prefix: {public_prefix(request, strip_prefix)}\r\n"
         ours = text.encode("utf-8", "surrogateescape")
         if self._replaced:
@@ -137,6 +144,9 @@ class RequestHeads:
             ours += CHUNKED
         elif request.wants_websocket:
             ours += UPGRADE
+        if uncompressed:
+            lost += ",accept-encoding"
+            ours += b"Accept-Encoding: identity\r\n"
 
         if strip_prefix:
             target = "/" + target[len(strip_prefix) :].removeprefix("/")
@@ -146,15 +156,8 @@ class RequestHeads:
             host = self._fixed_host or _host_of(endpoint)
         lines = request.head.splitlines()
         text = f"{request.method} {target} HTTP/1.1\r\nHost: {host}"
-        lines[0] = text.encode("utf-8", "surrogateescape")
+        lines[0], lines[-1] = text.encode("utf-8", "surrogateescape"), ours + self._ending
         names = " ".join(headers)
         if names.count(" ") + 1 < len(headers):  # since multidict 7, a repeated name comes once
             names = " ".join([name for name, _ in headers.items()])
-        head = b"\r\n".join(self._kept_lines[request.trusted][names](lines))
-        if (options := headers.getall(CONNECTION, None)) and options not in _USUAL_CONNECTION:
-            head = without_fields(head, connection_options(encode(",".join(options))) - {b"host"})
-        if restore_prefix and request.trusted:  # ours includes it
-            head = without_fields(head, {b"x-forwarded-prefix"})
-        if uncompressed:
-            head = without_fields(head, {b"accept-encoding"}) + b"Accept-Encoding: identity\r\n"
-        return head + ours + self._ending
+        return b"\r\n".join(self._kept_lines[request.trusted][f"{names}\n{lost}"](lines))
