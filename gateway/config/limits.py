@@ -21,6 +21,7 @@ DEFAULT_TIER = "default"
 _KINDS = ("rate", "quota", "in_flight")
 _ONLY_A_QUOTA = "only a quota has this, and here is a {}; remove it"
 _LONGEST_FILL = 10 * rates.MAX_PERIOD
+NO_CLAIMS = "a claim comes from a token or a lookup; set keys.jwt or keys.lookup"
 NO_CLIENTS = (
     "nothing here says who a client is: add [clients.NAME], or set keys.file, keys.jwt or"
     ' keys.lookup, or set keys.unlisted to "accept" or "anonymous"'
@@ -141,7 +142,7 @@ class Limit(Numbers):
     def _check_per(cls, per: list[Source], info: ValidationInfo) -> list[Source]:
         surroundings = values.surroundings(info)
         if any(source.kind == "claim" for source in per) and not surroundings.has_claims:
-            raise ValueError("a claim comes from a token or a lookup; set keys.jwt or keys.lookup")
+            raise ValueError(NO_CLAIMS)
         if (CLIENT in per or KEY in per) and not surroundings.knows_clients:
             raise ValueError(NO_CLIENTS)
         if GLOBAL in per and len(set(per)) > 1:
@@ -260,13 +261,9 @@ class Limit(Numbers):
 
     def _path_conflicts(self) -> Iterator[Conflict]:
         patterns = [path for each in self.match or [Condition()] for path in each.path or [""]]
-        for name in (source.name for source in self.per if source.kind == "path"):
-            if not any(f"{{{name}}}" in pattern for pattern in patterns):
-                yield (
-                    ("per",),
-                    f"path:{name} is the segment that {{{name}}} stands for; put that in this"
-                    f' limit\'s match.path, as in "/repos/{{{name}}}/**"',
-                )
+        for source in self.per:
+            if fix := unnamed_segment(source, patterns, "this limit's match.path"):
+                yield ("per",), fix
 
     def own_numbers(self, value: object) -> Numbers | None:
         """One client's, written as a tier's are. None is unlimited. Raises ValueError."""
@@ -320,6 +317,17 @@ class Limit(Numbers):
                     f"{whose} holds only {numbers.capacity}, so this could never pass;"
                     " lower the cost or raise the limit",
                 )
+
+
+def unnamed_segment(source: Source, patterns: list[str], place: str) -> str:
+    """What to do about a `path:NAME` that none of the patterns names; otherwise nothing."""
+    mark = f"{{{source.name}}}"
+    if source.kind != "path" or any(mark in pattern for pattern in patterns):
+        return ""
+    return (
+        f"{source} is the segment that {mark} stands for; put that in {place},"
+        f' as in "/repos/{mark}/**"'
+    )
 
 
 def _stored_name(source: Source, limit: str) -> str:

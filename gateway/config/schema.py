@@ -11,7 +11,7 @@ from gateway.config import ranges, sources, values
 from gateway.config.decide import Decide, conflicts_without_upstream
 from gateway.config.events import Events
 from gateway.config.keys import Keys
-from gateway.config.limits import NO_CLIENTS, Condition, Limit
+from gateway.config.limits import NO_CLAIMS, NO_CLIENTS, Condition, Limit, unnamed_segment
 from gateway.config.prices import Price
 from gateway.config.responses import Responses
 from gateway.config.section import Conflict, Section
@@ -183,6 +183,14 @@ class Settings(ClientsFile):
             if any(url.host in _THIS_MACHINE and url.port in own for url in upstream.url):
                 fix = "that is the gateway's own address; give it another with listen or --listen"
                 yield ("upstreams", name, "url"), fix
+            if upstream.sticky and (fix := self._why_never_found(upstream.sticky, name)):
+                yield ("upstreams", name, "sticky"), fix
+
+    def _why_never_found(self, source: Source, upstream: str) -> str:
+        if source.kind == "claim" and not (self.keys.jwt or self.keys.lookup):
+            return NO_CLAIMS
+        paths = [path for r in self.routes if r.upstream == upstream for path in r.path or ()]
+        return unnamed_segment(source, paths, "the path of a route to this upstream")
 
     @property
     def sources(self) -> set[Source]:

@@ -114,6 +114,8 @@ def test_sizes(loaded, text, size):
         (UPSTREAM + "routes = [{ json.model = 'a' }]", "routes[0].json.model", 'begins with "/"'),
         (UPSTREAM + "limits.a = { per = 'ip/7', rate = '1/s' }", "limits.a.per", '"ip/8"'),
         (UPSTREAM + "limits.a = { per = 'path:id', rate = '1/s' }", "limits.a.per", "{id}"),
+        ("upstreams.a = { url = 'http://a', sticky = 'path:id' }", "upstreams.a.sticky", "{id}"),
+        ("upstreams.a = { url = 'http://a', sticky = 'claim:x' }", "upstreams.a.sticky", "jwt"),
         (UPSTREAM + "limits.a = { per = 'claim:x', rate = '1/s' }", "limits.a.per", "keys.jwt"),
         (
             UPSTREAM + "limits.a = { per = 'form:u', rate = '1/s', ban = '1h' }",
