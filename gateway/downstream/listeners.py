@@ -58,9 +58,10 @@ class Listeners:
     def _accept(self, listener: socket.socket, role: Role) -> bool:
         """Whether more may be waiting."""
         server, secure = self.deciding if role is Role.DECIDE else self._server, role is Role.TLS
+        family = listener.family
         for _ in range(_ACCEPTS_A_TURN):
             try:
-                client, source = accept(listener)
+                client, source = accept(listener, family)
             except BlockingIOError:
                 return False
             except ConnectionError:
@@ -87,7 +88,6 @@ class Listeners:
         reply = server.service.reject(NO_DESCRIPTORS)  # which counts it, sent or not
         with client, contextlib.suppress(OSError):
             if not secure:
-                client.setblocking(False)
                 client.send(reply)
                 client.recv(65536)  # unread data would turn the close into a reset
 
@@ -103,7 +103,6 @@ class Listeners:
             }
         try:
             if settings.proxy_protocol and connection.trusted and connection.server is self._server:
-                client.setblocking(False)
                 connection.set_peer(await proxy_protocol.read(client) or connection.peer)
             await self._loop.connect_accepted_socket(lambda: connection, client, **options)
         except proxy_protocol.BadHeader as error:

@@ -102,16 +102,15 @@ def endpoint_of(listener: socket.socket, role: Role = Role.PLAIN) -> Endpoint:
 
 
 class _Accepted(socket.socket):
-    """Gives its family and type as numbers. Making enums of them would take 5% of a connection."""
+    """Gives its family and type as numbers. uvloop reads them often, and enums are slow."""
 
     __slots__ = ()
     family, type = socket.SocketType.family, socket.SocketType.type  # type: ignore[assignment]
 
 
-def accept(listener: socket.socket) -> tuple[socket.socket, object]:
-    """As `listener.accept`."""
+def accept(listener: socket.socket, family: int) -> tuple[socket.socket, object]:
+    """As `listener.accept`, but the socket is an `_Accepted`, and does not block."""
     descriptor, source = listener._accept()  # type: ignore[attr-defined]
-    return _Accepted(_family_of(listener), socket.SOCK_STREAM, 0, descriptor), source
-
-
-_family_of = vars(socket.SocketType)["family"].__get__
+    client = _Accepted(family, socket.SOCK_STREAM, 0, descriptor)
+    client.setblocking(False)
+    return client, source
