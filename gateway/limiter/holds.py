@@ -1,8 +1,8 @@
 """`max_wait`: holds a request that would soon fit, in a line for each limit and subject.
 
 A held request has been charged nothing. The first in each line asks the store again when its wait
-is over, so the limit stays exact across a fleet. What is held does count towards its other limits
-here, so that a subject takes no more places in a shared line than those would let through.
+is over, so the limit stays exact across a fleet. Within a line, what is held does count towards its
+other limits, so that a subject takes no more places in a shared one than those would let through.
 """
 
 import asyncio
@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from gateway.http.errors import ErrorReply
 from gateway.limiter.decision import Decision
+from gateway.subjects import GLOBAL
 from policies.background import spawn
 from policies.model import SECOND, Rule, StoreError, Verdict
 from policies.stores import LimitStore, OnVerdict
@@ -57,9 +58,10 @@ class _Request(NamedTuple):
         return self.arrived + self.decision.limits.limits[index].max_wait - monotonic()
 
     def others(self, index: int) -> Iterator[tuple[int, _Bucket, int]]:
-        """The index, bucket and cost of each limit but this one that could refuse it."""
+        """The index, bucket and cost of each limit that tells it from others in this one's line."""
+        shared_by_all = self.subjects[index], GLOBAL
         for other, (rule, cost) in enumerate(self.decision.limits.plan.charges):
-            if other != index and not rule.shadow:
+            if self.subjects[other] not in shared_by_all and not rule.shadow:
                 yield other, (rule.family, self.subjects[other]), cost
 
     def crowded_out(self, index: int, used: int, ahead: int, wait: float) -> bool:
@@ -81,6 +83,7 @@ class _Line:
         self.waiting: dict[Decision, tuple[_Request, int]] = {}  # with the limit's index
         self.asking: set[Decision] = set()
         self.units = 0
+        self.owed: Counter[_Bucket] = Counter()  # what those waiting will cost their other limits
         self.room = 0  # what the store last said remains
         self.due = monotonic() + wait / SECOND  # when the first will fit
         self.timer: asyncio.TimerHandle | None = None
@@ -93,6 +96,16 @@ class _Line:
         for decision in reversed(later):
             waiting[decision] = waiting.pop(decision)
         self.units += request.cost(index)
+        for _, bucket, cost in request.others(index):
+            self.owed[bucket] += cost
+
+    def remove(self, decision: Decision) -> None:
+        request, index = self.waiting.pop(decision)
+        self.units -= request.cost(index)
+        for _, bucket, cost in request.others(index):
+            self.owed[bucket] -= cost
+            if not self.owed[bucket]:
+                del self.owed[bucket]
 
     def wait_for(self, cost: int) -> float:
         """The least that a newcomer would wait."""
@@ -130,7 +143,6 @@ class Holds:
         self.ban_on: Callable[[Decision], ErrorReply | None] = lambda decision: None
         self._lines: dict[_LineKey, _Line] = {}
         self._held: dict[Decision, _Line] = {}
-        self._owed: Counter[_Bucket] = Counter()  # what the held will cost their other limits
 
     def admit(
         self,
@@ -144,10 +156,11 @@ class Holds:
         for index in decision.limits.holding:
             if line := self._lines.get(request.line_key(index)):
                 wait = line.wait_for(request.cost(index))
-                ahead = {at: self._owed[bucket] for at, bucket, _ in request.others(index)}
+                ahead = {at: line.owed[bucket] for at, bucket, _ in request.others(index)}
                 self._join(line, request, index, [0] * len(subjects))
-                if ahead and decision in self._held:
-                    spawn(self._drop_if_refused(request, index, wait, ahead))
+                may_be_refused = ahead or len(subjects) > len(decision.limits.holding)
+                if may_be_refused and decision in self._held:
+                    spawn(self._drop_if_refused(line, request, index, wait, ahead))
                 return
         request.ask(partial(self._checked, request))
 
@@ -156,7 +169,7 @@ class Holds:
             decision.conclude(cause)
 
     async def _drop_if_refused(
-        self, request: _Request, index: int, wait: float, ahead: dict[int, int]
+        self, line: _Line, request: _Request, index: int, wait: float, ahead: dict[int, int]
     ) -> None:
         """It joined a line unchecked, and keeps no place there if another limit refuses it.
 
@@ -173,7 +186,7 @@ class Holds:
         crowded = any(
             request.crowded_out(at, statuses[at].used, min(ahead[at], still_owed), wait)
             for at, bucket, cost in request.others(index)
-            if (still_owed := self._owed[bucket] - cost)
+            if (still_owed := line.owed[bucket] - cost)
         )
         if (refused or crowded) and self._leave(request.decision):
             if refused:
@@ -215,7 +228,7 @@ class Holds:
         in_time = line.rule.algorithm == "slots" or wait <= request.patience(index) + _LATENESS
         full = len(line.waiting) >= MAX_LINE or len(self._held) >= MAX_HELD
         crowded = any(
-            request.crowded_out(at, used[at], self._owed[bucket], wait)
+            request.crowded_out(at, used[at], line.owed[bucket], wait)
             for at, bucket, _ in request.others(index)
         )
         if full or crowded or not in_time:
@@ -223,17 +236,10 @@ class Holds:
             return
         line.add(request, index)
         self._held[decision] = line
-        for _, bucket, cost in request.others(index):
-            self._owed[bucket] += cost
 
     def _remove(self, line: _Line, decision: Decision) -> None:
-        request, index = line.waiting.pop(decision)
-        line.units -= request.cost(index)
+        line.remove(decision)
         del self._held[decision]
-        for _, bucket, cost in request.others(index):
-            self._owed[bucket] -= cost
-            if not self._owed[bucket]:
-                del self._owed[bucket]
 
     def _schedule(self, line: _Line) -> None:
         delay = line.due - monotonic()

@@ -222,6 +222,31 @@ async def test_an_address_takes_no_more_places_than_its_own_limit_would_pass(
         wire.close()
 
 
+@pytest.mark.parametrize(("per", "places"), [("global", 7), ("ip", 7), ("host", 3)])
+async def test_a_line_loses_no_places_to_what_other_lines_hold(start_gateway, store, per, places):
+    gateway = await start_gateway(f"""{store}
+        server.trusted_proxies = "127.0.0.1"
+        limits.busy = {{ per = "{per}", in_flight = 3 }}
+        [limits.own]
+        per = "ip"
+        rate = "1/min"
+        burst = 10
+        max_wait = "450s"
+        costs = {{ path = "/dear", cost = 10 }}
+    """)
+    wires, answers = [], []
+    for ip in "192.0.2.1", "192.0.2.2":
+        assert await gateway.statuses(1, "/dear", ip=ip) == [200]
+        wires += [await gateway.begin(ip=ip) for _ in range(10)]
+        answers.extend(asyncio.create_task(wire.response()) for wire in wires[-10:])
+        await until(lambda: sum(answer.done() for answer in answers[-10:]) >= 10 - places)
+        wait = (await gateway.request("/dear", ip=ip)).json["retry_after_seconds"]
+        assert -(-wait // 60) == places + 10
+    for wire, answer in zip(wires, answers, strict=True):
+        answer.cancel()
+        wire.close()
+
+
 async def test_an_address_has_its_places_back_once_its_requests_have_passed(start_gateway, store):
     gateway = await start_gateway(f"""{store}
         limits.all = {{ per = "global", rate = "20/s", burst = 1, max_wait = "9s" }}
