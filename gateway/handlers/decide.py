@@ -14,7 +14,7 @@ from gateway.config.decide import beyond_head
 from gateway.config.limits import ANONYMOUS
 from gateway.downstream.connection import ClientConnection
 from gateway.downstream.request_head import HOST_IS_VALID, METHOD
-from gateway.handlers.replies import Answer, LocalReplies, frame
+from gateway.handlers.replies import Answer, LocalReplies, as_http_error, frame
 from gateway.http.body import NO_BODY, Body
 from gateway.http.errors import ClientError, ErrorReply, HttpError
 from gateway.http.fields import date_field
@@ -128,35 +128,38 @@ class Question:
 
     def _decided(self, decision: Decision) -> None:
         decider, client, replies = self._decider, self._client, self._decider.replies
-        decider.stats.record_decision(decision)
-        if replies.ids:
-            decision.request_id = replies.ids.of(self._request)
-        error = decision.error
-        if decision.route.reads_usage and not (error or decision.refused_by):
-            error = _NO_USAGE  # the router has let it past the checks of whatever route matches
-
-        if client.disconnected and not decision.refused_by:
-            status, error, data = 0, None, b""
-            decision.finish(status, sent=False)
-        elif error or decision.refused_by:
-            status = error.status if error else 429
-            decision.finish(status, sent=False)
-            refusal = decider.for_proxy(replies.answer(decision, error))
-            data = frame(refusal, client.begin_response(), self._head_only)
-        else:
-            status = 200
-            decision.finish(status, sent=True)
-            fields = decision.limits.headers.render(decision.verdict)
+        try:
+            decider.stats.record_decision(decision)
             if replies.ids:
-                fields += replies.ids.field(decision.request_id)
-            identity = decision.client.fields.encode() if decision.client else _NO_CLIENT
-            data = _YES % (date_field(), fields, identity, client.begin_response())
+                decision.request_id = replies.ids.of(self._request)
+            error = decision.error
+            if decision.route.reads_usage and not (error or decision.refused_by):
+                error = _NO_USAGE  # the router has let it past the checks of whatever route matches
 
-        outcome = error.error if error else ""
-        decider.stats.record_response(decision, status, outcome, "")
-        if decider.logs_access:
-            access_log.write(decision, status, outcome, monotonic() - self._started_at)
-        client.end_response(data)
+            if client.disconnected and not decision.refused_by:
+                status, error, data = 0, None, b""
+                decision.finish(status, sent=False)
+            elif error or decision.refused_by:
+                status = error.status if error else 429
+                decision.finish(status, sent=False)
+                refusal = decider.for_proxy(replies.answer(decision, error))
+                data = frame(refusal, client.begin_response(), self._head_only)
+            else:
+                status = 200
+                decision.finish(status, sent=True)
+                fields = decision.limits.headers.render(decision.verdict)
+                if replies.ids:
+                    fields += replies.ids.field(decision.request_id)
+                identity = decision.client.fields.encode() if decision.client else _NO_CLIENT
+                data = _YES % (date_field(), fields, identity, client.begin_response())
+
+            outcome = error.error if error else ""
+            decider.stats.record_response(decision, status, outcome, "")
+            if decider.logs_access:
+                access_log.write(decision, status, outcome, monotonic() - self._started_at)
+            client.end_response(data)
+        except Exception as fault:
+            self.fail(as_http_error(fault))
 
     def on_disconnect(self) -> None:
         self._decider.limiter.holds.withdraw(self._decision)

@@ -312,6 +312,8 @@ class Exchange:
         connection, upstream = self._connection, self._upstream
         if self._state is CHECKING:  # the limiter itself failed
             self._decision = self._proxy.limiter.undecided(self._request)
+        elif self._state is FINISHED:  # `_finish` itself failed, and may not have answered
+            self._client.abort()
         if isinstance(error, UpstreamError) and connection and upstream:
             if error.unanswered and self._may_resend(upstream, connection):
                 self._state, self._connection, self._resent = WAITING, None, True

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
+import structlog
+
 from gateway.config.limits import ANONYMOUS
 from gateway.http.body import NO_BODY, Body
 from gateway.http.errors import STORE_AWAY, ErrorReply
@@ -17,6 +19,8 @@ from policies.model import SECOND, Overloaded, Rule, StoreError, Verdict
 from policies.stores import LimitStore
 
 _UNCHECKED = Verdict(NO_LIMITS.plan, (), True)
+
+log = structlog.get_logger()
 
 
 class Sender(Protocol):
@@ -71,7 +75,10 @@ class Decision(Caller):
         then = self._then
 
         def both(decision: Decision) -> None:
-            step(decision)
+            try:
+                step(decision)
+            except Exception:  # the caller is waiting all the same
+                log.exception("request_failed")
             then(decision)
 
         self._then = both

@@ -2,7 +2,9 @@
 
 import pytest
 
+from tests.end_to_end.test_decide import about, decide, decide_port
 from tests.support.gateway import ADMIN, Gateway
+from tests.support.wire import Wire
 
 # Python imports sitecustomize as it starts, so this breaks one step of the real command.
 FAULT = """
@@ -16,6 +18,22 @@ working, module.{step} = module.{step}, fails_once
 """
 
 
+@pytest.fixture
+async def start_faulty(origin, tmp_path):
+    """The fault must be logged, once."""
+    gateway = Gateway(tmp_path)
+    gateway.env["PYTHONPATH"] = f"{tmp_path}:{gateway.env.get('PYTHONPATH', '')}"
+
+    async def start(module, step, toml=""):
+        (tmp_path / "sitecustomize.py").write_text(FAULT.format(module=module, step=step))
+        gateway.file.write_text(f'{ADMIN}upstreams.api.url = "{origin.url}"\n{toml}')
+        return await gateway.start("run", "--listen", "127.0.0.1:0")
+
+    yield start
+    await gateway.stop()
+    assert len(gateway.events("request_failed")) == 1 and "a planted fault" in gateway.log
+
+
 @pytest.mark.parametrize(
     ("module", "step"),
     [
@@ -25,18 +43,30 @@ working, module.{step} = module.{step}, fails_once
         ("gateway.upstream.connection", "ResponseHead"),
     ],
 )
-async def test_an_internal_error_is_a_500(origin, tmp_path, module, step):
-    (tmp_path / "sitecustomize.py").write_text(FAULT.format(module=module, step=step))
-    gateway = Gateway(tmp_path)
-    gateway.env["PYTHONPATH"] = f"{tmp_path}:{gateway.env.get('PYTHONPATH', '')}"
-    gateway.file.write_text(f'{ADMIN}upstreams.api.url = "{origin.url}"')
-    await gateway.start("run", "--listen", "127.0.0.1:0")
-    try:
-        response = await gateway.request()
-        assert (response.status, response.json["error"]) == (500, "internal_error")
-        assert await gateway.statuses(1) == [200]
-        await gateway.metric_reaches(1, "gateway_responses_total", status="500")
-        await gateway.metric_reaches(0, "gateway_upstream_open_requests")
-    finally:
-        await gateway.stop()
-    assert len(gateway.events("request_failed")) == 1 and "a planted fault" in gateway.log
+async def test_an_internal_error_is_a_500(start_faulty, module, step):
+    gateway = await start_faulty(module, step)
+    response = await gateway.request()
+    assert (response.status, response.json["error"]) == (500, "internal_error")
+    assert await gateway.statuses(1) == [200]
+    await gateway.metric_reaches(1, "gateway_responses_total", status="500")
+    await gateway.metric_reaches(0, "gateway_upstream_open_requests")
+
+
+async def test_an_internal_error_in_a_call_to_decide_is_a_500(start_faulty):
+    gateway = await start_faulty("gateway.telemetry.stats", "Stats.record_decision", decide())
+    for status in 500, 200:
+        with await Wire.to(decide_port(gateway)) as wire:
+            assert (await wire.request(headers=about())).status == status
+
+
+async def test_a_refusal_is_sent_even_if_its_ban_fails(start_faulty):
+    limit = 'limits.a = { per = "ip", rate = "1/day", ban = "1h" }'
+    gateway = await start_faulty("gateway.limiter.bans", "Bans.on_refusal", limit)
+    assert await gateway.statuses(2) == [200, 429]
+
+
+async def test_an_internal_error_while_finishing_ends_the_connection(start_faulty):
+    gateway = await start_faulty("gateway.telemetry.stats", "Stats.record_response")
+    with await gateway.begin() as wire:
+        assert await wire.closed()
+    assert await gateway.statuses(1) == [200]
