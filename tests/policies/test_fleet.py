@@ -153,6 +153,25 @@ async def test_a_stalled_loop_is_not_taken_for_an_outage(join):
         assert (await asking).shared
 
 
+async def test_a_call_that_grew_while_redis_was_busy_does_not_outgrow_its_bound(join, redis):
+    store, charges, outcomes = await join(), plan(rate("9999/s")), []
+
+    def check(costs, then=outcomes.append):
+        for cost in costs:
+            store.check(charges.with_costs({0: cost}), (str(cost),), then)
+
+    before = script_calls(redis)
+    # Three calls, whose replies are read together. The first two each bring more requests.
+    for more in range(1, 41), range(41, 341):
+        check([1], lambda _, more=more: check(more))
+        check([1] * 31)
+    check([1] * 256)
+    assert any(script_calls(redis) >= before + 3 for _ in range(1000))
+    redis.call("PING")  # by now it has written them all
+    await until(lambda: len(outcomes) == 2 * 31 + 256 + 340)
+    assert all(verdict.shared and verdict.allowed for verdict in outcomes)
+
+
 async def test_the_backlog_is_bounded(join):
     store, charges = await join(), plan(rate("1/s"))
     asking = (admit_plan(store, charges, (str(n),)) for n in range(MAX_BACKLOG + 10))
@@ -318,6 +337,14 @@ async def test_an_outage_knows_of_edits_refunds_and_overruns(join, redis):
     redis.call("CONFIG", "SET", "maxmemory", "0")
     await store.heartbeat()
     assert (await store.peek(plan(rate("10/day")), ("overran",)))[0].remaining == 2
+
+
+async def test_each_subject_of_a_repeated_limit_enters_an_outage_with_its_own_use(join, redis):
+    store, rule = await join(), rate("5/day")
+    await passes(store, 3, rule, subject="b")
+    await admit_plan(store, plan(rule, rule, rule), ("a", "b", "c"))
+    redis.stop()
+    assert [await passes(store, 5, rule, subject=subject) for subject in "abc"] == [4, 1, 4]
 
 
 async def test_a_refund_ends_a_remembered_refusal(join):

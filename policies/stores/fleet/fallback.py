@@ -43,6 +43,10 @@ class LocalFallback:
     def observe(self, plan: Plan, subjects: tuple[str, ...], reply: bytes) -> None:
         """Note what Redis answered."""
         seen, last = self._seen, (plan, reply)
+        if plan.repeats:  # the family alone would not find a subject's numbers in the reply
+            for index, family in plan.families:
+                seen[family][subjects[index]] = self._unpack(plan, reply, index)
+            return
         for index, family in plan.families:
             seen[family][subjects[index]] = last
 
@@ -64,8 +68,12 @@ class LocalFallback:
         last = self._seen[rule.family].pop(subject, earlier)
         if last is None or isinstance(last, Snapshot):
             return last
-        plan, numbers = last[0], UNPACK[len(last[1])](last[1])
+        plan, reply = last
         index = next(index for index, family in plan.families if family == rule.family)
+        return self._unpack(plan, reply, index)
+
+    def _unpack(self, plan: Plan, reply: bytes, index: int) -> Snapshot:
+        numbers = UNPACK[len(reply)](reply)
         wait, remaining, reset = numbers[3 * index : 3 * index + 3]
         at = min(abs(numbers[-1]) + self.clock_offset, self.memory.clock())
         return Snapshot(plan.charges[index].rule.capacity - remaining, wait, reset, at)

@@ -182,7 +182,7 @@ class Channel:
             call.tickets.append(ticket)
         call.handlers.append((on_reply, context, operation.width))
         # While Redis has calls waiting, a larger one keeps nobody idle.
-        if len(call.handlers) == (MAX_BATCH if len(self._unanswered) > 1 else _FLUSH_SIZE):
+        if len(call.handlers) >= (MAX_BATCH if len(self._unanswered) > 1 else _FLUSH_SIZE):
             self._flush()
 
     def ask(
