@@ -1,7 +1,7 @@
 """What a limit counts by: one extractor for each kind of `per`."""
 
-from collections.abc import Callable, Sequence
-from itertools import product
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice, product
 from typing import Protocol
 from urllib.parse import unquote
 
@@ -26,14 +26,17 @@ from gateway.subjects import (
 )
 
 _COOKIE = istr("Cookie")
-_MAX_COOKIES = 8  # different values of one name
+_MAX_SUBJECTS = 8  # of one request under one limit
 
 
 class SeveralSubjects(Exception):
     """The request is charged to each of these, since the origin might take it for any."""
 
-    def __init__(self, subjects: list[str]) -> None:
-        self.subjects = subjects
+    def __init__(self, subjects: Iterable[str]) -> None:
+        """Raises ClientError if they are too many."""
+        self.subjects = list(islice(subjects, _MAX_SUBJECTS + 1))
+        if len(self.subjects) > _MAX_SUBJECTS:
+            raise ClientError("a cookie has too many values; clear this site's cookies")
 
 
 class Extractor(Protocol):
@@ -180,10 +183,8 @@ class _Cookie(_Value):
 
     def _among(self, values: Sequence[str], caller: Caller) -> str:
         """A browser sends one for each Path and Domain, and its user cannot help that."""
-        if len(distinct := dict.fromkeys(values)) > _MAX_COOKIES:
-            raise ClientError(f"{self._source} has too many values; clear this site's cookies")
-        lacking = caller.address.subject
-        raise SeveralSubjects([value_subject(v, True) if v else lacking for v in distinct])
+        lacking, distinct = caller.address.subject, dict.fromkeys(values)
+        raise SeveralSubjects(value_subject(v, True) if v else lacking for v in distinct)
 
 
 class _Query(_Value):
@@ -249,7 +250,7 @@ class _Compound:
             return "|".join([part.subject(caller) for part in self._parts])
         except SeveralSubjects:
             choices = product(*(all_subjects(part, caller) for part in self._parts))
-            raise SeveralSubjects(["|".join(each) for each in choices]) from None
+            raise SeveralSubjects(map("|".join, choices)) from None
 
     def named(self, who: str, client: Client | None) -> list[str]:
         texts = who.split("|")
@@ -298,7 +299,9 @@ def extractor(
     parts = [_part(source, key_places, patterns) for source in per]
     if lenient:
         parts = [_Lenient(part) if isinstance(part, _Value) else part for part in parts]
-    return parts[0] if len(parts) == 1 else _Compound(parts)
+    if len(parts) == 1:
+        return parts[0]
+    return _Lenient(_Compound(parts)) if lenient else _Compound(parts)
 
 
 def sticky_extractor(

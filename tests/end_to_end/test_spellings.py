@@ -200,3 +200,13 @@ async def test_cookies_of_one_name_are_served_and_each_is_charged(start_gateway,
         assert await gateway.statuses(1, headers=cookies(*values)) == [status], values
     usage = await gateway.request("/usage", headers=cookies(*"mcn"))
     assert usage.json["limits"]["real"]["used"] == 1
+
+
+@pytest.mark.parametrize(("shadow", "status"), [("false", 400), ("true", 200)])
+async def test_the_combinations_of_several_cookies_are_bounded(start_gateway, shadow, status):
+    gateway = await start_gateway(
+        f'limits.a = {{ per = ["cookie:a", "cookie:b"], rate = "9/day", shadow = {shadow} }}'
+    )
+    assert await gateway.statuses(1, headers={"Cookie": "a=1; a=2; b=1; b=2"}) == [200]
+    nine = "a=1; a=2; a=3; b=1; b=2; b=3"
+    assert await gateway.statuses(1, headers={"Cookie": nine}) == [status]
