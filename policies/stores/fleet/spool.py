@@ -81,7 +81,7 @@ class Spool:
                 pass
             except (OSError, ValueError, LookupError, TypeError) as error:
                 log.error("pending_usage_unreadable", file=str(path), cause=repr(error))
-            self.waiting.pop()
+            self.waiting = [other for other in self.waiting if other != path]
 
     def _read(self, path: Path, adjustments: PendingAdjustments) -> str | None:
         """Returns the file's id, unless it belongs to another fleet."""
