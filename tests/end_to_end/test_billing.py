@@ -22,7 +22,7 @@ TOKENS = f'keys.jwt = {{ secret = "{SECRET}", tier_claim = "plan" }}\n'
 
 
 def bearer(name, plan="pro"):
-    token = jwt.encode({"sub": name, "plan": plan, "exp": time.time() + 600}, SECRET)
+    token = jwt.encode({"sub": name, "plan": plan, "exp": time.time() + 86_400}, SECRET)
     return {"Authorization": f"Bearer {token}"}
 
 

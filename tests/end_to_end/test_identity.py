@@ -23,7 +23,7 @@ def token(key=SECRET, algorithm="HS256", kid=None, **claims):
         "plan": "pro",
         "iss": "id",
         "aud": "api",
-        "exp": time.time() + 60,
+        "exp": time.time() + 86_400,
     } | claims
     return jwt.encode(claims, key, algorithm, {"kid": kid} if kid else None)
 

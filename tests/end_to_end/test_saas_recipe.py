@@ -22,7 +22,7 @@ SIGNING_KEY = ec.generate_private_key(ec.SECP256R1())
 def user(name="ann", org_id="acme", plan="free", **more):
     """A request's headers, with a fresh token."""
     claims = {"sub": name, "org_id": org_id, "plan": plan, "iss": ISSUER, "aud": AUDIENCE}
-    claims |= {"exp": time.time() + 300, **more}
+    claims |= {"exp": time.time() + 86_400, **more}
     return {"Authorization": f"Bearer {jwt.encode(claims, SIGNING_KEY, 'ES256', {'kid': 'k'})}"}
 
 

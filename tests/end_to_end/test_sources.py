@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import time
 
 import jwt
 import pytest
@@ -18,7 +17,7 @@ FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 
 
 def bearer(**claims):
-    token = jwt.encode({"exp": time.time() + 600} | claims, SECRET)
+    token = jwt.encode(claims, SECRET)  # with no end, since some are made as tests are collected
     return {"headers": {"Authorization": f"Bearer {token}"}}
 
 
