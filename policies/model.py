@@ -113,14 +113,12 @@ class Charge(NamedTuple):
 class Plan:
     """The charges that a kind of request meets. Built once, and compared by identity."""
 
-    __slots__ = ("base", "charges", "families", "repeats", "shadows", "slots")
+    __slots__ = ("base", "charges", "families", "shadows", "slots")
 
     def __init__(self, charges: list[Charge]) -> None:
         self.base: Plan | None = None  # set if this is that plan, with one request's own costs
         self.charges = tuple(charges)
         self.families = [(i, rule.family) for i, (rule, _) in enumerate(charges)]
-        # Whether a rule comes more than once, each time for another subject.
-        self.repeats = len({rule.family for rule, _ in charges}) < len(charges)
         self.shadows = [i for i, (rule, _) in enumerate(charges) if rule.shadow]
         self.slots = [i for i, (rule, _) in enumerate(charges) if rule.algorithm == "slots"]
 
@@ -132,7 +130,6 @@ class Plan:
             [Charge(c.rule, costs[i]) if i in costs else c for i, c in enumerate(self.charges)]
         )
         plan.families, plan.shadows, plan.slots = self.families, self.shadows, self.slots
-        plan.repeats = self.repeats
         return plan
 
 

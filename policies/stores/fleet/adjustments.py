@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from policies.model import Plan, Rule
+from policies.model import WIDTH, Plan, Rule
 from policies.stores import Clock, OnAdded
 from policies.stores.faults import Faults
 from policies.stores.redis.channel import (
@@ -112,7 +112,7 @@ class PendingAdjustments:
         for index, (rule, cost) in enumerate(plan.charges):
             if lost.call and rule.calendar and cost:
                 charge = Adjustment(rule, subjects[index], cost, self._clock())
-                offsets = lost.offset + 3 * len(plan.charges), lost.offset + 3 * index
+                offsets = lost.offset + WIDTH * len(plan.charges), lost.offset + WIDTH * index
                 self.unconfirmed.append(Unconfirmed(charge, lost.call, *offsets))
 
     async def confirm(self) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from policies.cache import BoundedCache
-from policies.model import Charge, Claim, Pace, Plan, Rule, Verdict
+from policies.model import WIDTH, Charge, Claim, Pace, Plan, Rule, Verdict
 from policies.stores import Clock
 from policies.stores.memory import MemoryStore
 from policies.stores.redis.channel import UNPACK
@@ -26,7 +26,7 @@ class Snapshot(NamedTuple):
 
 # By family, then by subject. Redis's reply stays packed unless an outage comes: holding on to
 # a verdict's many small objects would scatter the heap, and slow each request by a tenth.
-_Seen = defaultdict[str, dict[str, tuple[Plan, bytes] | Snapshot]]
+_Seen = defaultdict[str, dict[str, tuple[Plan, bytes, int] | Snapshot]]
 
 
 class LocalFallback:
@@ -42,13 +42,9 @@ class LocalFallback:
 
     def observe(self, plan: Plan, subjects: tuple[str, ...], reply: bytes) -> None:
         """Note what Redis answered."""
-        seen, last = self._seen, (plan, reply)
-        if plan.repeats:  # the family alone would not find a subject's numbers in the reply
-            for index, family in plan.families:
-                seen[family][subjects[index]] = self._unpack(plan, reply, index)
-            return
+        seen = self._seen
         for index, family in plan.families:
-            seen[family][subjects[index]] = last
+            seen[family][subjects[index]] = plan, reply, index
 
     def follow_slots(self, verdict: Verdict) -> None:
         """Only this process's own slots can be followed without Redis."""
@@ -68,13 +64,9 @@ class LocalFallback:
         last = self._seen[rule.family].pop(subject, earlier)
         if last is None or isinstance(last, Snapshot):
             return last
-        plan, reply = last
-        index = next(index for index, family in plan.families if family == rule.family)
-        return self._unpack(plan, reply, index)
-
-    def _unpack(self, plan: Plan, reply: bytes, index: int) -> Snapshot:
+        plan, reply, index = last
         numbers = UNPACK[len(reply)](reply)
-        wait, remaining, reset = numbers[3 * index : 3 * index + 3]
+        wait, remaining, reset = numbers[WIDTH * index : WIDTH * (index + 1)]
         at = min(abs(numbers[-1]) + self.clock_offset, self.memory.clock())
         return Snapshot(plan.charges[index].rule.capacity - remaining, wait, reset, at)
 

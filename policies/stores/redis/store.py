@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any
 
 from policies.cache import BoundedCache
-from policies.model import SECOND, Claim, LimitStatus, Pace, Plan, Rule
+from policies.model import SECOND, WIDTH, Claim, LimitStatus, Pace, Plan, Rule
 from policies.stores import Clock, new_ticket
 from policies.stores.redis.channel import Channel, Numbers, OnReply, Operation, Reply, Request
 
@@ -67,7 +67,11 @@ class RedisStore:
             group = groups.setdefault((name, repeats[rule.family]), [])
             group.append({**self._describe(rule, cost), "index": index})
         operation = encode(
-            "admit", len(groups), 3 * len(plan.charges), bool(plan.slots), groups=[*groups.values()]
+            "admit",
+            len(groups),
+            WIDTH * len(plan.charges),
+            bool(plan.slots),
+            groups=[*groups.values()],
         )
         indexes = [group[0]["index"] for group in groups.values()]
         prefixes = [(self.key(plan.charges[index].rule, ""), index) for index in indexes]
@@ -132,7 +136,7 @@ class RedisStore:
     async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[LimitStatus]:
         rules = [self._describe(*charge) for charge in plan.charges]
         keys = [*map(self.key, (rule for rule, _ in plan.charges), subjects)]
-        operation = encode("peek", len(keys), 3 * len(keys), rules=rules)
+        operation = encode("peek", len(keys), WIDTH * len(keys), rules=rules)
         numbers = await self._channel.ask(operation, keys, "")
         return [
             LimitStatus(wait, max(0, balance), reset, rule.capacity - balance)
