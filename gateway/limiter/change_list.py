@@ -52,11 +52,12 @@ async def export(limiter: Limiter, follower: Follower, position: str) -> tuple[l
     return [Change.decode(record) for _, record in entries], following
 
 
-async def restore(limiter: Limiter, follower: Follower, changes: list[Change]) -> int:
-    """Returns how many were added. Where one is stored already, the later stands."""
+async def restore(limiter: Limiter, follower: Follower, changes: list[Change]) -> None:
+    """Where one is stored already, the later stands."""
     now = limiter.changes.now()
     edits = {each.id: partial(_later_of, each) for each in changes if each.kept_until > now}
-    return sum(old != new for old, new in await follower.edit(edits)) if edits else 0
+    if edits:
+        await follower.edit(edits)
 
 
 def _later_of(change: Change, stored: Change | None) -> Change:

@@ -57,11 +57,11 @@ class LimitSet:
 
     @cached_property
     def _repeated(self) -> BoundedCache[tuple[int, ...], "LimitSet"]:
-        def repeat(counts: tuple[int, ...]) -> LimitSet:
-            met = [each for each, count in zip(self.met, counts, strict=True) for _ in range(count)]
-            return LimitSet(met, self.tier, self._styles)
+        return BoundedCache(64, self._repeat)
 
-        return BoundedCache(64, repeat)
+    def _repeat(self, counts: tuple[int, ...]) -> "LimitSet":
+        met = [each for each, count in zip(self.met, counts, strict=True) for _ in range(count)]
+        return LimitSet(met, self.tier, self._styles)
 
     def with_plan(self, plan: Plan) -> "LimitSet":
         """For one request, which has costs of its own."""
