@@ -13,7 +13,7 @@ from gateway.admin import changes
 from gateway.admin.backup_file import BadBackup, Header, Reader, Writer
 from gateway.admin.common import AdminError, in_worker
 from gateway.admin.streams import pages, stream
-from gateway.limiter import record
+from gateway.control import record
 from policies.stores.ledger import Origins
 
 # It is checked whole before anything changes, and there may be no disk to hold it meanwhile.

@@ -11,12 +11,12 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, 
 from gateway.addresses import parse_span
 from gateway.admin.common import SUPERVISOR, AdminError, ask_one, in_worker
 from gateway.config import values
+from gateway.control import ban_actions, change_list, override_actions
+from gateway.control.change_list import BadChange
+from gateway.control.record import lifted_versions
+from gateway.control.subject_usage import find_client
 from gateway.identity.caller import Client
-from gateway.limiter import ban_actions, change_list, override_actions
 from gateway.limiter.bans import hashed_key, is_address
-from gateway.limiter.change_list import BadChange
-from gateway.limiter.record import lifted_versions
-from gateway.limiter.subject_usage import find_client
 from gateway.subjects import display
 from policies.changes.model import FOREVER, PAGE, Change, Full
 from policies.model import MAX_UNITS, SECOND, StoreUnavailable

@@ -12,10 +12,10 @@ from aiohttp import web
 
 from gateway.admin.common import SUPERVISOR, AdminError, ask_one, in_worker
 from gateway.admin.streams import pages, stream
-from gateway.limiter import ban_actions, record, subject_usage
-from gateway.limiter.change_list import BadChange
-from gateway.limiter.record import Month, Row
-from gateway.limiter.subject_usage import Who
+from gateway.control import ban_actions, record, subject_usage
+from gateway.control.change_list import BadChange
+from gateway.control.record import Month, Row
+from gateway.control.subject_usage import Who
 from gateway.limiter.usage import Usage, amount
 from gateway.subjects import display
 from policies.rates import Dollars

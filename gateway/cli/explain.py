@@ -19,8 +19,8 @@ from gateway.http.request import Headers, RequestInfo, describe_request
 from gateway.identity.caller import Client
 from gateway.limiter.decision import Decision
 from gateway.limiter.limiter import Limiter, OfflineLimiter
-from gateway.limiter.paths import normalise
-from gateway.limiter.routes import RouteMatch
+from gateway.rules.paths import normalise
+from gateway.rules.routes import RouteMatch
 from gateway.subjects import display
 from policies.rates import Dollars
 

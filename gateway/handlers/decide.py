@@ -21,7 +21,7 @@ from gateway.http.fields import date_field
 from gateway.http.request import RequestInfo
 from gateway.limiter.decision import Decision
 from gateway.limiter.limiter import Limiter
-from gateway.limiter.router import Router
+from gateway.rules.router import Router
 from gateway.telemetry import access_log
 from gateway.telemetry.stats import Stats
 

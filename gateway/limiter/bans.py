@@ -12,7 +12,7 @@ from gateway.identity.authenticator import Authenticator
 from gateway.identity.caller import Caller
 from gateway.identity.proxies import INTERNAL_NETWORKS
 from gateway.identity.tokens import looks_like_token
-from gateway.limiter.router import Router
+from gateway.rules.router import Router
 from gateway.subjects import HASHED, display
 from policies.changes.copy import Changes
 from policies.changes.model import Change

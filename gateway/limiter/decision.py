@@ -10,10 +10,10 @@ from gateway.http.body import NO_BODY, Body
 from gateway.http.errors import STORE_AWAY, ErrorReply
 from gateway.http.request import RequestInfo
 from gateway.identity.caller import Caller, Client
-from gateway.limiter.limit_set import NO_LIMITS, LimitSet
 from gateway.limiter.reservations import Reservation
-from gateway.limiter.routes import NO_MATCH, RouteMatch
 from gateway.metering.meter import Meter
+from gateway.rules.limit_set import NO_LIMITS, LimitSet
+from gateway.rules.routes import NO_MATCH, RouteMatch
 from policies import receipts
 from policies.model import SECOND, Overloaded, Rule, StoreError, Verdict
 from policies.stores import LimitStore

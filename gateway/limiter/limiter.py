@@ -18,13 +18,13 @@ from gateway.identity.proxies import Proxies
 from gateway.limiter.bans import Bans
 from gateway.limiter.decision import Decision, Sender
 from gateway.limiter.holds import Check, Holds, holding_limit
-from gateway.limiter.limit_set import LimitSet
-from gateway.limiter.llm import PriceList
 from gateway.limiter.lookup_reservation import LookupReservation
+from gateway.limiter.prices import PriceList
 from gateway.limiter.reservations import Reservation
-from gateway.limiter.router import Router
-from gateway.limiter.routes import NO_MATCH
-from gateway.limiter.sources import SeveralSubjects
+from gateway.rules.limit_set import LimitSet
+from gateway.rules.router import Router
+from gateway.rules.routes import NO_MATCH
+from gateway.rules.sources import SeveralSubjects
 from policies.background import spawn
 from policies.batching import soon
 from policies.changes.copy import Changes

@@ -9,7 +9,7 @@ from dataclasses import replace
 from gateway.identity.authenticator import Authenticator
 from gateway.identity.caller import Caller, Client
 from gateway.identity.provider import Unresolved
-from gateway.limiter.router import Router
+from gateway.rules.router import Router
 from policies import receipts
 from policies.model import Plan, StoreError, Verdict
 from policies.stores import LimitStore, OnVerdict, admit

@@ -1,38 +1,21 @@
-"""Limits with `cost_from`: what a request reserves, and what that is settled to.
-
-Each such limit has a companion bucket in the store, which holds just the reservations that are
-still open, across the fleet. It is charged in the same step as the limit, and never refuses. So a
-refusal can tell a spent budget from one that will have room when other calls end.
-"""
+"""What a request reserves of the limits with `cost_from`, and what that is settled to."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from gateway.config.limits import Limit
-from gateway.config.values import LLM, Source
+from gateway.config.values import LLM
 from gateway.identity.caller import Caller
-from gateway.limiter.llm import PricedCall, PriceList
+from gateway.limiter.prices import PricedCall, PriceList
 from gateway.metering.meter import Meter
+from gateway.rules.metered import MeteredLimit, MeteredLimits
 from policies import receipts
-from policies.model import MAX_UNITS, SECOND, Charge, Plan, Rule, StoreError, Verdict
+from policies.model import MAX_UNITS, SECOND, Plan, Rule, StoreError, Verdict
 from policies.rates import DOLLAR
 from policies.stores import LimitStore, OnVerdict
 
 SHORT_WAIT = SECOND
-# A reservation counts as open for at least this long, and a crashed gateway's for little longer.
-_LONGEST_OPEN = 900 * SECOND
-_SLICES = 3
-
-
-class _Metered(NamedTuple):
-    place: int  # in the plan
-    rule: Rule
-    source: Source
-    in_dollars: bool
-    refund_status: frozenset[int]
-    stated_cost: int | None  # None if the reservation comes from the request
 
 
 class Settled(NamedTuple):
@@ -42,47 +25,6 @@ class Settled(NamedTuple):
     limit: str
     units: int
     reported: bool  # if not, it is the reservation or an estimate
-
-
-def companion_rule(rule: Rule) -> Rule:
-    return Rule(
-        limit=f"{rule.limit}!open",  # no limit in a file can have this name
-        per=rule.per,
-        algorithm="sliding_window",
-        count=MAX_UNITS,
-        period=_LONGEST_OPEN,
-        capacity=MAX_UNITS,
-        slices=_SLICES,
-        shadow=True,
-        settles=True,
-    )
-
-
-class MeteredLimits:
-    """Those of a set of limits that have `cost_from`."""
-
-    def __init__(self, limits: Sequence[Limit], plan: Plan) -> None:
-        self.plan = plan
-        self.limits = [
-            _Metered(
-                place,
-                rule,
-                limit.cost_from,
-                limit.in_dollars,
-                limit.refund_status,
-                cost if limit.given("cost") or cost != limit.cost else None,
-            )
-            for place, (limit, (rule, cost)) in enumerate(zip(limits, plan.charges, strict=True))
-            if limit.cost_from
-        ]
-        self.llm = [each for each in self.limits if each.source == LLM]
-        self.strict = any(not each.rule.shadow for each in self.llm)
-        self.needs_price = any(each.in_dollars and not each.rule.shadow for each in self.llm)
-        self.refusing = [m.place for m in self.limits if not (m.rule.shadow or m.rule.unlimited)]
-        companions = [
-            Charge(companion_rule(plan.charges[place].rule), 0) for place in self.refusing
-        ]
-        self.with_companions = Plan([*plan.charges, *companions])
 
 
 class Reservation:
@@ -102,7 +44,7 @@ class Reservation:
                 self.llm = PricedCall(caller, prices, metered.strict, metered.needs_price)
             self.plan = self.plan.with_costs({m.place: self._to_reserve(m) for m in metered.llm})
 
-    def _to_reserve(self, limit: _Metered) -> int:
+    def _to_reserve(self, limit: MeteredLimit) -> int:
         if not self.llm:
             return 0
         if limit.stated_cost is not None:
@@ -145,7 +87,7 @@ class Reservation:
             units, reported = self._true_cost(limit, status, meter)
             yield Settled(limit.place, limit.rule.limit, min(units, MAX_UNITS), reported)
 
-    def _true_cost(self, limit: _Metered, status: int, meter: Meter | None) -> tuple[int, bool]:
+    def _true_cost(self, limit: MeteredLimit, status: int, meter: Meter | None) -> tuple[int, bool]:
         reserved = self.plan.charges[limit.place].cost
         if status in limit.refund_status:
             return 0, True

@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from gateway.identity.caller import Caller
-from gateway.limiter.limit_set import MetLimit
 from gateway.limiter.limiter import Limiter
+from gateway.rules.limit_set import MetLimit
 from policies.model import SECOND, LimitStatus
 from policies.rates import DOLLAR
 

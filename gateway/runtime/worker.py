@@ -17,19 +17,19 @@ from gateway import summed_log
 from gateway.config.loading import Config
 from gateway.config.problems import ConfigError
 from gateway.config.schema import Settings
+from gateway.control.record import record_older_usage
 from gateway.downstream.connection import HttpServer
 from gateway.downstream.listeners import Listeners
 from gateway.downstream.sockets import Sockets
+from gateway.events.sender import EventSender
+from gateway.events.thresholds import Thresholds
 from gateway.handlers.decide import Decider
 from gateway.handlers.proxy import Proxy
 from gateway.handlers.redirect import Redirector
 from gateway.limiter.limiter import Limiter
-from gateway.limiter.record import record_older_usage
-from gateway.limiter.thresholds import Thresholds
 from gateway.net.watchdog import Watchdog
 from gateway.runtime.fleet import Fleet
 from gateway.telemetry import logs
-from gateway.telemetry.events import EventSender
 from gateway.telemetry.stats import FLUSH_EVERY, Series, Stats
 from gateway.telemetry.top import Top
 from gateway.upstream.upstreams import Upstreams

@@ -4,7 +4,7 @@ import asyncio
 from itertools import pairwise
 
 from gateway.config.events import Events
-from gateway.telemetry.events import MAX_BACKLOG, EventSender
+from gateway.events.sender import MAX_BACKLOG, EventSender
 from tests.policies.test_queue import JumpingLoop
 
 

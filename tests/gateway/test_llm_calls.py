@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from gateway.config.prices import Price
 from gateway.http.errors import HttpError
 from gateway.http.json_body import parse_json
-from gateway.limiter.llm import PriceList
+from gateway.limiter.prices import PriceList
 from gateway.metering.call import MAX_VALUES, read_call
 
 CHAT = "/v1/chat/completions"

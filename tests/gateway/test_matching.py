@@ -8,8 +8,8 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from gateway.addresses import parse_address
 from gateway.config.loading import load
 from gateway.http.request import describe_request
-from gateway.limiter import paths
 from gateway.limiter.limiter import OfflineLimiter
+from gateway.rules import paths
 
 
 def matches(pattern, path):

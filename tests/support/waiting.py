@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import inspect
+import itertools
 import os
 import socket
 import time
@@ -9,7 +10,9 @@ import time
 PATIENCE = 20
 
 _worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-_ports = iter(range(20_000 + _worker, 32_000, 16))
+# Two runs at once need ranges of their own.
+_first_port = int(os.environ.get("TEST_PORT_BASE", 20_000))
+_ports = itertools.cycle(range(_first_port + _worker, _first_port + 3_000, 8))
 
 
 async def until(condition, patience=PATIENCE):
@@ -27,7 +30,7 @@ async def until(condition, patience=PATIENCE):
 
 def free_port():
     """One that nothing takes before its server does: not an ephemeral one, nor another worker's."""
-    for port in _ports:
+    for port in itertools.islice(_ports, 1_000):
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
     raise OSError("no free port")

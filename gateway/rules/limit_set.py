@@ -9,9 +9,9 @@ from typing import NamedTuple
 from gateway.config.limits import ANONYMOUS, Limit, Numbers
 from gateway.config.responses import FieldStyle
 from gateway.identity.caller import Caller
-from gateway.limiter.ratelimit_headers import RateLimitHeaders
-from gateway.limiter.reservations import MeteredLimits
-from gateway.limiter.sources import Extractor, all_subjects
+from gateway.rules.metered import MeteredLimits
+from gateway.rules.ratelimit_headers import RateLimitHeaders
+from gateway.rules.sources import Extractor, all_subjects
 from policies.cache import BoundedCache
 from policies.model import Charge, Plan, Rule
 

@@ -18,7 +18,7 @@ from zoneinfo import ZoneInfo
 import structlog
 
 from gateway.config.limits import Limit
-from gateway.limiter.reservations import companion_rule
+from gateway.rules.metered import companion_rule
 from gateway.subjects import display
 from policies import receipts
 from policies.cache import BoundedCache

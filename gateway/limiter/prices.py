@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from gateway.config.prices import Price
 from gateway.http.errors import ErrorReply, HttpError
 from gateway.identity.caller import Caller
-from gateway.limiter.paths import glob, normalise
 from gateway.metering.call import Call, read_call
 from gateway.metering.tokens import Tokens
+from gateway.rules.paths import glob, normalise
 from policies.cache import BoundedCache
 
 NO_PRICE = ErrorReply(

@@ -11,11 +11,11 @@ from gateway.config.schema import Route
 from gateway.config.sources import BODY_KINDS
 from gateway.config.values import Source
 from gateway.identity.caller import Caller, Client, Terms
-from gateway.limiter.conditions import Matcher, Passed
-from gateway.limiter.limit_set import LimitSet, MetLimit
-from gateway.limiter.overrides import Overrides
-from gateway.limiter.routes import FORBIDDEN, NO_ROUTE, RouteMatch
-from gateway.limiter.sources import extractor, sticky_extractor
+from gateway.rules.conditions import Matcher, Passed
+from gateway.rules.limit_set import LimitSet, MetLimit
+from gateway.rules.overrides import Overrides
+from gateway.rules.routes import FORBIDDEN, NO_ROUTE, RouteMatch
+from gateway.rules.sources import extractor, sticky_extractor
 from policies.cache import BoundedCache
 from policies.changes.copy import Changes
 from policies.model import Rule

@@ -15,7 +15,7 @@ from gateway.http.fields import host_name
 from gateway.http.parameters import cookie_values, query_values
 from gateway.http.spelling import FIELD_NAMES, fold_value
 from gateway.identity.caller import Caller, Client
-from gateway.limiter import paths
+from gateway.rules import paths
 from gateway.subjects import (
     GLOBAL,
     HASHED,

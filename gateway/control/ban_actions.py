@@ -5,13 +5,13 @@ from ipaddress import ip_network
 
 from gateway.addresses import parse_address
 from gateway.config.values import digest
+from gateway.control.change_list import BadChange, Shown, newest, show
+from gateway.control.subject_usage import find_client
 from gateway.identity.caller import Client
 from gateway.identity.provider import Unresolved
 from gateway.identity.tokens import looks_like_token
 from gateway.limiter.bans import is_address
-from gateway.limiter.change_list import BadChange, Shown, newest, show
 from gateway.limiter.limiter import Limiter
-from gateway.limiter.subject_usage import find_client
 from gateway.subjects import HASHED, client_subject, display, key_subject
 from policies.changes.follower import Follower
 from policies.changes.model import FOREVER, Change

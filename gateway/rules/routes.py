@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from gateway.config.values import Source
 from gateway.http.errors import BODY_TOO_LARGE, ErrorReply
 from gateway.identity.caller import Caller
-from gateway.limiter.conditions import Passed
-from gateway.limiter.limit_set import NO_LIMITS, LimitSet
-from gateway.limiter.paths import NONE, has_dot_segment
-from gateway.limiter.sources import Extractor
+from gateway.rules.conditions import Passed
+from gateway.rules.limit_set import NO_LIMITS, LimitSet
+from gateway.rules.paths import NONE, has_dot_segment
+from gateway.rules.sources import Extractor
 from policies.model import SECOND
 
 FORBIDDEN = ErrorReply(403, "forbidden", "this request is not allowed here; do not retry it")

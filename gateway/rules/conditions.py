@@ -25,8 +25,8 @@ from gateway.http.fields import host_name
 from gateway.http.parameters import query_values
 from gateway.http.spelling import FIELD_NAMES, fold_case, fold_value
 from gateway.identity.caller import Caller
-from gateway.limiter import paths
-from gateway.limiter.paths import NONE, Tests
+from gateway.rules import paths
+from gateway.rules.paths import NONE, Tests
 from policies.cache import BoundedCache
 
 # The tests passed by the path as sent, by the path normalised, and by everything else.

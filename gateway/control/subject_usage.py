@@ -5,10 +5,10 @@ from typing import NamedTuple
 from gateway.config import values
 from gateway.config.limits import DEFAULT_TIER, Limit
 from gateway.identity.caller import Client
-from gateway.limiter.limit_set import MetLimit
 from gateway.limiter.limiter import Limiter
-from gateway.limiter.sources import address_subjects
 from gateway.limiter.usage import Usage, describe
+from gateway.rules.limit_set import MetLimit
+from gateway.rules.sources import address_subjects
 from gateway.subjects import GLOBAL, client_subject, display
 from policies.model import Charge, LimitStatus, Plan
 from policies.stores.ledger import Cursor

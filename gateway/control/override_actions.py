@@ -4,11 +4,11 @@ import re
 
 from gateway.config.limits import DEFAULT_TIER, Limit, Numbers
 from gateway.config.values import suggest
+from gateway.control.ban_actions import named_client, refuse_unlisted_key
+from gateway.control.change_list import BadChange, Shown, newest, show
 from gateway.identity.caller import Client
-from gateway.limiter.ban_actions import named_client, refuse_unlisted_key
-from gateway.limiter.change_list import BadChange, Shown, newest, show
 from gateway.limiter.limiter import Limiter
-from gateway.limiter.overrides import numbers_of, parse_numbers
+from gateway.rules.overrides import numbers_of, parse_numbers
 from gateway.subjects import display
 from policies.changes.follower import Follower
 from policies.changes.model import FOREVER, Change, Kind, change_id

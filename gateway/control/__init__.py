@@ -1,0 +1,1 @@
+"""What operators do and read: bans, overrides, grants, usage and the export."""

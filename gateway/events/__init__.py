@@ -1,0 +1,1 @@
+"""Events for a webhook: noticing them, and sending them."""

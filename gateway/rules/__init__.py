@@ -1,0 +1,1 @@
+"""The file's routes, conditions and limits, compiled. No I/O."""
