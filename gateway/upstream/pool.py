@@ -12,6 +12,8 @@ from gateway.http.fields import encode
 from gateway.net.watchdog import Watchdog
 from gateway.upstream import backend as backends
 from gateway.upstream.connection import UpstreamConnection
+from gateway.upstream.response_head import ResponseHead
+from gateway.upstream.retry_after import pause_length
 
 Backend = backends.Backend[UpstreamConnection]
 
@@ -139,6 +141,14 @@ class Pool:
         if connection.address != addresses[0] and backend.addresses is addresses:
             backend.addresses = sorted(addresses, key=connection.address.__ne__)
         return connection
+
+    def on_response(self, backend: Backend, head: ResponseHead, pauses: bool) -> float:
+        """Takes note of a final response. Returns the seconds for which the queue must pause.
+
+        `pauses` says that its status is in `pause_on`, and that its subject may cause a pause.
+        """
+        backend.consecutive_failures = 0
+        return pause_length(head) if pauses else 0.0
 
     def release(self, connection: UpstreamConnection) -> bool:
         """Returns whether it stays open. A pinned one is then its client's to keep."""
