@@ -7,10 +7,8 @@ statement, and winning it back from a busy event loop is slow.
 import asyncio
 import json
 import sqlite3
-from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from policies.changes.model import (
     LIFTED_KEPT_FOR,
@@ -22,31 +20,25 @@ from policies.changes.model import (
     News,
     Swap,
 )
-from policies.model import StoreUnavailable
 from policies.stores import Clock, wall_clock
-from policies.stores.database import APPLICATION_ID
+from policies.stores.sqlite import Tables
 
-Result = TypeVar("Result")
-
-_BUSY_TIMEOUT = 2.0  # the quotas have a connection of their own
-_SCHEMA = f"""
-    PRAGMA journal_mode = WAL;
-    BEGIN IMMEDIATE;
-    PRAGMA application_id = {APPLICATION_ID};
-    CREATE TABLE IF NOT EXISTS changes (
-        id TEXT PRIMARY KEY, record TEXT, automatic INTEGER, kept_until_us INTEGER
-    ) WITHOUT ROWID;
-    CREATE INDEX IF NOT EXISTS changes_by_end ON changes (automatic, kept_until_us);
-    CREATE TABLE IF NOT EXISTS lifted (version TEXT PRIMARY KEY, lifted_us INTEGER) WITHOUT ROWID;
-    COMMIT;
-"""
+_SCHEMA = {
+    "changes": """
+        CREATE TABLE changes (
+            id TEXT PRIMARY KEY, record TEXT, automatic INTEGER, kept_until_us INTEGER
+        ) WITHOUT ROWID;
+        CREATE INDEX changes_by_end ON changes (automatic, kept_until_us)
+    """,
+    "lifted": "CREATE TABLE lifted (version TEXT PRIMARY KEY, lifted_us INTEGER) WITHOUT ROWID",
+}
 
 
 class FileChanges:
     """The file is made by the first change, so a gateway that has none needs no disk."""
 
     def __init__(self, path: Path, clock: Clock = wall_clock, capacity: int = MAX_CHANGES) -> None:
-        self._path = path
+        self._tables = Tables(path, _SCHEMA)
         self._clock = clock
         self._capacity = capacity
         self._unread: list[Entry] = []  # our own writes: no other process makes any
@@ -56,7 +48,7 @@ class FileChanges:
         return News("", None if cursor is None else entries, self._clock())
 
     async def scan(self, position: str) -> tuple[list[Entry], str]:
-        page = await self._in_thread(_page_after, position) or []
+        page = await self._tables.if_present(_page_after, position) or []
         return page, max(page)[0] if page else ""
 
     async def swap(self, swaps: list[Swap]) -> list[str]:
@@ -64,54 +56,20 @@ class FileChanges:
         return await asyncio.shield(self._write(swaps))
 
     async def _write(self, swaps: list[Swap]) -> list[str]:
-        outcome = await self._in_thread(_swap, swaps, self._capacity, self._clock(), create=True)
-        assert outcome
-        found, written = outcome
+        found, written = await self._tables.write(_swap, swaps, self._capacity, self._clock())
         self._unread += written
         return found
 
     async def lifted(self, versions: list[str]) -> set[str]:
-        return await self._in_thread(_lifted, versions, create=True) or set()
+        return await self._tables.write(_lifted, versions)
 
     async def sweep(self) -> int:
-        removed = await self._in_thread(_sweep, self._clock()) or []
+        removed = await self._tables.if_present(_sweep, self._clock()) or []
         self._unread += removed
         return len(removed)
 
     async def close(self) -> None:
         """No connection is kept."""
-
-    async def _in_thread(
-        self, work: Callable[..., Result], *arguments: object, create: bool = False
-    ) -> Result | None:
-        """In one transaction. None if there is no table."""
-
-        def transact() -> Result | None:
-            if not (create or self._path.exists()):
-                return None
-            with closing(sqlite3.connect(self._path, _BUSY_TIMEOUT)) as database:
-                if not _has_table(database, create):
-                    return None
-                with database:
-                    database.execute("BEGIN IMMEDIATE")
-                    result = work(database, *arguments)
-                if database.total_changes:  # people back up the main file alone
-                    database.execute("PRAGMA wal_checkpoint")
-                return result
-
-        try:
-            return await asyncio.to_thread(transact)
-        except (sqlite3.Error, OSError) as error:
-            raise StoreUnavailable(f"{self._path} cannot be used: {error}") from None
-
-
-def _has_table(database: sqlite3.Connection, create: bool) -> bool:
-    names = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
-    if names and database.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
-        raise sqlite3.DatabaseError("it is another program's; set [store] file to another path")
-    if create and not {"changes", "lifted"} <= names:
-        database.executescript(_SCHEMA)
-    return create or "changes" in names
 
 
 def _select(database: sqlite3.Connection, rest: str, *parameters: object) -> list[Entry]:

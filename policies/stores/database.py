@@ -1,21 +1,27 @@
 """The file's format and statements. Everything here blocks, so it is called in a thread."""
 
-import fcntl
 import json
 import os
 import secrets
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 from policies.stores.journal import Journal, Period
 from policies.stores.ledger import KEPT_FOR, PAGE_SIZE, TIER_KEPT_FOR, Entry, Origins
+from policies.stores.sqlite import (
+    APPLICATION_ID,
+    ForeignFile,
+    Result,
+    connect,
+    table_names,
+    try_lock,
+    write_lock,
+)
 
 FORMAT_VERSION = 2
-APPLICATION_ID = 0x47545759  # "GTWY", so that another program's database is never written to
-_BUSY_TIMEOUT = 5.0  # bans and overrides are written through another connection
 # Many rows to a statement: SQLite gives up the interpreter's lock at each one, and winning it back
 # from a busy event loop is slow.
 _ROWS_AT_ONCE = 2000
@@ -60,29 +66,40 @@ class Database:
         """Open and lock the file, and bring it to the present format."""
         self.upgraded = False
         self._lock: int | None = None
-        self._connection: sqlite3.Connection
+        self._path = path
         try:
-            self._connection = sqlite3.connect(path, timeout=0.5, check_same_thread=False)
-        except sqlite3.Error as error:
+            with write_lock(path):
+                self._connection = connect(path)
+                self._execute = self._connection.execute
+                self._open()
+        except (sqlite3.Error, ValueError, OSError) as error:
             raise _explain(path, error) from None
-        self._execute = self._connection.execute
+
+    def _open(self) -> None:
         try:
             version = self._check()
-            self._lock = os.open(f"{path.resolve()}-lock", os.O_RDONLY | os.O_CREAT, 0o666)
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._lock = os.open(f"{self._path.resolve()}-lock", os.O_RDONLY | os.O_CREAT, 0o666)
+            if not try_lock(self._lock):
+                raise ValueError(_IN_USE)
             self._prepare(version)
-        except (sqlite3.Error, ValueError, OSError) as error:
+        except BaseException:
             self.close()
-            raise _explain(path, error) from None
+            raise
+
+    def locked(self, work: Callable[..., Result], *arguments: object) -> Result:
+        """Call one of the methods that write. Raises sqlite3.Error."""
+        try:
+            with write_lock(self._path):
+                return work(*arguments)
+        except OSError as error:
+            raise sqlite3.OperationalError(error) from None
 
     def _check(self) -> int:
         """Returns the file's format, which is 0 if it has never held quotas."""
         if self._execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
             raise sqlite3.DatabaseError("it fails SQLite's integrity check")
-        if not self._execute("SELECT 1 FROM sqlite_master").fetchone():
+        if not table_names(self._connection):
             return 0
-        if self._execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
-            raise ValueError("is another program's database; set [store] file to another path")
         version: int = self._execute("PRAGMA user_version").fetchone()[0]
         if version > FORMAT_VERSION:
             raise ValueError(f"has format {version}, from a newer gateway; upgrade this one")
@@ -101,7 +118,6 @@ class Database:
             {steps} {_FROM_FORMAT_1 if self.upgraded else ""}
             COMMIT;
             PRAGMA wal_checkpoint;
-            PRAGMA busy_timeout = {round(_BUSY_TIMEOUT * 1000)};
         """)
 
     def close(self) -> None:
@@ -200,8 +216,7 @@ def period_of(entry: Entry) -> Period:
 
 def live_usage(path: Path, now: int) -> tuple[int, str | None]:
     """How many of a file's quotas are in use, and its id if it has one. Changes nothing."""
-    read_only = f"{path.resolve().as_uri()}?mode=ro"
-    with suppress(sqlite3.Error), closing(sqlite3.connect(read_only, 0, uri=True)) as file:
+    with suppress(sqlite3.Error), closing(connect(path, read_only=True)) as file:
         released = file.execute("PRAGMA user_version").fetchone() == (1,)
         query = f"SELECT count(*) FROM {'quotas' if released else 'usage'}"
         (count,) = file.execute(f"{query} WHERE ends_us > ? AND used > 0", (now,)).fetchone()
@@ -216,7 +231,9 @@ def _explain(path: Path, error: Exception) -> QuotaFileError:
     unwritable = ("SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_IOERR", "SQLITE_FULL")
     if isinstance(error, ValueError):
         problem = str(error)
-    elif isinstance(error, BlockingIOError) or code.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
+    elif isinstance(error, ForeignFile):
+        problem = str(error).removeprefix("it ")
+    elif isinstance(error, TimeoutError) or code.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
         problem = _IN_USE
     elif isinstance(error, OSError) or code.startswith(unwritable):
         problem = f"cannot be written ({error}); it and its folder must be writable"

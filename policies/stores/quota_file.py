@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import sqlite3
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from time import monotonic
 
@@ -13,6 +13,7 @@ from policies.stores.database import QuotaFileError as QuotaFileError
 from policies.stores.journal import Journal, Period
 from policies.stores.ledger import PAGE_SIZE, Cursor, Entry, Origins, merged
 from policies.stores.memory import MemoryStore
+from policies.stores.sqlite import Result
 
 _SAVE_EVERY = 0.25
 # Saves go to SQLite's write-ahead log. People copy only the main file, so it is updated often.
@@ -43,7 +44,8 @@ class QuotaFile:
         self._closing.set()
         await self._saver
         async with self._in_use:
-            self._database.close()
+            with contextlib.suppress(sqlite3.Error):  # whatever is unsaved is reported below
+                await self._as_writer(self._database.close)
         if unsaved := self._journal.counts:
             counts = [
                 (family.partition(":")[0], subject, used)
@@ -52,6 +54,9 @@ class QuotaFile:
             self._store.faults.report_lost("used", counts, f"{self._path} could not be written")
 
     # Saving
+
+    async def _as_writer(self, work: Callable[..., Result], *arguments: object) -> Result:
+        return await asyncio.to_thread(self._database.locked, work, *arguments)
 
     async def _save_until_closed(self) -> None:
         while not self._closing.is_set():
@@ -66,10 +71,10 @@ class QuotaFile:
             async with self._in_use:
                 await self._write()
                 if monotonic() >= self._sweep_due:
-                    swept = await asyncio.to_thread(self._database.sweep, store.clock())
+                    swept = await self._as_writer(self._database.sweep, store.clock())
                     self._sweep_due = 0 if swept else monotonic() + _SWEEP_EVERY
                 if self._checkpoint_due and monotonic() >= self._checkpoint_due:
-                    await asyncio.to_thread(self._database.checkpoint)
+                    await self._as_writer(self._database.checkpoint)
                     self._checkpoint_due = None
         except sqlite3.Error as error:
             store.available = False
@@ -82,7 +87,7 @@ class QuotaFile:
             return
         self._store.journal = self._journal = Journal()
         try:
-            await asyncio.to_thread(self._database.write, changes, self._store.clock())
+            await self._as_writer(self._database.write, changes, self._store.clock())
         except sqlite3.Error:
             changes.extend(self._journal)
             self._store.journal = self._journal = changes
@@ -146,7 +151,7 @@ class QuotaFile:
 
     async def origins(self, more: Origins) -> Origins:
         async with self._up_to_date() as database:
-            return await asyncio.to_thread(database.origins, more)
+            return await self._as_writer(database.origins, more)
 
     def note_tier(self, subject: str, tier: str) -> None:
         self._journal.tiers[subject] = tier.encode(errors="replace").decode()
