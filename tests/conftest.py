@@ -1,5 +1,6 @@
 import gc
 import signal
+import sys
 import tempfile
 import textwrap
 import time
@@ -9,9 +10,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from gateway.net.watchdog import raise_descriptor_limit
+from tests.support.forking import forks
 from tests.support.gateway import Gateway
 from tests.support.origin import Gate, Origin
 from tests.support.redis import RedisServer
+
+sys.dont_write_bytecode = False  # or every run would rewrite the assertions of every test
 
 settings.register_profile(
     "seeded",
@@ -23,8 +27,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-fork", action="store_true", help="start the executable in every test")
+
+
 def pytest_configure(config):
-    config.addinivalue_line("markers", "outage: the gateway is expected to lose Redis")
+    config.add_cleanup(forks.stop)
     raise_descriptor_limit()  # some tests hold both ends of hundreds of connections
 
 
@@ -32,6 +40,10 @@ def pytest_collection_finish():
     # A full collection over all that the tests import would stall one of them in mid-request.
     gc.collect()
     gc.freeze()
+
+
+def pytest_runtest_setup(item):
+    forks.enabled = not (item.config.option.no_fork or item.get_closest_marker("no_fork"))
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import count
 from typing import Protocol
 
@@ -16,13 +17,18 @@ OnVerdict = Callable[[Verdict | StoreError], None]
 # A quota's rule and subject, the units just added, all that it has used now, and its period's end.
 OnAdded = Callable[[Rule, str, int, int, int], None]
 
-_PROCESS = secrets.token_hex(6)
 _tickets = count()
+
+
+@cache
+def _process_name() -> str:
+    """Drawn at first use, so that processes forked after the import differ."""
+    return secrets.token_hex(6)
 
 
 def new_ticket() -> str:
     """A name that no other process of the fleet will make."""
-    return f"{_PROCESS}.{next(_tickets)}"
+    return f"{_process_name()}.{next(_tickets)}"
 
 
 def wall_clock() -> int:

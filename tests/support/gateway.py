@@ -12,10 +12,11 @@ from urllib.parse import urlsplit
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.admin import metrics
+from tests.support.forking import forks
 from tests.support.waiting import PATIENCE, until
 from tests.support.wire import Wire, request_bytes
 
-COMMAND = str(Path(sys.executable).with_name("gateway"))
+COMMAND = _INSTALLED = str(Path(sys.executable).with_name("gateway"))
 ADMIN = 'admin = { listen = "127.0.0.1:0", token = "sesame" }\n'
 ANY_KEY = 'keys = { unlisted = "accept", from = "header:X-API-Key" }\n'
 
@@ -32,16 +33,20 @@ METRIC_LABELS = {
 }
 
 
+def _can_fork(env, options):
+    """Otherwise the executable is started: for another release, a `preexec_fn`, and so on."""
+    return COMMAND == _INSTALLED and options.keys() <= {"cwd"} and forks.can_start(env)
+
+
 def command(*arguments, env=None, **options):
     """Run a command that ends by itself. A traceback fails the test."""
-    result = subprocess.run(
-        [COMMAND, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        timeout=60,
-        env=os.environ | (env or {}),
-        **options,
-    )
+    argv, env = [COMMAND, *map(str, arguments)], os.environ | (env or {})
+    if _can_fork(env, options):
+        result = forks.run(argv, timeout=60, env=env, **options)
+    else:
+        result = subprocess.run(
+            argv, capture_output=True, text=True, timeout=60, env=env, **options
+        )
     assert "Traceback" not in result.stderr, result.stderr
     return result
 
@@ -62,7 +67,8 @@ class Gateway:
         """Waits until it listens. `port` is that of the first listener."""
         with self._log.open("ab") as log:
             earlier = len(self.events("listening"))
-            self.process = subprocess.Popen(
+            start = forks.start if _can_fork(self.env, options) else subprocess.Popen
+            self.process = start(
                 [COMMAND, *arguments],
                 cwd=self.folder,
                 env=self.env,
