@@ -108,8 +108,8 @@ class Reports:
                     "open": gauges["upstream_open_requests", name],
                     "servers": len(upstream.url),
                     "healthy": sum(
-                        gauges["upstream_up", name, server.url] == workers
-                        for server in upstream.url
+                        gauges["upstream_up", name, server] == workers
+                        for server in upstream.servers
                     ),
                     "queue": upstream.queue
                     and {

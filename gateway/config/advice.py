@@ -70,8 +70,9 @@ def warnings(config: Config) -> Iterator[str]:
 
 
 def _may_reject_clients_host(upstream: Upstream) -> bool:
-    chosen = upstream.given("preserve_host") or "host" in map(str.lower, upstream.set_headers)
-    return not chosen and any(url.tls for url in upstream.url)
+    secure = (upstream.for_server(url) for url in upstream.url if url.tls)
+    unset = any("host" not in map(str.lower, each.set_headers) for each in secure)
+    return unset and not upstream.given("preserve_host")
 
 
 def _unknown_names(config: Config) -> Iterator[str]:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from gateway.config.section import Conflicts, Key
-from gateway.config.values import suggest
+from gateway.config.values import ReadAs, suggest
 
 _SECRET = re.compile(r"(?<!public_)key$|keys$|secret|token|passw|headers", re.IGNORECASE)
 _SHOWN_LENGTH = 80
@@ -133,7 +133,7 @@ def _keys_beside(key: Key, model: type[BaseModel]) -> list[str]:
 def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
-    for argument in get_args(annotation):
+    for argument in [annotation.parts] if isinstance(annotation, ReadAs) else get_args(annotation):
         yield from _models_in(argument)
 
 

@@ -1,14 +1,15 @@
 """The shape of [upstreams.*]."""
 
 import ssl
+from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from gateway.config import sources, values
 from gateway.config.section import Conflict, Section
-from gateway.config.values import Many, ManyOrNone
+from gateway.config.values import Endpoint, Many, ManyOrNone
 from policies.model import Pace
 
 _FRAMING = {"connection", "content-length", "transfer-encoding", "upgrade", "expect"}
@@ -31,8 +32,30 @@ class Queue(Section):
             yield (), 'give rate, in_flight or both, such as rate = "10/s"'
 
 
+def _header_conflicts(set_headers: dict[str, str]) -> Iterator[Conflict]:
+    for name, value in set_headers.items():
+        if name.lower() in _FRAMING or (name.lower() == "host" and not value):
+            yield ("set_headers", name), "HTTP itself needs this header as it is; remove it"
+
+
+class PoolServer(Section):
+    url: values.ServerUrl
+    set_headers: dict[values.HeaderName, values.HeaderValue] = Field(default={}, repr=False)
+
+    def endpoint(self) -> Endpoint:
+        return self.url._replace(set_headers=tuple(self.set_headers.items()))
+
+    def conflicts(self) -> Iterator[Conflict]:
+        return _header_conflicts(self.set_headers)
+
+
+_UrlOrTable = Annotated[
+    PoolServer, BeforeValidator(lambda value: value if isinstance(value, dict) else {"url": value})
+]
+
+
 class Upstream(Section):
-    url: Many[values.ServerUrl]
+    url: Many[Annotated[Endpoint, values.read_as(_UrlOrTable, PoolServer.endpoint)]]
     ca: values.ReadableFile | None = None
     preserve_host: bool = True
     set_headers: dict[values.HeaderName, values.HeaderValue] = Field(default={}, repr=False)
@@ -43,15 +66,30 @@ class Upstream(Section):
     sticky: sources.Per | None = None
     queue: Queue | None = None
 
+    @property
+    def servers(self) -> dict[str, Endpoint]:
+        """By name. One address may be listed again, with another key or base path."""
+        servers: dict[str, Endpoint] = {}
+        listed: Counter[str] = Counter()
+        for each in self.url:
+            listed[each.url] += 1
+            servers[f"{each.url}#{listed[each.url]}".removesuffix("#1")] = each
+        return servers
+
+    def for_server(self, endpoint: Endpoint) -> "Upstream":
+        """As if this were the only server, with its headers laid over the upstream's."""
+        replaced = {name.lower() for name, _ in endpoint.set_headers}
+        kept = {name: v for name, v in self.set_headers.items() if name.lower() not in replaced}
+        url, set_headers = [endpoint._replace(set_headers=())], kept | dict(endpoint.set_headers)
+        return self.model_copy(update={"url": url, "set_headers": set_headers})
+
     def context(self) -> ssl.SSLContext | None:
         if any(endpoint.tls for endpoint in self.url):
             return ssl.create_default_context(cafile=self.ca)
         return None
 
     def conflicts(self) -> Iterator[Conflict]:
-        for name, value in self.set_headers.items():
-            if name.lower() in _FRAMING or (name.lower() == "host" and not value):
-                yield ("set_headers", name), "HTTP itself needs this header as it is; remove it"
+        yield from _header_conflicts(self.set_headers)
         try:
             if self.ca and not self.context():
                 yield ("ca",), "it is only for an https:// url"

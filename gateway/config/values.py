@@ -21,11 +21,12 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    GetPydanticSchema,
+    GetCoreSchemaHandler,
     PlainValidator,
     ValidationInfo,
     WrapValidator,
 )
+from pydantic_core import CoreSchema
 
 from policies import rates
 from policies.model import MAX_UNITS, MILLISECOND, SECOND
@@ -164,6 +165,10 @@ class Endpoint(NamedTuple):
     path: str = ""
     tls: bool = False
     base_path: str = ""  # of an upstream, without a final slash
+    set_headers: tuple[tuple[str, str], ...] = ()  # of one server of a pool; they may be secret
+
+    def __repr__(self) -> str:
+        return f"Endpoint({self.url}{self.base_path})"
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
@@ -243,9 +248,18 @@ def _sent_by_clients(name: str) -> str:
     return name
 
 
-def read_as(parts: Any, join: Callable[[Any], Any]) -> GetPydanticSchema:
-    """For a value that is joined from a list, so that an error names the item at fault."""
-    return GetPydanticSchema(lambda _, handler: handler(Annotated[parts, AfterValidator(join)]))
+@dataclass(frozen=True)
+class ReadAs:
+    parts: Any
+    join: Callable[[Any], Any]
+
+    def __get_pydantic_core_schema__(self, _: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return handler(Annotated[self.parts, AfterValidator(self.join)])
+
+
+def read_as(parts: Any, join: Callable[[Any], Any]) -> ReadAs:
+    """For a value that is joined from a list or a table, so that an error names the part."""
+    return ReadAs(parts, join)
 
 
 def _matching(pattern: str | re.Pattern[str], fix: str) -> AfterValidator:

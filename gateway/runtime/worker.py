@@ -232,7 +232,7 @@ class Worker:
                 gauges["queue_depth", name] = len(upstream.queue)
             gauges["upstream_open_requests", name] = upstream.pool.open
             for backend in upstream.pool.backends:
-                gauges["upstream_up", name, backend.endpoint.url] = int(backend.healthy)
+                gauges["upstream_up", name, backend.name] = int(backend.healthy)
         return Report(counters, gauges)
 
     async def top(self) -> dict[tuple[str, str], Counter[str]]:

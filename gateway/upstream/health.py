@@ -20,15 +20,16 @@ _FAILED_CHECKS = 2
 async def watch(pool: Pool, backend: Backend[UpstreamConnection]) -> None:
     resolved_at, failures = monotonic(), 0
     while True:
-        stale = not backend.healthy or monotonic() - resolved_at > _RESOLVE_EVERY
+        backend.return_if_due(pool.clock())
+        stale = not backend.responsive or monotonic() - resolved_at > _RESOLVE_EVERY
         if backend.addresses and stale:
             resolved_at = monotonic()
             with contextlib.suppress(OSError):  # the last known addresses are better than none
                 await backend.resolve()
-        if pool.settings.health_path or not backend.healthy:
+        if pool.settings.health_path or not backend.responsive:
             cause = await _check(pool, backend)
             failures = failures + 1 if cause else 0
-            if failures >= _FAILED_CHECKS or not (cause or backend.healthy):
+            if failures >= _FAILED_CHECKS or not (cause or backend.responsive):
                 backend.mark(not cause, cause)
         await asyncio.sleep(_CHECK_EVERY)
 

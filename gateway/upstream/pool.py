@@ -2,6 +2,7 @@
 
 import asyncio
 import ssl
+from collections.abc import Callable
 from hashlib import blake2b
 from math import inf
 from time import monotonic
@@ -20,12 +21,26 @@ Backend = backends.Backend[UpstreamConnection]
 
 def _rank(backend: Backend, subject: str) -> bytes:
     """Rendezvous hashing: every gateway agrees, and a lost server moves only its own subjects."""
-    return blake2b(encode(f"{backend.endpoint} {subject}"), digest_size=8).digest()
+    place = backend.name.rpartition("://")[2]
+    return blake2b(encode(f"{place} {subject}"), digest_size=8).digest()
+
+
+def _unfitness(backend: Backend, avoid: list[Backend], now: float) -> tuple[bool, bool, bool, bool]:
+    """Sorts the best first. An unfit server is still tried when there is no better."""
+    return backend in avoid, not backend.responsive, backend.paused_until > now, backend.taken_out
 
 
 class Pool:
-    def __init__(self, name: str, settings: Upstream, watchdog: Watchdog) -> None:
-        self.backends = [Backend(name, endpoint) for endpoint in settings.url]
+    def __init__(
+        self,
+        name: str,
+        settings: Upstream,
+        watchdog: Watchdog,
+        clock: Callable[[], float] = monotonic,
+    ) -> None:
+        """`clock` times the servers' pauses, and how long they are taken out."""
+        self.backends = [Backend(name, each, label) for label, each in settings.servers.items()]
+        self.clock = clock
         self._only = self.backends[0] if len(self.backends) == 1 else None
         self._watchdog = watchdog
         self._turn = 0
@@ -44,23 +59,14 @@ class Pool:
         return sum(backend.open for backend in self.backends)
 
     def _choose(self, avoid: list[Backend], subject: str) -> Backend:
-        """The subject's own server, or without a subject the one with fewest open requests.
-
-        A healthy one comes first. If none is healthy, all are tried, as one may have recovered.
-        """
+        """Of the fittest servers, the subject's own, or else the one with fewest open requests."""
+        now = self.clock()
         if subject:
-            return min(
-                self.backends,
-                key=lambda backend: (
-                    backend in avoid,
-                    not backend.healthy,
-                    _rank(backend, subject),
-                ),
-            )
+            return min(self.backends, key=lambda b: (_unfitness(b, avoid, now), _rank(b, subject)))
         first = self._turn % len(self.backends)
         return min(
             self.backends[first:] + self.backends[:first],
-            key=lambda backend: (backend in avoid, not backend.healthy, backend.open),
+            key=lambda backend: (_unfitness(backend, avoid, now), backend.open),
         )
 
     def take_idle(self, subject: str = "") -> UpstreamConnection | None:
@@ -142,13 +148,31 @@ class Pool:
             backend.addresses = sorted(addresses, key=connection.address.__ne__)
         return connection
 
-    def on_response(self, backend: Backend, head: ResponseHead, pauses: bool) -> float:
+    def on_response(
+        self, backend: Backend, head: ResponseHead, pauses: bool, subject: str = ""
+    ) -> float:
         """Takes note of a final response. Returns the seconds for which the queue must pause.
 
         `pauses` says that its status is in `pause_on`, and that its subject may cause a pause.
+        `subject` is the caller's client or address, so that one caller cannot take a server out.
         """
         backend.consecutive_failures = 0
-        return pause_length(head) if pauses else 0.0
+        if self._only:
+            return pause_length(head) if pauses else 0.0
+        now = self.clock()
+        if backend.statuses.add(head.status, subject, now) and self._can_spare(backend):
+            backend.take_out(head.status, now)
+        if not (pauses and (seconds := pause_length(head))):
+            return 0.0
+        backend.paused_until = max(backend.paused_until, now + seconds)
+        # A server that is down cannot take the requests of those that are paused.
+        ends = [each.paused_until for each in self.backends if each.responsive or each is backend]
+        return max(min(ends) - now, 0.0)
+
+    def _can_spare(self, backend: Backend) -> bool:
+        """Half of the pool stays, so that errors from overload do not bring more of it."""
+        left = sum(each.healthy for each in self.backends if each is not backend)
+        return 2 * left >= len(self.backends)
 
     def release(self, connection: UpstreamConnection) -> bool:
         """Returns whether it stays open. A pinned one is then its client's to keep."""

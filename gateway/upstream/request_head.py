@@ -65,6 +65,7 @@ def _fixed_host(settings: Upstream) -> str:
 
 
 def probe_head(settings: Upstream, endpoint: Endpoint) -> bytes:
+    settings = settings.for_server(endpoint)
     host = _fixed_host(settings) or _host_of(endpoint)
     start = f"GET {settings.health_path} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n"
     return encode(start) + _added_fields(settings) + b"\r\n"
@@ -74,6 +75,11 @@ class RequestHeads:
     def __init__(self, settings: Upstream, client_ip_header: str, counted: set[str]) -> None:
         """`counted` are the headers that name a client or a limit's subject."""
         self._counted = counted
+        self._of_server: dict[Endpoint, RequestHeads] = {
+            endpoint: RequestHeads(settings.for_server(endpoint), client_ip_header, counted)
+            for endpoint in settings.url
+            if endpoint.set_headers
+        }
         self._replaced = {name.lower() for name in settings.set_headers}
         self._ending = _added_fields(settings) + b"\r\n"
         self._fixed_host = _fixed_host(settings)
@@ -87,7 +93,8 @@ class RequestHeads:
 
     def own_hosts(self, endpoint: Endpoint) -> set[str]:
         """What the server may call itself, other than the host that the client asked for."""
-        return {self._fixed_host.lower(), _host_of(endpoint).lower(), str(endpoint).lower()}
+        fixed = self._of_server.get(endpoint, self)._fixed_host
+        return {fixed.lower(), _host_of(endpoint).lower(), str(endpoint).lower()}
 
     def _line_picker(self, shape: str, trusted: bool) -> _Picker:
         """Of a head's lines, picks the first, the fields that go on, and the last.
@@ -122,6 +129,8 @@ class RequestHeads:
         uncompressed: bool,
         restore_prefix: bool = False,
     ) -> bytes:
+        if self._of_server and (own := self._of_server.get(endpoint)):
+            return own.build(request, client, endpoint, strip_prefix, uncompressed, restore_prefix)
         headers, host, target = request.headers, request.host, request.target
         hops, proto, their_host = request.peer.text, _PROTO[request.secure], ""
         if request.trusted:
