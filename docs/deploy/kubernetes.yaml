@@ -12,6 +12,7 @@ data:
 
     [store]
     url = "redis://redis:6379/0"
+    file = "/data/gateway.db"       # for what must outlast a restart while Redis is down
 
     [admin]
     listen = "0.0.0.0:9090"
@@ -47,7 +48,7 @@ spec:
         - name: gateway
           image: your-gateway # built from the Dockerfile
           args: [run, --config, /etc/gateway/gateway.toml, --watch]
-          env:
+          env: # after a secret changes, restart the pods: a reload keeps the old value
             - name: GATEWAY_ADMIN_TOKEN
               valueFrom:
                 secretKeyRef: { name: gateway, key: admin-token }
@@ -66,9 +67,14 @@ spec:
             allowPrivilegeEscalation: false
           volumeMounts:
             - { name: config, mountPath: /etc/gateway } # a subPath would never be updated
+            - { name: data, mountPath: /data }
       volumes:
         - name: config
           configMap: { name: gateway }
+        # This outlasts a restart of the container, and goes with the pod. To replace pods while
+        # Redis is down and lose no quota usage, use a StatefulSet with a volume claim.
+        - name: data
+          emptyDir: {}
 ---
 apiVersion: v1
 kind: Service

@@ -32,6 +32,22 @@ def beyond_head(limit: Limit) -> dict[str, str]:
     return needs
 
 
+def for_heads(limits: Mapping[str, Limit]) -> dict[str, Limit]:
+    """The limits that [decide] applies, as it applies them."""
+    return {name: _unrefunded(limit) for name, limit in limits.items() if _applies(limit)}
+
+
+def _applies(limit: Limit) -> bool:
+    return beyond_head(limit).keys() <= {"refund_status"}
+
+
+def _unrefunded(limit: Limit) -> Limit:
+    """A yes is recorded as a 200, which says nothing of how the request ends."""
+    if 200 not in limit.refund_status:
+        return limit
+    return limit.model_copy(update={"refund_status": limit.refund_status - {200}})
+
+
 def conflicts_without_upstream(
     server: Section, routes: Sequence[Condition], limits: Mapping[str, Limit]
 ) -> Iterator[Conflict]:
@@ -54,8 +70,11 @@ def proxied_only(routes: Sequence[Condition], limits: Mapping[str, Limit]) -> It
     """What `check` says of a file with both [decide] and an upstream."""
     reason = "applies only to proxied requests, since [decide] never sees the"
     for name, limit in limits.items():
-        if parts := sorted(set(beyond_head(limit).values())):
+        if not _applies(limit):
+            parts = sorted(set(beyond_head(limit).values()))
             yield f"limit {name} {reason} {' or the '.join(parts)}"
+        elif limit.refund_status:
+            yield f"limit {name} is charged without refunds by [decide], which sees no response"
     for index, route in enumerate(routes):
         if route.json_body:
             yield f"routes[{index}] {reason} body"

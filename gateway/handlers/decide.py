@@ -10,7 +10,7 @@ from time import monotonic
 from multidict import istr
 
 from gateway.addresses import Networks, span_of
-from gateway.config.decide import beyond_head
+from gateway.config.decide import for_heads
 from gateway.config.limits import ANONYMOUS
 from gateway.downstream.connection import ClientConnection
 from gateway.downstream.request_head import HOST_IS_VALID, METHOD
@@ -29,7 +29,10 @@ _LOOPBACK = Networks(span_of(ip_network(network)) for network in ("127.0.0.0/8",
 _METHOD, _URI, _HOST = (istr(f"X-Forwarded-{name}") for name in ("Method", "Uri", "Host"))
 _IS_METHOD = re.compile(METHOD).fullmatch
 _IDENTITY = ("x-gateway-client", "x-gateway-tier")
-_YES = b"HTTP/1.1 200 OK\r\n%b%b%b%bContent-Length: 0\r\n\r\n"
+_YES = b"HTTP/1.1 200 OK\r\n%b%b%b%b%bContent-Length: 0\r\n\r\n"
+# A cached yes would let everyone in. nginx.conf passes Cache-Control on to the client, so nginx is
+# told in a header of its own.
+_NO_STORE, _NGINX_NO_STORE = b"Cache-Control: no-store\r\n", b"X-Accel-Expires: 0\r\n"
 # Sent for every request, so that the proxy overwrites what a client forged.
 _NO_CLIENT = f"X-Gateway-Client: \r\nX-Gateway-Tier: {ANONYMOUS}\r\n".encode()
 _FOR_NGINX = b"%bX-Gateway-Status: %d\r\nX-Gateway-Body: %b\r\n"
@@ -53,6 +56,7 @@ class Decider:
         self.replies = LocalReplies(settings)
         self.logs_access = settings.log.access
         self._proxy = settings.decide.proxy
+        self.no_store = _NGINX_NO_STORE if self._proxy == "nginx" else _NO_STORE
         self._misspelt = _misspellings({*_IDENTITY, *settings.counted_headers})
 
     def handler(self, connection: ClientConnection, call: RequestInfo) -> "Question":
@@ -151,7 +155,8 @@ class Question:
                 if replies.ids:
                     fields += replies.ids.field(decision.request_id)
                 identity = decision.client.fields.encode() if decision.client else _NO_CLIENT
-                data = _YES % (date_field(), fields, identity, client.begin_response())
+                ending = client.begin_response()
+                data = _YES % (date_field(), decider.no_store, fields, identity, ending)
 
             outcome = error.error if error else ""
             decider.stats.record_response(decision, status, outcome, "")
@@ -177,9 +182,9 @@ class Question:
 def _for_heads_only(limiter: Limiter) -> Limiter:
     """One without the limits and routes that need a body or a response."""
     settings = limiter.settings
-    limits = {name: limit for name, limit in settings.limits.items() if not beyond_head(limit)}
+    limits = for_heads(settings.limits)
     routes = [route for route in settings.routes if not route.json_body]
-    if len(limits) == len(settings.limits) and len(routes) == len(settings.routes):
+    if limits == settings.limits and len(routes) == len(settings.routes):
         return limiter
     settings = settings.model_copy(update={"limits": limits, "routes": routes})
     fewer = copy(limiter)  # it shares the keys, the bans and the held requests

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from contextlib import nullcontext
+from importlib.resources import files
 
 import jwt
 import pytest
@@ -17,6 +18,7 @@ from gateway.limiter.limiter import OfflineLimiter
 from gateway.telemetry.stats import Stats
 from tests.support.gateway import ADMIN, command
 from tests.support.origin import always, response_bytes
+from tests.support.receiver import SECRET
 from tests.support.waiting import until
 from tests.support.wire import Wire, request_bytes
 
@@ -57,6 +59,7 @@ async def test_yes_and_no_with_the_usual_fields_logs_and_metrics(start_decider, 
         keyed = await wire.request(key="acme-key", **question)
     assert (yes.status, yes.body, yes.headers["RateLimit-Remaining"]) == (200, b"", "1")
     assert (yes.headers["X-Gateway-Client"], yes.headers["X-Gateway-Tier"]) == ("", "anonymous")
+    assert yes.headers["Cache-Control"] == no.headers["Cache-Control"] == "no-store"
     assert (no.status, no.json["limit"], no.headers["RateLimit-Remaining"]) == (429, "plan", "0")
     assert 1700 < int(no.headers["Retry-After"]) <= 1800
     assert (keyed.headers["X-Gateway-Client"], keyed.headers["X-Gateway-Tier"]) == ("acme", "pro")
@@ -152,7 +155,7 @@ async def test_beside_an_upstream_it_shares_limits_and_skips_those_it_cannot_set
         + """
         server = { usage_path = "/usage" }
         clients.acme = { keys = "acme-key", limits.plan = "1/hour" }
-        limits.plan = { per = "client", rate = "2/hour", refund_status = 500 }
+        limits.plan = { per = "client", rate = "2/hour", count_status = 500 }
         limits.ip = { per = "ip", rate = "4/hour" }
         limits.tokens = { per = "ip", rate = "1/hour", cost_from = "header:X-Cost" }
         limits.model = { per = "json:/model", rate = "1/hour", match.path = "/chat" }
@@ -167,6 +170,25 @@ async def test_beside_an_upstream_it_shares_limits_and_skips_those_it_cannot_set
     checked = command("check", "--strict", cwd=gateway.folder)
     noted = [line.split()[2] for line in checked.stderr.splitlines() if "only to proxied" in line]
     assert (checked.returncode, noted) == (0, ["plan", "tokens", "model"])
+
+
+async def test_a_limit_with_refunds_is_charged_without_them(start_gateway, store):
+    limit = 'limits.monthly = { per = "ip", quota = "2/month", refund_status = ["2xx", "5xx"] }'
+    gateway = await start_gateway(decide() + store + limit)
+    assert await gateway.statuses(1) == [200]  # proxied, and so refunded
+    with await Wire.to(decide_port(gateway)) as wire:
+        assert [(await wire.request(headers=about())).status for _ in range(3)] == [200, 200, 429]
+    assert await gateway.statuses(1) == [429]
+
+
+def test_check_says_what_becomes_of_the_saas_recipe(tmp_path):
+    recipe = (files("gateway") / "recipes/saas.toml").read_text()
+    (tmp_path / "gateway.toml").write_text(
+        decide() + recipe.replace("${GATEWAY_EVENTS_SECRET}", SECRET)
+    )
+    notes = command("check", cwd=tmp_path).stderr
+    assert "limit monthly is charged without refunds" in notes
+    assert "limit parallel applies only to proxied requests" in notes
 
 
 @pytest.mark.parametrize(
@@ -242,7 +264,7 @@ async def test_proxied_requests_keep_the_claims_that_no_decision_needs(start_gat
     secret = "s" * 32
     gateway = await start_gateway(f"""{decide()}
         keys.jwt = {{ secret = "{secret}", tier_claim = "roles" }}
-        limits.org = {{ per = "claim:org", rate = "1/day", refund_status = 500 }}
+        limits.org = {{ per = "claim:org", rate = "1/day", cost_from = "header:X-Cost" }}
         limits.own = {{ per = "client", in_flight = 1, tiers.gold = 9 }}
     """)
     for org, status in ("a", 200), ("b", 200), ("a", 429):

@@ -7,7 +7,7 @@ import httpx
 import pytest
 import websockets
 
-from tests.support.edges import DEPLOY, FILES, Edge
+from tests.support.edges import BALANCER, DEPLOY, FILES, Edge
 from tests.support.origin import always, response_bytes
 from tests.support.waiting import free_port
 from tests.support.wire import Wire
@@ -32,6 +32,8 @@ FORGED = {
 }
 
 each_proxy = pytest.mark.parametrize("name", FILES)
+# Traefik cannot copy a header from the gateway's yes to the client's response.
+each_with_fields = pytest.mark.parametrize("name", ["nginx", "caddy", "envoy"])
 
 
 @pytest.fixture
@@ -58,7 +60,7 @@ def identity(request):
     return [request.headers.getall(f"X-Gateway-{name}", [""]) for name in ("Client", "Tier")]
 
 
-@each_proxy
+@each_with_fields
 async def test_an_http2_client_is_charged_once_and_gets_a_true_429(start_edge, origin, name):
     origin.answer = always(response_bytes(headers={"Content-Type": "text/plain"}))
     client = (await start_edge(name)).client
@@ -128,7 +130,7 @@ async def test_no_spelling_of_an_http1_request_gets_past_a_route(start_edge, ori
     assert not origin.requests
 
 
-@each_proxy
+@each_with_fields
 async def test_a_browser_gets_the_page_and_the_chosen_fields(start_edge, name):
     client = (await start_edge(name, 'responses.fields = "x-ratelimit"')).client
     browser = {"Accept": "text/html,application/xhtml+xml"}
@@ -138,7 +140,9 @@ async def test_a_browser_gets_the_page_and_the_chosen_fields(start_edge, name):
     assert "export" in page.text and page.text.lower().startswith("<!doctype html>")
 
 
-@pytest.mark.parametrize(("name", "status"), [("nginx", 503), ("caddy", 502), ("envoy", 503)])
+@pytest.mark.parametrize(
+    ("name", "status"), [("nginx", 503), ("caddy", 502), ("envoy", 503), ("traefik", 500)]
+)
 async def test_nothing_passes_while_the_gateway_is_down(start_edge, origin, name, status):
     edge = await start_edge(name)
     await edge.gateway.stop()
@@ -177,7 +181,59 @@ async def test_an_internal_redirect_in_nginx_is_not_charged_again(start_edge, or
     assert "[warn]" not in edge.log
 
 
-@pytest.mark.parametrize("name", ["caddy", "envoy"])
+HTTP_BLOCK = """
+proxy_cache_path cache keys_zone=all:1m; proxy_cache all; proxy_cache_valid any 1h;
+add_header Strict-Transport-Security max-age=60 always;
+"""
+OVERRIDING = """
+proxy_ignore_headers X-Accel-Expires Cache-Control; proxy_pass_request_headers off;
+satisfy any; allow 127.0.0.1; proxy_buffers 8 128k; proxy_busy_buffers_size 256k;
+"""
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        {"upstream gateway": HTTP_BLOCK + OVERRIDING + "upstream gateway"},
+        # A copy of the file from before it had this line.
+        {"upstream gateway": HTTP_BLOCK + "upstream gateway", "proxy_cache off;": ""},
+    ],
+)
+async def test_nginx_asks_each_time_whatever_its_http_block_sets(start_edge, edits):
+    client = (await start_edge("nginx", edits=edits)).client
+    for remaining in "9", "8":
+        keyed = await client.get("/private", headers={"X-API-Key": "acme-key"})
+        keyless = await client.get("/private")
+        assert (keyed.status_code, keyless.status_code) == (200, 401)
+        assert keyed.headers["RateLimit-Remaining"] == remaining
+    assert "Cache-Control" not in keyed.headers
+    assert all("Strict-Transport-Security" in each.headers for each in (keyed, keyless))
+
+
+async def test_nginx_takes_the_uploads_that_a_location_allows_and_no_h2c(start_edge, origin):
+    edge = await start_edge(
+        "nginx", edits={"location / {": "location / { client_max_body_size 3m;"}
+    )
+    with await Wire.to(edge.port, ssl=edge.trust) as wire:
+        await wire.request(headers={"Connection": "Upgrade", "Upgrade": "h2c"})
+    assert (await edge.client.post("/", content=bytes(2 << 20))).status_code == 200
+    assert "Upgrade" not in origin.requests[0].headers and len(origin.requests[1].body) == 2 << 20
+
+
+async def test_traefik_behind_a_balancer_counts_each_client_and_believes_none(start_edge, origin):
+    toml = f'server.trusted_proxies = "{BALANCER}"\n'
+    edge = await start_edge("traefik", toml)
+    with await Wire.to(edge.port, ssl=edge.trust, local_addr=(BALANCER, 0)) as wire:
+        clients = "192.0.2.1", "192.0.2.2", "192.0.2.1"
+        answers = [await wire.request("/export", "POST", headers=FORGED, ip=ip) for ip in clients]
+        assert [answer.status for answer in answers] == [200, 200, 429]
+        assert answers[2].json["limit"] == "export"
+        assert (await wire.request("/admin", headers=FORGED, ip="192.0.2.3")).status == 403
+        assert (await wire.request("/private", key="acme-key")).status == 200
+    assert identity(origin.requests[-1]) == [["acme"], ["pro"]]
+
+
+@each_proxy
 async def test_a_websocket_is_limited_at_its_handshake(start_edge, name):
     async def greet(connection):
         await connection.send("hello")
