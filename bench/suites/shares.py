@@ -31,7 +31,8 @@ from bench.trials import throughput
 from policies.changes.model import PAGE, Change, Swap
 from policies.changes.redis import RedisChanges
 from policies.stores import wall_clock
-from policies.stores.redis.link import Link, parse_location
+from policies.stores.redis.client import RedisClient
+from policies.stores.redis.link import parse_location
 
 _PLAIN = Gateway(redis=True)
 _SECRET = "a secret that only the benchmark uses"
@@ -114,13 +115,13 @@ def _denying(rig: Rig, count: int, in_file: bool = True) -> Gateway:
 
 async def _store_bans(redis: Server) -> None:
     """Straight into the store, since the admin API takes one at a time. A tenth are ranges."""
-    link = Link(parse_location(f"redis://{LOOPBACK}:{redis.port}"))
-    store = RedisChanges(link, "gateway", timeout=10)
+    client = RedisClient(parse_location(f"redis://{LOOPBACK}:{redis.port}"), "gateway", timeout=10)
+    store = RedisChanges(client)
     for first in range(0, _BANS, PAGE):
         subjects = (_blocked(n) + "/24" * (n % 10 == 0) for n in range(first, first + PAGE))
         bans = (Change("ban", "", who, wall_clock(), reason="a scanner") for who in subjects)
         await store.swap([Swap(ban.id, "", ban) for ban in bans])
-    await store.close()
+    await client.close()
 
 
 def blocklists(rig: Rig) -> Table:

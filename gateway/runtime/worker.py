@@ -28,7 +28,7 @@ from gateway.handlers.proxy import Proxy
 from gateway.handlers.redirect import Redirector
 from gateway.limiter.limiter import Limiter
 from gateway.net.watchdog import Watchdog
-from gateway.runtime.fleet import Fleet
+from gateway.runtime.fleet import REFRESH_EVERY, Fleet
 from gateway.telemetry import logs
 from gateway.telemetry.stats import FLUSH_EVERY, Series, Stats
 from gateway.telemetry.top import Top
@@ -37,14 +37,15 @@ from policies.background import repeat
 from policies.changes.copy import Changes
 from policies.changes.file import FileChanges
 from policies.changes.follower import Follower
+from policies.changes.model import Change
 from policies.changes.redis import RedisChanges
-from policies.model import StoreUnavailable
+from policies.changes.saved import SavedChanges
+from policies.model import Rule, StoreUnavailable
 from policies.stores import Store
 from policies.stores.fleet.store import FleetStore
 from policies.stores.memory import MemoryStore
 from policies.stores.quota_file import QuotaFile, QuotaFileError
-from policies.stores.redis.channel import Channel
-from policies.stores.redis.link import Link
+from policies.stores.redis.client import RedisClient
 
 USAGE_LOST = 1  # the exit status of a stop that could not save all quota usage
 
@@ -75,10 +76,9 @@ class Worker:
         self._quota_file: QuotaFile | None = None
         self._events = EventSender()
         self._thresholds = Thresholds(self._store, self._events.send)
-        self._store.on_added = self._thresholds.on_added
-        self._follower, self._fleet = _open_changes(settings)
-        self._follower.on_ban = lambda ban: self._events.send_ban(ban.limit, ban.subject, ban.start)
-        self._follower.on_news = self._store.forget_refusals
+        self._follower = self._open_changes(settings, index)
+        members = self._store.members if isinstance(self._store, FleetStore) else None
+        self._fleet = Fleet(members, os.getppid() if settings.server.workers > 1 else os.getpid())
         self._watchdog = Watchdog()
         self._upstreams = Upstreams(self._store, self._watchdog)
         self._server = HttpServer(self._watchdog)
@@ -89,20 +89,38 @@ class Worker:
     def _open_store(self, settings: Settings, index: int) -> Store:
         store = settings.store
         if not store.url:
-            return MemoryStore()
-        channel = Channel(Link(store.url), store.prefix, store.timeout)
-        channel.on_latency = self._stats.store_latencies.append
-        workers = settings.server.workers
+            return MemoryStore(on_added=self._on_added)
         return FleetStore(
-            channel, store.on_failure, processes=workers, index=index, spool_beside=store.file
+            RedisClient(store.url, store.prefix, store.timeout),
+            store.on_failure,
+            processes=settings.server.workers,
+            index=index,
+            spool_beside=store.file,
+            on_added=self._on_added,
+            on_latency=self._stats.store_latencies.append,
         )
+
+    def _on_added(self, rule: Rule, subject: str, units: int, used: int, period_end: int) -> None:
+        """The thresholds are made after the store, since they read it."""
+        self._thresholds.on_added(rule, subject, units, used, period_end)
+
+    def _open_changes(self, settings: Settings, index: int) -> Follower:
+        changes, store, file = Changes(), self._store, settings.store.file
+        if not isinstance(store, FleetStore):
+            return Follower(changes, FileChanges(file), self._on_ban)
+        saved = SavedChanges(file, store.client.identity, changes, writes=not index)
+        source = RedisChanges(store.client)
+        return Follower(changes, source, self._on_ban, store.forget_refusals, saved)
+
+    def _on_ban(self, ban: Change) -> None:
+        self._events.send_ban(ban.limit, ban.subject, ban.start)
 
     async def start(self, config: Config) -> None:
         await self._adopt(config, None)
         await asyncio.gather(self._store.start(), self._follower.start())
-        self._fleet.start()
         self._tasks = [
             self._watchdog.start(),
+            repeat(self._fleet.refresh, REFRESH_EVERY),
             repeat(self._stats.flush, FLUSH_EVERY),
             repeat(summed_log.flush_all, summed_log.INTERVAL),
             repeat(lambda: record_older_usage(self._limiter), 1.0),
@@ -124,7 +142,7 @@ class Worker:
         except (OSError, QuotaFileError) as error:
             raise ConfigError([str(error)]) from None
         self._limiter = limiter = Limiter(config, self._store, previous, self._follower.changes)
-        self._fleet.config = config.hash
+        self._fleet.configure(config.hash)
         self._listeners.tls = tls or self._listeners.tls
         self._upstreams.configure(settings, contexts)
         self._store.forget_refusals()
@@ -184,7 +202,6 @@ class Worker:
     async def _close_changes(self) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LAST_CHANGES):
-                await self._fleet.close()
                 await self._follower.close()
 
     # What the supervisor asks
@@ -238,13 +255,6 @@ class Worker:
     async def top(self) -> dict[tuple[str, str], Counter[str]]:
         self._stats.flush()
         return self._stats.top.report() if self._stats.top else {}
-
-
-def _open_changes(settings: Settings) -> tuple[Follower, Fleet]:
-    store = settings.store
-    redis = RedisChanges(Link(store.url), store.prefix, store.timeout) if store.url else None
-    supervisor = os.getppid() if settings.server.workers > 1 else os.getpid()
-    return Follower(Changes(), redis or FileChanges(store.file)), Fleet(redis, supervisor)
 
 
 def _contexts(settings: Settings) -> tuple[SSLContext | None, dict[str, SSLContext | None]]:

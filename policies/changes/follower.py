@@ -1,6 +1,7 @@
 """Keeps a process's copy equal to the store, and writes changes to that."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import islice
@@ -11,6 +12,7 @@ import structlog
 from policies.background import repeat
 from policies.changes.copy import Changes
 from policies.changes.model import PAGE, Change, ChangeStore, Entry, Swap, change_id
+from policies.changes.saved import SavedChanges
 from policies.model import StoreError, StoreUnavailable
 
 # An automatic ban waits one pause to be stored and one to be read, and is promised within 2 s.
@@ -24,20 +26,30 @@ Edit = Callable[[Change | None], Change | None]  # from what is stored to what s
 
 
 class Follower:
-    def __init__(self, changes: Changes, store: ChangeStore) -> None:
+    def __init__(
+        self,
+        changes: Changes,
+        store: ChangeStore,
+        on_ban: Callable[[Change], None] = lambda ban: None,
+        on_news: Callable[[], None] = lambda: None,
+        saved: SavedChanges | None = None,
+    ) -> None:
+        """Each automatic ban reaches `on_ban` once in the fleet, or here if the store is down.
+
+        `on_news` is told when a change may have made room, which outdates a remembered refusal.
+        """
         self.changes = changes
-        # Called once in the fleet for each automatic ban, or by its process if the store is down.
-        self.on_ban: Callable[[Change], None] = lambda ban: None
-        # Called when a change may have made room, so that a remembered refusal is out of date.
-        self.on_news: Callable[[], None] = lambda: None
+        self._on_ban = on_ban
+        self._on_news = on_news
         self.store = store
+        self._saved = saved
         self._cursor: str | None = None
         self._failing = False
         self._sweep_due = 0.0
         self._busy = asyncio.Lock()
 
     async def start(self) -> None:
-        """Returns with all changes in force, unless the store is down."""
+        """Returns with all changes in force, or with those last saved if the store is down."""
         await self._step()
         self._task = repeat(self._step, _PAUSE)
 
@@ -46,6 +58,8 @@ class Follower:
             self._task.cancel()
         if self.changes.unstored:
             await self._step()
+        if self._saved:
+            await self._saved.close()
         await self.store.close()
 
     async def catch_up(self) -> None:
@@ -68,6 +82,8 @@ class Follower:
                 await self._store_bans()
                 await self._sweep()
             except StoreError as error:
+                if self._cursor is None and not self._failing:
+                    await self._read_saved()
                 self._report(error)
             else:
                 if self._failing:
@@ -78,13 +94,13 @@ class Follower:
         if not self._failing:
             effect = (
                 "no stored ban, override or grant is in force until the store answers"
-                if self._cursor is None
-                else "existing changes stay in force; new automatic bans hold only in this process"
+                if self._cursor is None and not any(self.changes.tables.values())
+                else "the last known changes hold; new automatic bans hold only in this process"
             )
             log.warning("changes_unavailable", cause=str(error), effect=effect)
         self._failing = True
         while self.changes.unannounced:
-            self.on_ban(self.changes.unannounced.popitem()[1])
+            self._on_ban(self.changes.unannounced.popitem()[1])
 
     async def _read_news(self) -> None:
         while True:
@@ -94,6 +110,8 @@ class Follower:
                 await self._read_all()
             else:
                 self._take(entries)
+                if self._saved:
+                    self._saved.save(entries)
             self._cursor = cursor
             if entries is not None and len(entries) < PAGE:
                 return
@@ -111,6 +129,14 @@ class Follower:
         while page := [(id, "") for id in islice(ids, PAGE)]:
             self._take(page)
             await asyncio.sleep(0)
+        if self._saved:
+            self._saved.save_all()
+
+    async def _read_saved(self) -> None:
+        if self._saved:
+            with contextlib.suppress(StoreUnavailable):  # the report says that none is in force
+                async for entries in self._saved.pages():
+                    self._take(entries)
 
     def _take(self, entries: list[Entry]) -> list[Change]:
         changes, taken = self.changes, []
@@ -123,7 +149,7 @@ class Follower:
             else:
                 changes.remove(id)
         if len(taken) < len(entries) or any(change.kind != "ban" for change in taken):
-            self.on_news()
+            self._on_news()
         return taken
 
     async def _apply(self, edits: Mapping[str, Edit]) -> list[tuple[Change | None, Change | None]]:
@@ -149,7 +175,7 @@ class Follower:
             for (id, ban), (_, stored) in zip(bans.items(), outcomes, strict=True):
                 if changes.unstored.get(id) is ban:
                     if stored == ban and id in changes.unannounced:
-                        self.on_ban(ban)
+                        self._on_ban(ban)
                     changes.forget_unstored(id)
                     changes.put(stored or ban)
 

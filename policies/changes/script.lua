@@ -1,7 +1,7 @@
 -- Stored changes. `records` maps an id to its record. `timed` and `automatic` hold the ids that
 -- will be swept, by when. `journal` is a stream of the latest writes, which gateways follow.
 -- `lifted` holds the versions that were removed or replaced, by when.
-local records, timed, automatic, journal, gateways, lifted = unpack(KEYS)
+local records, timed, automatic, journal, lifted = unpack(KEYS)
 
 -- A reader that falls further behind than this reads all the records again.
 local JOURNAL_LENGTH = 10000
@@ -81,16 +81,6 @@ function operations.sweep(page)
     if #due > 0 then swept = swept + remove(due) end
   end
   return swept
-end
-
-function operations.check_in(member, previous, lifetime_ms)
-  redis.call('ZREM', gateways, previous)
-  if member ~= '' then
-    redis.call('ZADD', gateways, string.format('%d', now + lifetime_ms * 1000), member)
-    redis.call('PEXPIRE', gateways, lifetime_ms)
-  end
-  redis.call('ZREMRANGEBYSCORE', gateways, '-inf', now_text)
-  return redis.call('ZRANGE', gateways, 0, -1)
 end
 
 return operations[ARGV[1]](unpack(ARGV, 2))

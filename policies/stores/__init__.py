@@ -14,7 +14,8 @@ from policies.stores.ledger import Cursor, Ledger
 
 Clock = Callable[[], int]
 OnVerdict = Callable[[Verdict | StoreError], None]
-# A quota's rule and subject, the units just added, all that it has used now, and its period's end.
+# Is told of units that reach a quota other than through a verdict. It gets the
+# quota's rule and subject, the units just added, all that it has used now, and its period's end.
 OnAdded = Callable[[Rule, str, int, int, int], None]
 
 _tickets = count()
@@ -35,9 +36,11 @@ def wall_clock() -> int:
     return time.time_ns() // 1000
 
 
-class LimitStore(Protocol):
-    on_added: OnAdded | None  # told of units that reach a quota other than through a verdict
+def ignore_added(rule: Rule, subject: str, units: int, used: int, period_end: int) -> None:
+    pass
 
+
+class LimitStore(Protocol):
     @property
     def ledger(self) -> Ledger | None:
         """None if quotas are kept nowhere but in memory."""
@@ -49,7 +52,7 @@ class LimitStore(Protocol):
         """Add to each charge (debt) or take from it (a refund). Nobody waits for this."""
 
     def release(self, verdict: Verdict, then: Callable[[], None] | None = None) -> bool:
-        """Free the verdict's slots. True means that other processes have yet to see that.
+        """Free the verdict's slots. True means that it is worth waiting for others to see that.
 
         In that case it calls `then` later, once they do or the store has failed.
         """

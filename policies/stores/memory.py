@@ -11,7 +11,7 @@ from policies.algorithms.pace import first_departure
 from policies.background import repeat
 from policies.batching import soon
 from policies.model import Claim, LimitStatus, Overloaded, Pace, Plan, Rule, Verdict
-from policies.stores import Clock, OnAdded, OnVerdict, new_ticket, wall_clock
+from policies.stores import Clock, OnAdded, OnVerdict, ignore_added, new_ticket, wall_clock
 from policies.stores.faults import Faults
 from policies.stores.journal import Journal
 from policies.stores.ledger import Cursor, Ledger
@@ -28,11 +28,16 @@ _SHARDS_SEARCHED = 50  # at once
 
 
 class MemoryStore:
-    def __init__(self, clock: Clock = wall_clock, capacity: int = MAX_BUCKETS) -> None:
+    def __init__(
+        self,
+        clock: Clock = wall_clock,
+        capacity: int = MAX_BUCKETS,
+        on_added: OnAdded = ignore_added,
+    ) -> None:
         self.available = True  # unless its quota file cannot be written; it decides either way
         self.clock = clock
         self.faults = Faults()
-        self.on_added: OnAdded | None = None
+        self._on_added = on_added
         # Rates follow the clock plus the sum of its backward steps, so a step changes nothing for
         # them. Quotas follow the calendar, and so the clock itself.
         self._skew = self._last_reading = 0
@@ -183,8 +188,8 @@ class MemoryStore:
                     end = self.quota(rule.family, subject)[0] or rule.window_end(now)
                 self.journal.extras[end, rule.family, subject] += rest
         reset = self._save(rule, subject, states, bucket, now)
-        if self.on_added and rule.calendar and units > 0:
-            self.on_added(rule, subject, units, bucket.used, now + reset)
+        if rule.calendar and units > 0:
+            self._on_added(rule, subject, units, bucket.used, now + reset)
 
     def restore(self, rule: Rule, subject: str, used: int, at: int, reset: int = 0) -> None:
         """Set a bucket to `used` units at time `at`, backdated so that it empties by `reset`."""

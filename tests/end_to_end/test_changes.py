@@ -325,7 +325,7 @@ async def test_an_outage_lifts_no_ban_and_stores_no_change(start_gateway, redis)
     first = await start_gateway(toml)
     await api(first, "POST", "/api/bans", {"who": "acme"})
     redis.freeze()
-    late = await start_gateway(toml)
+    late = await start_gateway(toml)  # in a folder of its own, so it has no saved changes
     assert "no stored ban" in late.events("changes_unavailable")[0]["effect"]
     assert [await status(g, "/health", key="acme-key") for g in (first, late)] == [403, 200]
     assert (await api(first, "POST", "/api/bans", {"who": "zen"})).status == 503

@@ -14,7 +14,8 @@ from policies.changes.model import FOREVER, MAX_CHANGES, PAGE, PROBATION, Change
 from policies.changes.redis import RedisChanges
 from policies.model import SECOND, StoreUnavailable
 from policies.stores import wall_clock
-from policies.stores.redis.link import Link, parse_location
+from policies.stores.redis.client import RedisClient
+from policies.stores.redis.link import parse_location
 from tests.support.waiting import free_port, until
 
 HOUR = 3600 * SECOND
@@ -22,11 +23,12 @@ HOUR = 3600 * SECOND
 
 @pytest.fixture
 async def follow(tmp_path):
-    followers = []
+    followers, clients = [], []
 
     async def start(redis=None, capacity=MAX_CHANGES, clock=wall_clock):
         if redis:
-            store = RedisChanges(Link(parse_location(redis.url)), "gateway", 5, capacity)
+            clients.append(RedisClient(parse_location(redis.url), "gateway", 5))
+            store = RedisChanges(clients[-1], capacity)
         else:
             store = FileChanges(tmp_path / "gateway.db", capacity=capacity)
         followers.append(Follower(Changes(clock), store))
@@ -34,8 +36,8 @@ async def follow(tmp_path):
         return followers[-1]
 
     yield start
-    for follower in followers:
-        await follower.close()
+    for each in *followers, *clients:
+        await each.close()
 
 
 @pytest.fixture(params=["file", "redis"])
@@ -216,6 +218,6 @@ async def test_writes_follow_sentinel_while_the_old_primary_still_answers(follow
     await put(follower, manual("not-replicated"))
     sentinel.call("SENTINEL", "REMOVE", "main")
     sentinel.call("SENTINEL", "MONITOR", "main", "127.0.0.1", new.port, 1)
-    await follower.store.follow_primary()
+    await follower.store._client.follow_primary()
     await put(follower, manual("a"))
     assert subjects(follower) == subjects(await follow(new)) == ["a"]

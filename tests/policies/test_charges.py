@@ -6,7 +6,18 @@ import pytest
 
 from policies import receipts
 from policies.model import UNLIMITED
-from tests.support.stores import ALGORITHMS, EPOCH, admit, admit_plan, passes, plan, quota, rate
+from policies.stores.memory import MemoryStore
+from tests.support.stores import (
+    ALGORITHMS,
+    EPOCH,
+    admit,
+    admit_plan,
+    fleet_store,
+    passes,
+    plan,
+    quota,
+    rate,
+)
 
 
 async def used(store, rule):
@@ -56,9 +67,16 @@ async def test_each_request_may_have_its_own_costs(store):
     assert seen == [(True, 9, 40, 45), (False, 9, 40, 45), (True, 8, 0, 44)]
 
 
-async def test_units_added_to_a_quota_afterwards_are_reported(store):
+@pytest.mark.parametrize("kind", ["memory", "redis"])
+async def test_units_added_to_a_quota_afterwards_are_reported(kind, shared_redis, clock):
     rule, told = quota("10/day"), []
-    store.on_added = lambda *what: told.append(what)
+    options = {"on_added": lambda *what: told.append(what)}
+    if kind == "memory":
+        store = MemoryStore(clock, **options)
+    else:
+        shared_redis.call("FLUSHALL")
+        store = await fleet_store(shared_redis.url, clock, clock, **options)
     receipts.settle(store, await admit(store, (rule, 2)), {0: 15})
     await used(store, rule)
+    await store.close()
     assert told == [(rule, "a", 13, 15, EPOCH + 86_400 * 10**6)]

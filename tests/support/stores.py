@@ -6,8 +6,8 @@ from policies.periods import Calendar
 from policies.rates import LENGTHS, parse_quota, parse_rate
 from policies.stores import admit as admit_plan
 from policies.stores.fleet.store import FleetStore
-from policies.stores.redis.channel import Channel
-from policies.stores.redis.link import Link, parse_location
+from policies.stores.redis.client import RedisClient
+from policies.stores.redis.link import parse_location
 
 ALGORITHMS = ["token_bucket", "sliding_window", "sliding_log", "fixed_window"]
 # Midnight UTC in 2100: Redis expires keys by its real clock, and must not meet these.
@@ -72,7 +72,7 @@ def claim(store, pace, wanted, earliest=0):
 
 
 async def fleet_store(url, clock, redis_clock=None, timeout=10, **options):
-    channel = Channel(Link(parse_location(url)), "test", timeout, redis_clock)
-    store = FleetStore(channel, clock=clock, **options)
+    client = RedisClient(parse_location(url), "test", timeout)
+    store = FleetStore(client, clock=clock, redis_clock=redis_clock, **options)
     await store.start()
     return store

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from itertools import chain
 
 from policies.stores.redis.channel import MAX_BATCH, NoReply, Reply
 from policies.stores.redis.store import RedisStore
@@ -21,21 +22,33 @@ class Leases:
     def __init__(self, redis: RedisStore) -> None:
         self._redis = redis
         self._held: dict[str, list[str]] = {}  # each ticket's keys
+        self._crowded: set[str] = set()  # keys whose subject was near its limit when last seen
         self._unreleased: deque[tuple[str, str]] = deque(maxlen=_MAX_UNRELEASED)
 
     def hold(self, ticket: str, keys: list[str]) -> None:
         self._held[ticket] = keys
 
+    def note_use(self, key: str, used: int, capacity: int) -> None:
+        if 2 * used > capacity:
+            self._crowded.add(key)
+        else:
+            self._crowded.discard(key)
+
     def end(self, ticket: str, now: bool, then: Then = None) -> bool:
-        """Tell Redis now, or else at the next renewal. If now, `then` follows its reply."""
-        keys = self._held.pop(ticket, ())
-        if not (now and keys):
+        """Tell Redis now, or else at the next renewal. If True, `then` follows its reply.
+
+        That is worth a wait only near the limit, where the subject's next request could reach
+        Redis through another process first, and be refused.
+        """
+        keys = self._held.pop(ticket, [])
+        if not now:
             self._unreleased += [(key, ticket) for key in keys]
             return False
+        crowded = not self._crowded.isdisjoint(keys)
         for key in keys:
-            waiting = key, ticket, then if key is keys[-1] else None
+            waiting = key, ticket, then if crowded and key is keys[-1] else None
             self._redis.release(key, ticket, self._released, waiting)
-        return True
+        return crowded
 
     def _released(self, reply: Reply, waiting: tuple[str, str, Then]) -> None:
         key, ticket, then = waiting
@@ -43,6 +56,10 @@ class Leases:
             self._unreleased.append((key, ticket))
         if then:
             then()
+
+    def sweep(self) -> None:
+        if self._crowded:
+            self._crowded.intersection_update(chain.from_iterable(self._held.values()))
 
     async def renew(self) -> None:
         """Waits for no reply, so that neither a backlog nor a distant Redis can make it late."""

@@ -16,12 +16,11 @@ from policies.model import (
     Overloaded,
     Pace,
     Plan,
-    Rule,
     StoreError,
     StoreUnavailable,
     Verdict,
 )
-from policies.stores import Clock, OnAdded, OnVerdict, new_ticket, wall_clock
+from policies.stores import Clock, OnAdded, OnVerdict, ignore_added, new_ticket, wall_clock
 from policies.stores.fleet.adjustments import Adjustment, PendingAdjustments
 from policies.stores.fleet.fallback import LocalFallback
 from policies.stores.fleet.leases import Leases
@@ -29,8 +28,11 @@ from policies.stores.fleet.refusals import Refusals
 from policies.stores.fleet.spool import Spool
 from policies.stores.fleet.upkeep import Upkeep
 from policies.stores.ledger import Cursor
+from policies.stores.redis.advice import advice
 from policies.stores.redis.channel import UNPACK, Channel, NoReply, OperationFailed, Reply
+from policies.stores.redis.client import RedisClient
 from policies.stores.redis.ledger import RECORD_BEHIND, RedisLedger
+from policies.stores.redis.members import Members
 from policies.stores.redis.store import RedisStore
 
 OnFailure = Literal["local", "allow", "deny"]
@@ -52,20 +54,28 @@ _Waiting = tuple[Plan, tuple[str, ...], str, OnVerdict]  # the third is its tick
 class FleetStore:
     def __init__(
         self,
-        channel: Channel,
+        client: RedisClient,
         on_failure: OnFailure = "local",
         clock: Clock = wall_clock,
         processes: int = 1,
         index: int = 0,
         spool_beside: Path | None = None,
+        on_added: OnAdded = ignore_added,
+        on_latency: Callable[[float], None] | None = None,
+        redis_clock: Clock | None = None,
     ) -> None:
-        """`processes` and `index` are what to assume of the fleet until Redis has told us."""
+        """`processes` and `index` are what to assume of the fleet until Redis has told us.
+
+        It closes the client when it closes. `redis_clock` stands in for Redis's own, in tests.
+        """
         self.available = False
-        self.on_added: OnAdded | None = None
-        self._channel = channel
+        self.client = client
+        self.members = Members(client)
+        self._channel = channel = Channel(client, self, on_latency, redis_clock)
+        self._on_added = on_added
         self._on_failure = on_failure
         self._clock = clock
-        self._redis = RedisStore(channel, clock)
+        self._redis = RedisStore(channel, self.members, clock)
         self._fallback = LocalFallback(clock, processes, index)
         self._local = self._fallback.memory
         self.faults = self._local.faults
@@ -75,7 +85,7 @@ class FleetStore:
         self._spool = spool_beside and Spool(spool_beside, self._redis, channel, clock)
         if self._spool and index:
             self._spool.waiting.clear()  # only the first worker replays saved files
-        self.ledger = RedisLedger(channel, clock)
+        self.ledger = RedisLedger(client, channel, clock)
         self.ledger.is_behind = self._first_worker = not index
         self._upkeep = Upkeep(self.ledger, self.faults, clock, spool_beside)
         self._backlog = 0
@@ -84,11 +94,9 @@ class FleetStore:
         self._created_at: int | None = None
         self._causes_logged: set[str] = set()
         self._tasks: list[asyncio.Task[None]] = []
-        channel.on_outage = self._lost
-        channel.on_script_error = self._script_failed
 
-    def _script_failed(self, cause: str) -> None:
-        self.faults.report("store_operation_failed", cause=cause)
+    def on_script_error(self, cause: str) -> None:
+        self.faults.report("store_operation_failed", cause=cause, **advice(cause))
         self.ledger.is_behind |= cause.startswith(RECORD_BEHIND)
 
     @property
@@ -96,19 +104,18 @@ class FleetStore:
         return self._upkeep.eviction_policy
 
     def _new_adjustments(self) -> PendingAdjustments:
-        return PendingAdjustments(self._redis, self._channel, self._clock, self.faults, self._added)
-
-    def _added(self, rule: Rule, subject: str, units: int, used: int, end: int) -> None:
-        if self.on_added:
-            self.on_added(rule, subject, units, used, end)
+        return PendingAdjustments(
+            self._redis, self._channel, self._clock, self.faults, self._on_added
+        )
 
     async def start(self) -> None:
         await self._local.start()
         await self.heartbeat()
         await self.catch_up()
         await self.keep_up()
-        steps = self.heartbeat, self.renew_leases, self.catch_up, self._channel.follow_primary
-        self._tasks = [repeat(step, _HEARTBEAT_EVERY) for step in (*steps, self.keep_up)]
+        steps = self.heartbeat, self.renew_leases, self.catch_up, self.keep_up
+        following = self._channel.follow_primary, self.client.follow_primary
+        self._tasks = [repeat(step, _HEARTBEAT_EVERY) for step in (*steps, *following)]
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -120,6 +127,7 @@ class FleetStore:
                     await self._redis.leave()  # runs after every adjustment sent so far
         self.available = False
         await self._channel.close()
+        await self.client.close()
         await self._local.close()
         if self.adjustments.size or self.adjustments.unconfirmed:
             self._save_pending()
@@ -198,7 +206,9 @@ class FleetStore:
         for index in verdict.plan.slots:
             rule, cost = verdict.plan.charges[index]
             if cost and verdict.charged(index):
-                keys.append(self._redis.key(rule, verdict.subjects[index]))
+                keys.append(key := self._redis.key(rule, verdict.subjects[index]))
+                if verdict.numbers and not rule.shadow:
+                    self._leases.note_use(key, verdict.used(index), rule.capacity)
         self._leases.hold(verdict.ticket, keys)
 
     def settle(self, verdict: Verdict, corrections: Sequence[int]) -> None:
@@ -292,13 +302,15 @@ class FleetStore:
 
     # Losing Redis, and finding it again
 
-    def _lost(self, cause: str, answered: bool) -> None:
+    def on_outage(self, cause: str, answered: bool) -> None:
         self.available = False
         self._regrouping = _REGROUP_HEARTBEATS
         # Log the first cause, and each new error reply. Other connection errors add nothing.
         if not self._causes_logged or (answered and cause not in self._causes_logged):
             self._causes_logged.add(cause)
-            log.error("store_unavailable", cause=cause, on_failure=self._on_failure)
+            log.error(
+                "store_unavailable", cause=cause, on_failure=self._on_failure, **advice(cause)
+            )
 
     async def heartbeat(self) -> None:
         self._redis.expire_encodings()
@@ -316,7 +328,7 @@ class FleetStore:
                 self._check_for_data_loss(created_at)
             await self.adjustments.confirm()
             if not self._channel.responsive:
-                self._lost(f"its answers take over {self._channel.timeout:g}s", answered=False)
+                self.on_outage(f"its answers take over {self._channel.timeout:g}s", answered=False)
                 return
             self._regrouping = max(0, self._regrouping - 1)
             if not self._regrouping or processes >= self._fallback.processes:
@@ -329,15 +341,23 @@ class FleetStore:
                 await self.renew_leases()
 
     def _check_for_data_loss(self, created_at: int) -> None:
-        if self._created_at not in (None, created_at):
+        if created_at and self._created_at not in (None, created_at):
             self.faults.report(
                 "store_data_lost",
                 cause="Redis came back empty, so every limit and quota has started afresh",
                 fix="turn on Redis's persistence, or restore its data",
             )
-        self._created_at = created_at
+        self._created_at = created_at or self._created_at or 0
+
+    def on_rollback(self, seconds: float) -> None:
+        self.faults.report(
+            "store_data_lost",
+            cause=f"Redis came back without its last {seconds:,.3f} s of usage and changes",
+            fix="its snapshot or replica was behind; for restarts, set appendonly yes",
+        )
 
     async def renew_leases(self) -> None:
+        self._leases.sweep()
         if self.available:
             await self._leases.renew()
 

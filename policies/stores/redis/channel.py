@@ -14,18 +14,19 @@ from functools import partial
 from math import inf
 from struct import Struct
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import structlog
 from redis.exceptions import RedisError
 
 from policies.batching import soon
 from policies.cache import BoundedCache
-from policies.model import StoreUnavailable
+from policies.model import SECOND, StoreUnavailable
 from policies.stores import Clock, new_ticket
+from policies.stores.redis.client import RedisClient
 from policies.stores.redis.connection import Connection, Refused
 from policies.stores.redis.link import Link
-from policies.stores.redis.script import SCRIPT, SHA
+from policies.stores.redis.script import RESUME, SCRIPT, SHA
 
 # A full call holds Redis for a few milliseconds. One byte numbers its operations.
 MAX_BATCH = 256
@@ -47,9 +48,10 @@ _MIGRATION_PAUSE = 0.005
 # A call that is sent again gets a new timeout, and a handshake gets two; but this many at most.
 _MOST_TIMEOUTS = 4
 
-# How long Redis keeps replies. A file of saved usage may be read again until its quotas end.
-_KEPT_MS = 24 * 3600 * 1000
-_KEPT_FOR_SPOOL_MS = 32 * _KEPT_MS
+# Redis keeps replies for as long as a pending unit can count, which is a month and a half: an
+# outage, or a gateway that stopped in one, may last that long. After a clean stop nobody will ask.
+_KEPT_MS = 50 * 24 * 3600 * 1000
+_KEPT_AFTER_STOP_MS = 3600 * 1000
 
 log = structlog.get_logger()
 
@@ -130,18 +132,35 @@ def _resolve(reply: Reply, future: asyncio.Future[Numbers]) -> None:
         future.set_result(UNPACK[len(reply)](reply))
 
 
+class Observer(Protocol):
+    """Is told how Redis is doing."""
+
+    def on_outage(self, cause: str, answered: bool) -> None:
+        """`answered` means that the cause is Redis's own error reply."""
+
+    def on_script_error(self, cause: str) -> None: ...
+
+    def on_rollback(self, seconds: float) -> None:
+        """Redis no longer has the calls that it answered in this long before we lost it."""
+
+
 class Channel:
-    def __init__(self, link: Link, prefix: str, timeout: float, clock: Clock | None = None) -> None:
-        """`clock` stands in for Redis's own, in tests."""
-        # The braces are a cluster's hash tag: one slot for all keys keeps a decision atomic.
-        self.prefix = f"{prefix}:{{{prefix}}}:v{FORMAT_VERSION}:"
-        self.timeout = timeout
+    def __init__(
+        self,
+        client: RedisClient,
+        observer: Observer,
+        on_latency: Callable[[float], None] | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        """It makes its own connection to the client's Redis. In tests, `clock` is Redis's."""
+        self.prefix = f"{client.namespace}v{FORMAT_VERSION}:"
+        self.timeout = client.timeout
         self.responsive = False  # whether a call has been answered in time since the last failure
         self.last_sent_at = 0.0  # of the call whose replies are being handed out
-        self.on_outage: Callable[[str, bool], None] = lambda cause, answered: None
-        self.on_script_error: Callable[[str], None] = lambda cause: None
-        self.on_latency: Callable[[float], None] = lambda seconds: None
-        self._link = link
+        self._observer = observer
+        self._on_latency = on_latency
+        self._link = Link(client.location)
+        self._closed = False
         self._clock = clock
         self._loop = asyncio.get_running_loop()
         self._gathering: _Call | None = None
@@ -154,6 +173,7 @@ class Channel:
         self._connection: Connection | None = None
         self._connecting: asyncio.Task[None] | None = None
         self._has_answered = False  # on this connection
+        self._last_numbers = b""  # of the latest reply
         self._tick = 0
         self._ticker: asyncio.TimerHandle | None = None
 
@@ -214,7 +234,10 @@ class Channel:
                 self._reconnect()
 
     async def close(self) -> None:
-        self.on_outage = lambda cause, answered: None
+        self._closed = True
+        if self._connection and not (self._unanswered or self._gathering):
+            expire = "PEXPIRE", f"{self.prefix}replies:{self._sender}", _KEPT_AFTER_STOP_MS
+            await asyncio.wait([self._connection.ask(expire)], timeout=self.timeout)
         self._fail("the gateway is stopping")
         await self._link.close()
 
@@ -269,7 +292,7 @@ class Channel:
             *(("EVAL", SCRIPT) if with_script else ("EVALSHA", SHA)),
             *(len(call.keys) + 2, f"{self.prefix}fleet:clock", f"{self.prefix}replies:{sender}"),
             *call.keys,
-            *(field, number, _KEPT_FOR_SPOOL_MS if call.raw_reply else _KEPT_MS),
+            *(field, number, _KEPT_MS),
             *(self._clock() if self._clock else "", bytes(call.order)),
             *call.kinds,
             "\n".join(call.tickets),
@@ -292,14 +315,16 @@ class Channel:
         self._has_answered = True
         self.responsive = self.responsive or self._tick - call.sent[0] <= _TICKS
         self.last_sent_at = call.first_sent_at
-        self.on_latency(monotonic() - call.sent[1])
+        if self._on_latency:
+            self._on_latency(monotonic() - call.sent[1])
         error, _, packed = reply[8:].partition(b"\n")
         if error:
-            self.on_script_error(error.decode(errors="replace"))
+            self._observer.on_script_error(error.decode(errors="replace"))
         if call.raw_reply:
             _resolve(packed, call.raw_reply)
             return
         self._free_fields.append(call.id.field)
+        self._last_numbers = packed
         if self._flush_timer:
             self._flush()
         end = 0
@@ -342,16 +367,25 @@ class Channel:
 
     async def _connect(self) -> None:
         try:
-            connection = await self._link.connect()
+            connection = await self._link.connect(self._connection_lost)
         except Exception as error:  # whatever it was, nobody may be left waiting
             self._connecting = None
             answered = isinstance(error, Refused)
             self._fail(str(error) if answered else f"{type(error).__name__}: {error}", answered)
             return
         self._connection, self._connecting, self._has_answered = connection, None, False
-        connection.on_lost = self._connection_lost
+        answered_at = abs(int.from_bytes(self._last_numbers[-8:], "little", signed=True))
+        keys = f"{self.prefix}fleet:clock", f"{self.prefix}fleet:gaps"
+        now = self._clock() if self._clock else ""
+        connection.send(("EVAL", RESUME, len(keys), *keys, answered_at, now), self._resumed)
         for call in self._unanswered:
             self._resend(call, connection)
+
+    def _resumed(self, lost: object) -> None:
+        """If Redis refuses that script, it refuses the calls too, and they deal with it."""
+        if isinstance(lost, int) and lost:
+            self._last_numbers = b""
+            self._observer.on_rollback(lost / SECOND)
 
     def _connection_lost(self, cause: str) -> None:
         """Redis and its proxies close connections for many harmless reasons."""
@@ -381,7 +415,8 @@ class Channel:
         self._unanswered, self._gathering = {}, None
         # A new sender name starts a new hash, so the failed calls' replies are not overwritten.
         self._sender, self._free_fields = new_ticket(), []
-        self.on_outage(cause, answered)
+        if not self._closed:
+            self._observer.on_outage(cause, answered)
         for call, id in failed:
             if call.raw_reply:
                 _resolve(NoReply(cause), call.raw_reply)

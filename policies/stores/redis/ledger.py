@@ -11,14 +11,15 @@ from policies.model import MILLISECOND, StoreUnavailable
 from policies.stores import Clock, new_ticket
 from policies.stores.ledger import KEPT_FOR, PAGE_SIZE, TIER_KEPT_FOR, Cursor, Entry, Origins
 from policies.stores.redis.channel import Channel
+from policies.stores.redis.client import RedisClient, Script
 from policies.stores.redis.connection import Refused
 from policies.stores.redis.store import Answer, encode
 
 RECORD_BEHIND = "the record is behind"  # as when a cluster has moved a ledger ahead of the rest
 
-_LISTING = files("policies.stores.redis.script").joinpath("listing.lua").read_text("utf-8")
+_LISTING = Script(files("policies.stores.redis.script").joinpath("listing.lua").read_text("utf-8"))
 _STATE = Struct("<ddd")  # the end, the last use, the units
-_TIMEOUT = 5.0
+_PATIENCE = 5.0
 # Matching a key's name costs far less than reading it.
 _SEARCHED_AT_ONCE = 10 * PAGE_SIZE
 _MERGED_AT_ONCE = 128
@@ -34,27 +35,20 @@ class RedisLedger:
     After the ledgers come the subjects' own hashes, which an empty name stands for.
     """
 
-    def __init__(self, channel: Channel, clock: Clock) -> None:
+    def __init__(self, client: RedisClient, channel: Channel, clock: Clock) -> None:
         self.is_behind = False
+        self._client = client
         self._channel = channel
         self._clock = clock
         self._subjects = channel.prefix
-        self._record = channel.prefix.removesuffix("v1:") + "v2:"
+        self._record = f"{client.namespace}v2:"
         self._ledgers = f"{self._record}ledger:"
 
     async def command(self, *command: object) -> Any:
         """Raises Refused, or StoreUnavailable."""
-        if not (connection := self._channel.connection):
+        if not self._channel.connection:
             raise StoreUnavailable("Redis is away")
-        replies: asyncio.Queue[object] = asyncio.Queue()
-        connection.send(command, replies.put_nowait)
-        try:
-            reply = await asyncio.wait_for(replies.get(), _TIMEOUT)
-        except TimeoutError:
-            raise StoreUnavailable(f"Redis gave no answer within {_TIMEOUT:g}s") from None
-        if isinstance(reply, Refused):
-            raise reply
-        return reply
+        return await self._client.command(*command, patience=_PATIENCE)
 
     async def _ask(self, *command: object) -> Any:
         try:
@@ -76,9 +70,11 @@ class RedisLedger:
         if not sources:
             return [], None
         family = sources[0].removeprefix(self._ledgers).rpartition(":")[0]
-        place, values = await self._ask(
-            *("EVAL", _LISTING, 1, sources[0] or f"{self._record}ledgers"),
+        place, values = await self._client.run(
+            _LISTING,
+            [sources[0] or f"{self._record}ledgers"],
             *(self._subjects, self._ledgers, self._clock(), place, PAGE_SIZE, family),
+            patience=_PATIENCE,
         )
         entries = []
         for start in range(0, len(values), 5):

@@ -2,15 +2,18 @@
 
 import asyncio
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from ssl import SSLContext
+from functools import partial
+from ipaddress import ip_address
+from ssl import SSLCertVerificationError, SSLContext
 from typing import Any
 from urllib.parse import urlsplit
 
 from redis.asyncio.connection import SSLConnection, parse_url
 from redis.asyncio.sentinel import Sentinel
 
-from policies.stores.redis.connection import Command, Connection
+from policies.stores.redis.connection import Command, Connection, OnLost
 
 Node = tuple[str, int]
 
@@ -76,6 +79,14 @@ def parse_location(url: str) -> Location:
     return Location(nodes, service, options)
 
 
+def _is_address(host: str) -> bool:
+    try:
+        ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
 class Link:
     def __init__(self, location: Location) -> None:
         self._options = options = location.options
@@ -83,6 +94,8 @@ class Link:
         self._tls_options = {name: options[name] for name in options if name.startswith("ssl_")}
         self._service = location.service
         self._nodes = list(location.nodes)
+        self._hosts = [host for host, _ in location.nodes]
+        self._refused_names: set[tuple[Node, str]] = set()  # so the next attempt tries others first
         self._sentinel: Any = None
         if location.service:
             sentinel_options = {
@@ -98,26 +111,45 @@ class Link:
         self._node: Node | None = None
         self._context: SSLContext | None = None
 
-    async def connect(self) -> Connection:
+    async def connect(self, on_lost: OnLost | None = None) -> Connection:
         """One attempt, with no timeout of its own."""
-        loop = asyncio.get_running_loop()
+        loop, protocol = asyncio.get_running_loop(), partial(Connection, on_lost)
         if self._sentinel:
             self._node = await self._sentinel.discover_master(self._service)
         elif self._nodes:
             self._node = self._nodes[0]
-        if self._node:
-            if self._tls and not self._context:
-                load = SSLConnection(**self._tls_options).ssl_context.get
-                self._context = await asyncio.to_thread(load)
-            _, connection = await loop.create_connection(Connection, *self._node, ssl=self._context)
+        if not self._node:
+            _, connection = await loop.create_unix_connection(protocol, self._options["path"])
+        elif self._tls:
+            connection = await self._connect_securely(protocol, self._node)
         else:
-            _, connection = await loop.create_unix_connection(Connection, self._options["path"])
+            _, connection = await loop.create_connection(protocol, *self._node)
         try:
             await connection.greet(self._greeting())
         except BaseException:
             connection.close()
             raise
         return connection
+
+    async def _connect_securely(self, protocol: Callable[[], Connection], node: Node) -> Connection:
+        """A cluster or Sentinel may name a node by an IP address that its certificate lacks.
+
+        Such a node may instead show a certificate for one of the URL's hosts.
+        """
+        context = self._context
+        if not context:
+            load = SSLConnection(**self._tls_options).ssl_context.get
+            self._context = context = await asyncio.to_thread(load)
+        host = node[0]
+        names = [*self._hosts, host] if _is_address(host) and host not in self._hosts else [host]
+        *others, last = sorted(names, key=lambda name: (node, name) in self._refused_names)
+        connect = asyncio.get_running_loop().create_connection
+        for name in others:
+            try:
+                return (await connect(protocol, *node, ssl=context, server_hostname=name))[1]
+            except SSLCertVerificationError:
+                self._refused_names.add((node, name))
+        return (await connect(protocol, *node, ssl=context, server_hostname=last))[1]
 
     def _greeting(self) -> list[Command]:
         username, password, database = map(self._options.get, ("username", "password", "db"))

@@ -9,6 +9,7 @@ from policies.cache import BoundedCache
 from policies.model import SECOND, WIDTH, Claim, LimitStatus, Pace, Plan, Rule
 from policies.stores import Clock, new_ticket
 from policies.stores.redis.channel import Channel, Numbers, OnReply, Operation, Reply, Request
+from policies.stores.redis.members import Members
 
 # Encoded operations hold a calendar's next boundaries, so they are not kept for long.
 _REENCODE_AFTER = 60 * SECOND
@@ -32,7 +33,8 @@ def encode(
     return Operation(json.dumps(described, separators=(",", ":")).encode(), width)
 
 
-_HEARTBEAT = encode("heartbeat", answers=4, ticketed=True)
+_HEARTBEAT = encode("heartbeat", keys=2, answers=4, ticketed=True)
+_LEAVE = encode("leave", keys=2, ticketed=True)
 _RENEW = encode("renew", ticketed=True)
 _RELEASE = encode("release", ticketed=True)
 
@@ -44,9 +46,10 @@ def _ignore(reply: Reply, context: object) -> None:
 class RedisStore:
     """Each method joins the channel at once, so operations run in the order of the calls."""
 
-    def __init__(self, channel: Channel, clock: Clock) -> None:
+    def __init__(self, channel: Channel, members: Members, clock: Clock) -> None:
         self._process = f"{new_ticket()}/2"  # older gateways' names lack the "/2"
         self._channel = channel
+        self._members = members
         self._prefix = channel.prefix
         self._clock = clock
         self._admissions = BoundedCache(_MAX_ENCODED, self._encode_admission)
@@ -159,10 +162,11 @@ class RedisStore:
 
     def heartbeat(self) -> Answer:
         """Replies as leases.lua says, and then with the time."""
-        return self._channel.ask(_HEARTBEAT, [self._prefix + "processes"], self._process)
+        member = self._members.entry(self._process)
+        return self._channel.ask(_HEARTBEAT, self._members.keys, member)
 
     def leave(self) -> Answer:
-        return self._channel.ask(_RELEASE, [self._prefix + "processes"], self._process)
+        return self._channel.ask(_LEAVE, self._members.keys, self._process)
 
     def queue_key(self, pace: Pace, part: str) -> str:
         return f"{self._prefix}{pace.name}:queue:{part}"

@@ -28,4 +28,5 @@ SCRIPT = "\n".join(
         _read(__name__, "run"),
     ]
 )
+RESUME = _read(__name__, "resume")
 SHA = hashlib.sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest()

@@ -10,13 +10,20 @@ if not now then
   now = time[1] * 1000000 + time[2]
 end
 
-local skew, created_at = 0, now -- `created_at` changes only if Redis loses its data
+-- `created_at` is when Redis was found empty, or 0 if that was forgotten in an eviction.
+local skew, created_at = 0, now
 do
   local stored = call('GET', KEYS[1])
   if stored then
     local last
     last, skew, created_at = struct.unpack('<ddd', stored)
     if now < last then skew = skew + last - now end
+  else
+    local namespace = string.sub(KEYS[1], 1, -#'v1:fleet:clock' - 1)
+    -- Only calls write these, so if one is left then Redis was not emptied.
+    if call('EXISTS', KEYS[2], namespace .. 'v1:processes', namespace .. 'v2:ledgers') > 0 then
+      created_at = 0
+    end
   end
   call('SET', KEYS[1], struct.pack('<ddd', now, skew, created_at), 'PX', CLOCK_KEPT_MS)
 end
