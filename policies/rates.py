@@ -1,6 +1,7 @@
-"""Rates, quotas and durations, as people write them."""
+"""Numbers, dollars, rates, quotas and durations, as people write them."""
 
 import re
+from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -26,11 +27,15 @@ _UNITS = {
     }.items()
     for spelling in spellings.split()
 }
-_NUMBER = r"[0-9]{1,15}(?:\.[0-9]{1,9})?"
-_SPAN = re.compile(rf"({_NUMBER})? ?([a-z]+)")
-_COUNT = r"(?:[0-9]{1,3}(?:[,_][0-9]{3}){1,5}|[0-9]{1,18})"
-_DOLLARS = rf"\$ ?{_COUNT}(?:\.[0-9]{{1,6}})?"
-_RATE = re.compile(rf"({_COUNT}|{_DOLLARS}) ?(?:r|reqs?|requests?)? ?(?:/|per ) ?(.+)")
+# Whatever might be meant as a number. `parse_number` says whether it is one.
+NUMERAL = r"[0-9](?:[0-9.,_ ]{0,38}[0-9])?"
+_NUMBER = re.compile(
+    r"([0-9]+(?:_[0-9]+)*|[1-9][0-9]{0,2}(?:(?:,[0-9]{3})+|(?: [0-9]{3})+))(?:\.([0-9]+))?"
+)
+# A thousand in much of the world, and one in the rest.
+_EITHER_WAY = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
+_SPAN = re.compile(rf"({NUMERAL})? ?([a-z]+) ?")
+_RATE = re.compile(rf"((?:\$ ?)?{NUMERAL}) ?(?:r|reqs?|requests?)? ?(?:(?:/|per ) ?(.+))?")
 
 DOLLAR = 1_000_000
 
@@ -54,35 +59,94 @@ class Quota(NamedTuple):
     unit: Unit
 
 
+def parse_number(text: str) -> Fraction:
+    """Reads `1000`, `1,000` or `2.5`. What people read in two ways, as `1.000`, is an error."""
+    if _EITHER_WAY.fullmatch(text := _tidy(text)):
+        raise ValueError(
+            "a dot before three digits is ambiguous; write a thousand as 1000, and a fraction"
+            " with fewer or more decimals, as 1.5 or 1.1250"
+        )
+    return _decimal(text)
+
+
+def _decimal(text: str) -> Fraction:
+    if not re.fullmatch(NUMERAL, text):
+        raise ValueError("write a number in digits, such as 1000")
+    if not (number := _NUMBER.fullmatch(text)):
+        raise ValueError(
+            "its separators are ambiguous; write a thousand as 1000 or 1,000, and a fraction"
+            " with a dot, as 2.5"
+        )
+    return Fraction(f"{re.sub('[,_ ]', '', number[1])}.{number[2] or 0}")
+
+
+def parse_count(text: str) -> int:
+    number = parse_number(text)
+    if number.denominator != 1:
+        raise ValueError("write a whole number")
+    return int(number)
+
+
 def parse_duration(text: str) -> int:
-    """Microseconds in `250ms`, `1.5s` or `2 minutes`."""
-    span = _SPAN.fullmatch(_tidy(text))
-    if not span or not span[1] or span[2] not in _UNITS:
-        raise ValueError('write a number and a unit, such as "250ms", "10s" or "5min"')
-    return int(Fraction(span[1]) * _UNITS[span[2]])
+    """Microseconds in `250ms`, `1.5s`, `2 minutes` or `1h30m`."""
+    if not (spans := _spans(text)) or not all(number and u in _UNITS for number, u in spans):
+        raise ValueError('write a number and a unit, such as "250ms", "10s", "5min" or "1h30m"')
+    return int(_length(spans))
+
+
+def _spans(text: str) -> list[tuple[str, str]]:
+    """Each number with its unit. Empty if there is anything else."""
+    if re.search(r"(?<![A-Za-z])M(?![A-Za-z])", text):
+        raise ValueError('"M" is ambiguous; write "min" for minutes, or "month"')
+    return [] if _SPAN.sub("", text := _tidy(text)) else _SPAN.findall(text)
+
+
+def _length(spans: list[tuple[str, str]]) -> Fraction:
+    units = [_UNITS[unit] for _, unit in spans]
+    if units != sorted(set(units), reverse=True):
+        raise ValueError('write each unit once, and the longest first, as in "1h30m"')
+    return sum((parse_number(number or "1") * _UNITS[unit] for number, unit in spans), Fraction())
 
 
 def parse_dollars(text: str) -> Dollars:
-    if not re.fullmatch(_DOLLARS, text.strip()):
+    """For prices, where three decimals are usual. Other amounts go through `parse_amount`."""
+    return _dollars(text, _decimal)
+
+
+def parse_amount(text: str) -> int:
+    """A count, or Dollars if it begins with "$"."""
+    return _dollars(text, parse_number) if "$" in text else parse_count(text)
+
+
+def _dollars(text: str, parse: Callable[[str], Fraction]) -> Dollars:
+    digits = re.fullmatch(rf"\$ ?({NUMERAL})", _tidy(text))
+    if not digits or (amount := parse(digits[1]) * DOLLAR).denominator != 1:
         raise ValueError('write dollars with up to six decimals, such as "$0.50"')
-    amount = Dollars(Fraction(re.sub(r"[$,_\s]", "", text)) * DOLLAR)
     if amount > MAX_UNITS:
         raise ValueError(f"the most is {Dollars(MAX_UNITS)}")
-    return amount
+    return Dollars(amount)
+
+
+def unambiguous(printed: str) -> str:
+    """Makes what we printed safe to read again: `$1.125/day` becomes `$1.1250/day`."""
+    return re.sub(r"\.[0-9]{3}(?![0-9])", r"\g<0>0", printed)
 
 
 def parse_rate(text: str) -> Rate:
     rate = _RATE.fullmatch(_tidy(text))
-    span = _SPAN.fullmatch(rate[2]) if rate else None
-    if not rate or not span:
+    if rate and not rate[2]:
+        raise ValueError('it lacks a period; write one after the count, as in "/min" or "/month"')
+    # From the text as it came, since a capital M says something.
+    spans = _spans(re.split(r"(?i)/|per\s", text, maxsplit=1)[-1]) if rate else []
+    whole = rate and (rate[1][0] == "$" or parse_number(rate[1]).denominator == 1)
+    if not (rate and whole and spans and all(number for number, _ in spans[1:])):
         raise ValueError(
             'write a whole count and a period, such as "5/s", "100/min" or "10/15min"'
             ' (half a request a second is "1/2s")'
         )
-    if span[2] not in _UNITS:
+    if any(unit not in _UNITS for _, unit in spans):
         raise ValueError("the period's unit must be ms, s, min, hour, day, week or month")
-    units = parse_dollars(rate[1]) if rate[1][0] == "$" else int(re.sub("[,_]", "", rate[1]))
-    period = Fraction(span[1] or 1) * _UNITS[span[2]]
+    units, period = parse_amount(rate[1]), _length(spans)
     if not 1 <= units <= MAX_UNITS:
         raise ValueError(f"the count must be from 1 to {MAX_UNITS:,}")
     if not MILLISECOND <= period <= MAX_PERIOD or period % MILLISECOND:

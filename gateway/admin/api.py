@@ -7,10 +7,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from gateway.admin import backup, changes, page, usage
-from gateway.admin.common import SUPERVISOR, AdminError
+from gateway.admin.common import SUPERVISOR, AdminError, refuse_unread_input
 from gateway.admin.reports import Reports
 from gateway.admin.site import AdminSite
 from gateway.config.problems import ConfigError
+from gateway.control.change_list import BadChange
 from gateway.http.fields import host_name
 from gateway.runtime.supervisor import Supervisor
 from policies.model import StoreUnavailable
@@ -77,7 +78,11 @@ class Admin:
         if guarded and (refusal := self._refusal(request)) is not None:
             return refusal
         try:
+            if guarded:
+                await refuse_unread_input(request)
             return await handler(request)
+        except BadChange as error:
+            return _error(400, "bad_request", str(error))
         except AdminError as error:
             return _error(error.status, error.error, str(error))
         except StoreUnavailable as cause:

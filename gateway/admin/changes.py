@@ -1,6 +1,7 @@
 """The routes for bans, overrides and grants."""
 
 import contextlib
+import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Annotated, Any, TypeVar, cast
 
@@ -9,18 +10,17 @@ from aiohttp import web
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from gateway.addresses import parse_span
-from gateway.admin.common import SUPERVISOR, AdminError, ask_one, in_worker
+from gateway.admin.common import SUPERVISOR, AdminError, ask_one, in_worker, takes
 from gateway.config import values
-from gateway.control import ban_actions, change_list, override_actions
-from gateway.control.change_list import BadChange
+from gateway.config.slips import invisible_character
+from gateway.control import ban_actions, change_list, key_bans, override_actions
 from gateway.control.record import lifted_versions
 from gateway.control.subject_usage import find_client
 from gateway.identity.caller import Client
-from gateway.limiter.bans import hashed_key, is_address
-from gateway.subjects import display
+from gateway.limiter.bans import is_address
 from policies.changes.model import FOREVER, PAGE, Change, Full
 from policies.model import MAX_UNITS, SECOND, StoreUnavailable
-from policies.rates import Dollars
+from policies.rates import parse_count
 
 Result = TypeVar("Result")
 Model = TypeVar("Model", bound=BaseModel)
@@ -28,15 +28,21 @@ Model = TypeVar("Model", bound=BaseModel)
 _MOST_LISTED = 10_000
 _YEAR_2200 = 7_258_118_400 * SECOND
 _UNKNOWN = "no client of that name is listed or was seen lately; check its spelling"
+_NO_SUCH_KEY = (
+    "it matches no client's key that is listed or was seen lately; check that it is exact"
+)
+_TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 log = structlog.get_logger()
 routes = web.RouteTableDef()
 
 
 def _printable(text: str) -> str:
-    if not text.isprintable():
+    if not (text := text.strip()).isprintable():
+        if invisible := invisible_character(text, spaces=True):
+            raise ValueError(f"it holds {invisible}, perhaps from a web page; retype it")
         raise ValueError("use printable characters, on one line")
-    return text.strip()
+    return text
 
 
 _Text = Annotated[str, Field(max_length=200), AfterValidator(_printable)]
@@ -59,12 +65,12 @@ class _Timed(_Reasoned):
 
 class _Ban(_Timed):
     who: _Name | None = None
-    key: str | None = None
+    key: Annotated[str, Field(max_length=65_536)] | None = None
 
 
 class _Override(_Timed):
     number: _Name
-    burst: values.Burst | None = None
+    burst: _Name | None = None
 
 
 class _Grant(_Reasoned):
@@ -75,9 +81,16 @@ class _Grant(_Reasoned):
 
 async def _body(request: web.Request, model: type[Model]) -> Model:
     try:
-        return model.model_validate_json(await request.read())
+        # A fraction stays text, since 1.000 may have been meant as a thousand.
+        content = json.loads(await request.read(), parse_float=str)
+        if isinstance(content, dict):
+            return model.model_validate(content)
+        problem = "the body must be a JSON object"
     except ValidationError as error:
-        raise AdminError(400, "bad_request", _first_problem(error)) from None
+        problem = _first_problem(error)
+    except (ValueError, RecursionError) as error:
+        problem = f"the body is not valid JSON: {error}"
+    raise AdminError(400, "bad_request", problem)
 
 
 def _first_problem(error: ValidationError) -> str:
@@ -87,10 +100,10 @@ def _first_problem(error: ValidationError) -> str:
 
 
 def _filters(request: web.Request) -> tuple[str, int]:
-    most = request.query.get("max", "1000")
-    if not (most.isdecimal() and len(most) < 9 and int(most) <= _MOST_LISTED):
-        raise AdminError(400, "bad_request", f"max is a whole number up to {_MOST_LISTED}")
-    return request.query.get("who", "").strip(), int(most)
+    with contextlib.suppress(ValueError):
+        if (most := parse_count(request.query.get("max", "1000"))) <= _MOST_LISTED:
+            return request.query.get("who", "").strip(), most
+    raise AdminError(400, "bad_request", f"max is a whole number up to {_MOST_LISTED}")
 
 
 async def _run(
@@ -98,8 +111,6 @@ async def _run(
 ) -> Result:
     try:
         return cast(Result, await ask_one(request, "run_with_follower", action, *arguments))
-    except BadChange as error:
-        raise AdminError(400, "bad_request", str(error)) from None
     except Full as error:
         raise AdminError(409, "store_full", str(error)) from None
 
@@ -124,11 +135,16 @@ async def _client(request: web.Request, name: str) -> Client | None:
     return client if client and client.name == name else None
 
 
+def _joined(*warnings: str | None) -> str | None:
+    return "; ".join(filter(None, warnings)) or None
+
+
 def _log(event: str, shown: dict[str, Any]) -> None:
     log.info(event, **{name: value for name, value in shown.items() if value is not None})
 
 
 @routes.get("/api/bans")
+@takes("who", "max")
 async def _bans(request: web.Request) -> web.Response:
     return web.json_response(await _run(request, ban_actions.listing, *_filters(request)))
 
@@ -139,17 +155,26 @@ async def _ban(request: web.Request) -> web.Response:
     key = (body.key or "").strip()
     if bool(body.who) == bool(key):
         raise AdminError(400, "bad_request", "give either who or key")
-    who = body.who or display(hashed_key(key))
-    client = await _client(request, who.removeprefix("@"))
-    ban = await _change(request, ban_actions.ban, who, body.length, body.reason)
+    key = key and key_bans.read_key(key, request.app[SUPERVISOR].config)
+    who = body.who or key_bans.as_hash(key)
+    ban, shortened = await _change(request, ban_actions.ban, who, body.length, body.reason)
     _log("banned", ban)
-    unknown = ban["type"] == "client" and not client
-    return web.json_response({"ban": ban, "warning": _UNKNOWN if unknown else None})
+    answer, doubt = {"ban": ban}, None
+    # The ban stands, so a store or a worker that fails from here on is no reason to say otherwise.
+    with contextlib.suppress(StoreUnavailable, AdminError):
+        if hashed := key_bans.written_hash(who):
+            if name := await in_worker(request, key_bans.client_of, key or who):
+                return web.json_response(answer | {"client": name, "warning": shortened})
+            is_short = len(hashed) < 32 and key in ("", who)
+            doubt = key_bans.SHORT_HASH if is_short else _NO_SUCH_KEY
+        elif ban["type"] == "client" and not await _client(request, who.removeprefix("@")):
+            doubt = _UNKNOWN
+    return web.json_response(answer | {"warning": _joined(shortened, doubt)})
 
 
 @routes.delete("/api/bans/{who:.+}")
 async def _unban(request: web.Request) -> web.Response:
-    outcome = await _change(request, ban_actions.unban, request.match_info["who"])
+    outcome = await _change(request, ban_actions.unban, request.match_info["who"].strip())
     if not outcome["ended"]:
         others = ", ".join(ban["who"] for ban in outcome["remaining"])
         message = f"the ban is on {others}; unban that" if others else "no such ban is in force"
@@ -160,27 +185,29 @@ async def _unban(request: web.Request) -> web.Response:
 
 
 @routes.get("/api/overrides")
+@takes("who", "max")
 async def _overrides(request: web.Request) -> web.Response:
     return web.json_response(await _run(request, override_actions.listing, *_filters(request)))
 
 
 @routes.put("/api/overrides/{limit}/{client:.+}")
 async def _override(request: web.Request) -> web.Response:
-    body, who = await _body(request, _Override), request.match_info["client"]
+    body, who = await _body(request, _Override), request.match_info["client"].strip()
     client = await _client(request, who)
-    burst = str(body.burst) if isinstance(body.burst, Dollars) else body.burst
-    shown = await _change(
-        request,
-        override_actions.override,
-        *(who, client, request.match_info["limit"], body.number, burst, body.length, body.reason),
-    )
+    wanted = request.match_info["limit"], body.number, body.burst, body.length, body.reason
+    shown, shortened = await _change(request, override_actions.override, who, client, *wanted)
     _log("overridden", shown)
-    return web.json_response({"override": shown, "warning": None if client else _UNKNOWN})
+    return web.json_response(
+        {"override": shown, "warning": _joined(shortened, None if client else _UNKNOWN)}
+    )
 
 
 @routes.delete("/api/overrides/{limit}/{client:.+}")
+@takes("grants")
 async def _clear(request: web.Request) -> web.Response:
-    kind = "grant" if request.query.get("grants") else "override"
+    if (grants := _TRUTH.get(request.query.get("grants", "0").lower())) is None:
+        raise AdminError(400, "bad_request", "grants is 1 or 0")
+    kind = "grant" if grants else "override"
     names = request.match_info["client"], request.match_info["limit"]
     ended = await _change(request, override_actions.clear, *names, kind)
     if not ended:

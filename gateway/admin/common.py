@@ -5,11 +5,15 @@ from typing import Any, TypeVar, cast
 
 from aiohttp import web
 
+from gateway.config.values import suggest
 from gateway.runtime.supervisor import Supervisor
 
 Result = TypeVar("Result")
+Route = TypeVar("Route", bound=Callable[..., Any])
 
 SUPERVISOR = web.AppKey("supervisor", Supervisor)
+
+_NO_BODY = (b"", b"{}", b"null")
 
 
 class AdminError(Exception):
@@ -19,6 +23,31 @@ class AdminError(Exception):
         super().__init__(message)
         self.status = status
         self.error = error
+
+
+def takes(*parameters: str) -> Callable[[Route], Route]:
+    """Names the query parameters of a route under /api/. Any other gets 400."""
+
+    def mark(route: Route) -> Route:
+        vars(route)["parameters"] = parameters
+        return route
+
+    return mark
+
+
+async def refuse_unread_input(request: web.Request) -> None:
+    """An option that was ignored would widen a reset or an export to everything."""
+    known: tuple[str, ...] = getattr(request.match_info.handler, "parameters", ())
+    for name in request.query:
+        if name not in known:
+            choices = f"this route takes {', '.join(known) or 'none'}"
+            problem = f'unknown parameter "{name[:40]}"; {suggest(name[:40], known)}{choices}'
+            raise AdminError(400, "bad_request", problem)
+        if len(request.query.getall(name)) > 1:
+            raise AdminError(400, "bad_request", f"give {name} only once")
+    if request.method in ("GET", "DELETE") and (await request.read()).strip() not in _NO_BODY:
+        problem = f"a {request.method} takes no body; put its parameters in the query"
+        raise AdminError(400, "bad_request", problem)
 
 
 async def in_worker(

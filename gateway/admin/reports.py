@@ -9,6 +9,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gateway.admin.changes import fleet
+from gateway.admin.common import takes
 from gateway.admin.history import STEP, History
 from gateway.admin.metrics import exposition
 from gateway.admin.quotas import rank_quotas
@@ -63,6 +64,7 @@ class Reports:
         counters, _ = await self._workers.report()
         return web.json_response(self._past.report(time.time(), counters))
 
+    @takes("search")
     async def _top(self, request: web.Request) -> web.Response:
         tables = await self._workers.ask("top")
         limits = self._supervisor.config.settings.limits

@@ -10,7 +10,7 @@ from typing import Any
 import structlog
 from aiohttp import web
 
-from gateway.admin.common import SUPERVISOR, AdminError, ask_one, in_worker
+from gateway.admin.common import SUPERVISOR, AdminError, ask_one, in_worker, takes
 from gateway.admin.streams import pages, stream
 from gateway.control import ban_actions, record, subject_usage
 from gateway.control.change_list import BadChange
@@ -59,6 +59,7 @@ async def _usage(request: web.Request) -> web.Response:
 
 
 @routes.delete("/api/usage/{who:.+}")
+@takes("limit")
 async def _reset(request: web.Request) -> web.Response:
     supervisor = request.app[SUPERVISOR]
     limits, only = supervisor.config.settings.limits, request.query.get("limit")
@@ -154,6 +155,7 @@ async def _as_json(source: AsyncIterator[list[Row]]) -> AsyncIterator[bytes]:
 
 
 @routes.get("/api/usage", allow_head=False)
+@takes("period", "format")
 async def _export(request: web.Request) -> web.StreamResponse:
     month, form = _month(request), request.query.get("format", "json")
     if form not in ("json", "csv"):

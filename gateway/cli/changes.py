@@ -1,39 +1,53 @@
 """The commands for bans, overrides and grants."""
 
+import json
 import sys
 from typing import Any
 
 import click
+import jwt
 
 from gateway.cli.client import AdminClient, Answer, admin_options, segment
 from gateway.cli.common import print_table
-from gateway.limiter.bans import hashed_key
-from gateway.subjects import display
+from gateway.control.change_list import BadChange
+from gateway.control.key_bans import SHORT_HASH, as_hash, read_key, written_hash
 
 _for = click.option(
-    "--for", "length", metavar="TIME", help="Such as 1h or 2d; by default for ever."
+    "--for", "length", metavar="TIME", help="Such as 1h30m or 2d; by default for ever."
 )
 _reason = click.option("--reason", default="", help="Stored with the change, and logged.")
-_max = click.option("--max", "most", default=1000, help="List at most this many, up to 10000.")
+_max = click.option(
+    "--max", "most", default="1000", metavar="N", help="List at most this many, up to 10000."
+)
 _key = click.option("--key", is_flag=True, help="Read a key or token from standard input instead.")
 
 
-def _who(who: str | None, key: bool) -> str:
-    """A key is hashed here, so that it is in no shell's history and on no network."""
+def _read_key(who: str | None, key: bool) -> str:
+    """Empty if WHO was given instead."""
     if key == bool(who):
         raise click.UsageError("give WHO or --key, and not both; --key reads standard input")
     if who:
-        return who
+        return ""
     try:
         text = click.prompt("Key", hide_input=True) if sys.stdin.isatty() else sys.stdin.read()
-    except UnicodeDecodeError:
-        raise click.ClickException("standard input is not UTF-8 text") from None
-    words = text.removeprefix("\ufeff").split()
-    if len(words) == 2 and words[0].lower() == "bearer":
-        del words[0]
-    if len(words) != 1:
-        raise click.ClickException("standard input must hold one key or token, and nothing else")
-    return display(hashed_key(words[0]))
+        # Bytes that are not text may arrive as surrogates. UTF-16 has a zero in each character.
+        if b"\0" not in text.encode():
+            written_hash(found := read_key(text))  # which refuses a hash that was cut short
+            return found
+    except UnicodeError:
+        pass
+    except BadChange as error:
+        raise click.ClickException(f"standard input: {error}") from None
+    raise click.ClickException("standard input is not UTF-8 text")
+
+
+def _token_subject(key: str) -> str | None:
+    """As the token itself says. The gateway cannot, since it is sent only a hash."""
+    try:
+        subject = jwt.decode(key, options={"verify_signature": False}).get("sub")
+    except (jwt.PyJWTError, RecursionError):
+        return None
+    return None if subject is None else json.dumps(subject)
 
 
 def _say(admin: AdminClient, answer: Answer, *lines: str) -> None:
@@ -64,10 +78,18 @@ def _list(total: int, headings: list[str], rows: list[list[Any]], what: str) -> 
 @admin_options
 def ban(admin: AdminClient, who: str | None, key: bool, length: str | None, reason: str) -> None:
     """Refuse all requests from WHO: a client, an address or a range."""
-    body = {"who": _who(who, key), "for": length, "reason": reason}
+    secret = _read_key(who, key)
+    # A key is hashed here, so that it is in no shell's history and on no network.
+    body = {"who": who or as_hash(secret), "for": length, "reason": reason}
     answer = admin.call("POST", "/api/bans", body)
     new = answer["ban"]
-    _say(admin, answer, f"Banned the {new['type']} {new['who']}, {_until(new)}.")
+    lines = [f"Banned the {new['type']} {new['who']}, {_until(new)}."]
+    if client := answer.get("client"):
+        lines.append(f"It is a key of {client}.")
+    elif subject := _token_subject(secret):
+        lines.append(f"It is a token whose sub is {subject}.")
+        answer["warning"] = (answer["warning"] or "").removesuffix(SHORT_HASH).rstrip("; ")
+    _say(admin, answer, *lines)
 
 
 @click.command()
@@ -76,7 +98,8 @@ def ban(admin: AdminClient, who: str | None, key: bool, length: str | None, reas
 @admin_options
 def unban(admin: AdminClient, who: str | None, key: bool) -> None:
     """End the bans on WHO, automatic ones too."""
-    answer = admin.call("DELETE", f"/api/bans/{segment(_who(who, key))}")
+    secret = _read_key(who, key)
+    answer = admin.call("DELETE", f"/api/bans/{segment(who or as_hash(secret))}")
     _say(
         admin,
         answer,
@@ -89,9 +112,9 @@ def unban(admin: AdminClient, who: str | None, key: bool) -> None:
 @click.argument("who", default="")
 @_max
 @admin_options
-def bans(admin: AdminClient, who: str, most: int) -> None:
+def bans(admin: AdminClient, who: str, most: str) -> None:
     """List the bans in force, or those on WHO."""
-    answer = admin.call("GET", f"/api/bans?max={most}&who={segment(who)}")
+    answer = admin.call("GET", f"/api/bans?max={segment(most)}&who={segment(who)}")
     if not admin.as_json:
         rows = [
             [b["who"], b["type"], b["limit"] or "(manual)", b["until"] or "never", b["reason"]]
@@ -165,9 +188,9 @@ def grant(
 @click.argument("client", default="")
 @_max
 @admin_options
-def overrides(admin: AdminClient, client: str, most: int) -> None:
+def overrides(admin: AdminClient, client: str, most: str) -> None:
     """List the overrides and grants in force, or those of CLIENT."""
-    answer = admin.call("GET", f"/api/overrides?max={most}&who={segment(client)}")
+    answer = admin.call("GET", f"/api/overrides?max={segment(most)}&who={segment(client)}")
     if not admin.as_json:
         rows = [
             [

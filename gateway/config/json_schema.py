@@ -16,7 +16,7 @@ from gateway.config.values import Surroundings
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{\w+"}
 # The loader reads numbers and booleans from text too, since a variable can only stand in text.
-_NUMERAL = {"type": "string", "pattern": r"^\s*[-+]?[0-9][0-9_.]*\s*$"}
+_NUMERAL = {"type": "string", "pattern": r"^\s*[-+]?[0-9][0-9_.,\s]*\s*$"}
 _TRUTH_WORDS = ("f", "t", "n", "y", "no", "yes", "off", "on", "false", "true")
 _ANY_CASE = "|".join("".join(f"[{c}{c.upper()}]" for c in word) for word in _TRUTH_WORDS)
 _TRUTH = [{"type": "string", "pattern": f"^(0|1|{_ANY_CASE})$"}, {"enum": [0, 1]}]

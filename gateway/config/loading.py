@@ -17,8 +17,9 @@ from gateway.config.limits import Numbers
 from gateway.config.problems import ConfigError, Document
 from gateway.config.schema import Admin, ClientsFile, Settings
 from gateway.config.section import Key, Section
+from gateway.config.slips import invisible_character
 from gateway.config.syntax import syntax_fix
-from gateway.config.values import MEMORY_URLS, Surroundings, file_in, suggest
+from gateway.config.values import MEMORY_URLS, Surroundings, file_in, suggest, written_float
 
 STARTER = files("gateway.config").joinpath("starter.toml").read_text("utf-8")
 
@@ -67,7 +68,9 @@ def load_admin(path: Path, with_token: bool) -> Admin:
 def read(path: Path) -> Document:
     try:
         text = path.read_text("utf-8-sig")
-        return Document(str(path), tomli.loads(text), zero_bytes=not text)
+        return Document(
+            str(path), tomli.loads(text, parse_float=written_float), zero_bytes=not text
+        )
     except FileNotFoundError:
         problem = "no such file; `gateway init` writes a starter, and -c names another"
     except OSError as error:
@@ -113,12 +116,12 @@ def build(document: Document, folder: Path, overrides: Overrides | None = None) 
 
 
 def _expand(document: Document, value: Any, key: Key = ()) -> Any:
-    """Read the environment into every string."""
+    """Read the environment into every string, and report what would silently never match."""
     if isinstance(value, dict):
         return {name: _expand(document, item, (*key, name)) for name, item in value.items()}
     if isinstance(value, list):
         return [_expand(document, item, (*key, index)) for index, item in enumerate(value)]
-    if not isinstance(value, str) or "$" not in value:
+    if not isinstance(value, str) or ("$" not in value and value.isascii()):
         return value
     fixes = ["a variable needs braces, as in ${NAME}"] if _UNBRACED.search(value) else []
 
@@ -135,6 +138,8 @@ def _expand(document: Document, value: Any, key: Key = ()) -> Any:
         return os.environ.get(name or "", "")
 
     expanded = _VARIABLE.sub(substitute, value)
+    if invisible := invisible_character(expanded):
+        fixes.append(f"it holds {invisible}, perhaps from a web page; retype it")
     if fixes:
         document.report(key, "; ".join(fixes))
         document.unreadable.add(key)
@@ -156,6 +161,7 @@ def _survey(content: dict[str, Any], folder: Path) -> Surroundings:
             or _table(content, "keys").keys() & {"unlisted", "file", "lookup", "jwt"}
         ),
         has_claims=bool(_table(content, "keys").keys() & {"lookup", "jwt"}),
+        keys_have_scheme="authorization" in str(_table(content, "keys").get("from")).lower(),
     )
 
 

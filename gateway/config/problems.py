@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from gateway.config.section import Conflicts, Key
-from gateway.config.values import ReadAs, suggest
+from gateway.config.values import ReadAs, WrittenFloat, suggest
 
 _SECRET = re.compile(r"(?<!public_)key$|keys$|secret|token|passw|headers", re.IGNORECASE)
 _SHOWN_LENGTH = 80
@@ -157,6 +157,8 @@ def _show(key: Key, value: object) -> str:
     secret = any(_SECRET.search(str(part)) for part in options)
     if secret and not isinstance(value, bool) and not re.fullmatch(r"\$\{\w+\}", str(value)):
         return " = <hidden>"
+    if isinstance(value, WrittenFloat):
+        return f" = {value.text[:_SHOWN_LENGTH]}"
     text = json.dumps(value, default=str, ensure_ascii=False)
     if "url" in options or "lookup" in options or "://" in text or "PRIVATE KEY" in text:
         text = json.dumps(_without_credentials(str(value)), ensure_ascii=False)

@@ -9,10 +9,16 @@ from pydantic import PlainValidator, ValidationInfo
 
 from gateway.addresses import Networks, Span, parse_span, span_of
 from gateway.config import values
+from gateway.config.slips import cut_prefix
 
 _SHOWN = 8
 _FILE = "file:"
 _FIX = 'write an address, a range such as "10.0.0.0/8", "private" or "file:NAME"'
+_VAST = tuple(f"/{bits}" for bits in range(16))
+
+
+class _CutPrefix(ValueError):
+    pass
 
 
 class _Item(NamedTuple):
@@ -25,6 +31,8 @@ def _spans(text: str) -> Iterator[Span]:
     for word in text.replace(",", " ").split():
         if word.lower() == "private":
             yield from map(span_of, values.PRIVATE_NETWORKS)
+        elif word.endswith(_VAST) and (fix := cut_prefix(word)):
+            raise _CutPrefix(fix)
         else:
             yield parse_span(word)
 
@@ -40,6 +48,8 @@ def _read_list(path: Path) -> list[Span]:
     for number, line in enumerate(lines, 1):
         try:
             spans += _spans(line.partition("#")[0])
+        except _CutPrefix as fix:
+            raise ValueError(f"line {number} of {path}: {fix}") from None
         except ValueError:
             raise ValueError(
                 f"line {number} of {path} is not an address or a range; a comment begins with #"
@@ -54,6 +64,8 @@ def _item(value: object, info: ValidationInfo) -> _Item:
         return _Item(text, _read_list(path), path)
     try:
         spans = list(_spans(text))
+    except _CutPrefix:
+        raise
     except ValueError:
         spans = []
     if not spans:

@@ -28,6 +28,8 @@ from pydantic import (
 )
 from pydantic_core import CoreSchema
 
+from gateway.config.slips import key_slip
+from gateway.config.syntax import BACKSLASH
 from policies import rates
 from policies.model import MAX_UNITS, MILLISECOND, SECOND
 from policies.stores.redis.link import Location, parse_location
@@ -59,6 +61,23 @@ class Surroundings:
     has_redis: bool = False
     knows_clients: bool = False
     has_claims: bool = False
+    keys_have_scheme: bool = False  # all of Authorization is taken for the key
+
+
+class WrittenFloat(float):
+    """Keeps its spelling, since 1.000 may have been meant as a thousand."""
+
+    text: str
+
+
+def written_float(text: str) -> WrittenFloat:
+    number = WrittenFloat(text)
+    number.text = text
+    return number
+
+
+def as_written(value: object) -> str:
+    return value.text if isinstance(value, WrittenFloat) else str(value)
 
 
 def surroundings(info: ValidationInfo) -> Surroundings:
@@ -74,7 +93,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 def as_text(value: object, example: str) -> str:
     if not isinstance(value, str):
-        raise ValueError(f'write it as text in quotes, such as "{example}"')
+        has_unit = type(value) in (int, WrittenFloat) and re.fullmatch(r"\d+[/a-z%]+", example)
+        cause = "it lacks a unit; " if has_unit else ""
+        raise ValueError(f'{cause}write it as text in quotes, such as "{example}"')
     return value.strip()
 
 
@@ -88,17 +109,18 @@ def as_list(value: object) -> object:
     return value if isinstance(value, list) else [value]
 
 
-def _not_boolean(value: object) -> object:
+def _whole(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("write a whole number")
-    return value
+    text = " ".join(as_written(value).split()) if isinstance(value, str | float) else ""
+    return rates.parse_count(text) if re.fullmatch(rates.NUMERAL, text) else value
 
 
 def _or_dollars(value: object, as_number: Callable[[object], int]) -> int:
-    if not (isinstance(value, str) and value.strip().startswith("$")):
-        return as_number(value)
-    as_number(amount := rates.parse_dollars(value))
-    return amount
+    if isinstance(value, str) and "$" in value:
+        value = rates.parse_amount(value)
+    number = as_number(value)
+    return value if isinstance(value, rates.Dollars) else number
 
 
 def _statuses(value: object) -> range:
@@ -133,11 +155,12 @@ def _at_least_a_millisecond(seconds: float) -> float:
 
 
 def _size(value: object) -> int:
-    size = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(i?b)?|b)?", str(value).lower())
+    text = " ".join(as_written(value).lower().split())
+    size = re.fullmatch(rf"({rates.NUMERAL}) ?(?:([kmgt])(i?b)?|b)?", text)
     if not size:
         raise ValueError('write a size such as "512KiB", "10MiB" or "1GB"')
     base: int = 1000 if size[3] == "b" else 1024  # a bare "10m" is nginx's, and binary
-    return int(float(size[1]) * base ** " kmgt".index(size[2] or " "))
+    return int(rates.parse_number(size[1]) * base ** " kmgt".index(size[2] or " "))
 
 
 def file_in(folder: Path, name: str) -> Path:
@@ -146,7 +169,10 @@ def file_in(folder: Path, name: str) -> Path:
 
 
 def as_file(value: object, info: ValidationInfo) -> Path:
-    return file_in(surroundings(info).folder, as_text(value, "name.ext"))
+    name = as_text(value, "name.ext")
+    if re.search(r"[\x00-\x1f]", str(value).rstrip()):
+        raise ValueError(f"it holds a tab, a line break or the like: {BACKSLASH}")
+    return file_in(surroundings(info).folder, name)
 
 
 def _readable(path: Path) -> Path:
@@ -308,14 +334,23 @@ def digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
 
 
-def _key_digest(text: str) -> bytes:
-    if not text:
-        raise ValueError("a key cannot be empty")
+def written_digest(text: str) -> bytes | None:
+    """Of "sha256:" and a key's hash. None for other text."""
     if text[:7].lower() != "sha256:":
-        return digest(text)
+        return None
     if not re.fullmatch("[0-9A-Fa-f]{64}", text[7:]):
         raise ValueError('"sha256:" needs 64 hex digits after it; `gateway key NAME` makes a key')
     return bytes.fromhex(text[7:])
+
+
+def _key_digest(value: object, info: ValidationInfo) -> bytes:
+    if not (text := as_text(value, "sha256:...")):
+        raise ValueError("a key cannot be empty")
+    if "," not in text and (hashed := written_digest(text)):
+        return hashed
+    if slip := key_slip(text, surroundings(info).keys_have_scheme):
+        raise ValueError(f'{slip} (if callers do send just this, list "sha256:" and its hash)')
+    return digest(text)
 
 
 def _origin(text: str) -> str:
@@ -328,7 +363,7 @@ def _origin(text: str) -> str:
 Many = Annotated[list[Item], BeforeValidator(as_list)]
 ManyOrNone = Annotated[list[Item], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
 
-Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Whole = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[Whole, Field(ge=1, le=MAX_UNITS)]
 Cost = Annotated[Whole, Field(ge=0, le=MAX_UNITS), WrapValidator(_or_dollars)]
 Burst = Annotated[Count, WrapValidator(_or_dollars)]
@@ -389,4 +424,4 @@ PathPattern = Annotated[
 PlainPath = Annotated[
     str, _matching(r"/[!-\"$-)+-~]*", 'write an ASCII path that begins with "/", with no "*"')
 ]
-KeyDigest = Annotated[bytes, from_text(_key_digest, "sha256:...")]
+KeyDigest = Annotated[bytes, PlainValidator(_key_digest)]

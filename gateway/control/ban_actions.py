@@ -4,24 +4,24 @@ import re
 from ipaddress import ip_network
 
 from gateway.addresses import parse_address
+from gateway.config.slips import bare_key, cut_prefix, invisible_character, probable_ranges
 from gateway.config.values import digest
-from gateway.control.change_list import BadChange, Shown, newest, show
+from gateway.control.change_list import BadChange, Shown, newest, shortening, show
+from gateway.control.key_bans import hash_subject, written_hash
 from gateway.control.subject_usage import find_client
 from gateway.identity.caller import Client
 from gateway.identity.provider import Unresolved
 from gateway.identity.tokens import looks_like_token
 from gateway.limiter.bans import is_address
 from gateway.limiter.limiter import Limiter
-from gateway.subjects import HASHED, client_subject, display, key_subject
+from gateway.subjects import client_subject, display, key_subject
 from policies.changes.follower import Follower
 from policies.changes.model import FOREVER, Change
 
 _LONGEST_NAME = 200
-_KEY_HASH = re.compile(HASHED + "[0-9a-f]{24}")
 _KEY_ID = re.compile("[0-9a-f]{16}")
 _ACCEPTED_NAME = re.compile(f"key-{_KEY_ID.pattern}")
 _IS_KEY = "that is a key, not a client's name; `gateway ban --key` bans a key"
-_BEARER = re.compile("^bearer +", re.I)
 # Taken for a client's name, a mistyped address would ban nobody.
 _LIKE_AN_ADDRESS = re.compile(r"(\d+\.[\d.*-]*|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*)(/.*)?", re.I)
 
@@ -35,7 +35,7 @@ def named_client(limiter: Limiter, name: str) -> str:
 
 
 def _refuse_key(limiter: Limiter, name: str) -> None:
-    for text in name, _BEARER.sub("", name):
+    for text in name, bare_key(name):
         if looks_like_token(text) or limiter.config.by_key.get(digest(text)):
             raise BadChange(_IS_KEY)
 
@@ -48,14 +48,14 @@ async def refuse_unlisted_key(limiter: Limiter, name: str, marked: bool = False)
     client, lookup = await find_client(limiter, name), limiter.authenticator.lookup
     if client and client.name == name:
         return
+    if invisible := invisible_character(name, spaces=True):
+        raise BadChange(f"the name holds {invisible}, perhaps from a web page; retype it")
     doubt = ""
     if limiter.settings.keys.unlisted == "accept":
         if not (client or _ACCEPTED_NAME.fullmatch(name)):
             doubt = "any text is a key here"
     elif lookup:
-        for text in dict.fromkeys(
-            (_BEARER.sub("", name), _BEARER.sub("", name.rpartition("/")[2]))
-        ):
+        for text in dict.fromkeys((name, bare_key(name), bare_key(name.rpartition("/")[2]))):
             answer = await lookup.ask(text)
             if isinstance(answer, Client) and answer.name != text:
                 raise BadChange(_IS_KEY)
@@ -72,13 +72,19 @@ async def _subject(limiter: Limiter, who: str) -> str:
     """A leading "@" marks a client whose name would be read as something else."""
     if who.startswith("@") and len(who) > 1:
         return named_client(limiter, who[1:])
-    if _KEY_HASH.fullmatch(who):
-        return "=" + who
-    if "/" not in who and (address := parse_address(who)):
+    if hashed := written_hash(who):
+        return hash_subject(hashed)
+    if not re.search(r"[/,;\s]", who) and (address := parse_address(who)):
         return address.subject
     if _LIKE_AN_ADDRESS.fullmatch(who):
         return _range(who)
-    client = await find_client(limiter, who) if "/" in who or "|" in who else None
+    client = await find_client(limiter, who)
+    if (
+        not client
+        and probable_ranges(who)
+        and client_subject(who) not in limiter.bans.manual.by_subject
+    ):
+        return _range(who)
     if not client or client.name == who:
         return named_client(limiter, who)
     if not who.startswith(f"{client.name}/") or "|" in who.removeprefix(client.name):
@@ -94,11 +100,20 @@ def _range(text: str) -> str:
     try:
         network = ip_network(text, strict=False)
     except ValueError:
-        fix = 'write an address, or a range such as 203.0.113.0/24; for a client put "@" first'
-        raise BadChange(f"{text} is neither an address nor a range: {fix}") from None
+        raise BadChange(f"that is neither an address nor a range: {_address_fix(text)}") from None
+    if fix := cut_prefix(text):
+        raise BadChange(f"{text} is probably mistyped: {fix}")
     if not network.prefixlen:
         raise BadChange(f"{text} would ban everyone; to block a path, give its route deny = true")
     return str(network).removesuffix("/32") if network.version == 4 else str(network)
+
+
+def _address_fix(text: str) -> str:
+    meant = probable_ranges(text)
+    if len(meant) > 1:
+        return f"give one at a time, beginning with {meant[0]}"
+    fix = f"did you mean {meant[0]}?" if meant else "write one such as 203.0.113.0/24."
+    return f'{fix} For a client of that name, put "@" first'
 
 
 def _show(ban: Change) -> Shown:
@@ -131,24 +146,28 @@ async def listing(limiter: Limiter, follower: Follower, who: str, most: int) -> 
     def enforced(change: Change) -> bool:
         return change.kind == "ban" and (not change.limit or change.limit in limiter.bans.automatic)
 
-    if who:
-        bans = _bans_on(limiter, who, await _subject(limiter, who))
-        total = len(bans)
-    else:
+    if not who:
         total, bans = await newest(limiter, enforced, most)
-    return {"total": total, "bans": [_show(each) for each in bans[:most]]}
+        return {"total": total, "bans": [*map(_show, bans)]}
+    subject = await _subject(limiter, who)
+    bans = _bans_on(limiter, who, subject)
+    shown = {"total": len(bans), "bans": [*map(_show, bans[:most])]}
+    own = next((each for each in bans if each.subject == subject and not each.automatic), None)
+    return shown | {"own": _show(own)} if own else shown
 
 
-async def ban(limiter: Limiter, follower: Follower, who: str, length: int, reason: str) -> Shown:
-    """A `length` of 0 is for ever. It replaces any manual ban on the same subject."""
+async def ban(
+    limiter: Limiter, follower: Follower, who: str, length: int, reason: str
+) -> tuple[Shown, str | None]:
+    """A `length` of 0 is for ever. It replaces any manual ban on the subject, and may warn."""
     subject = await _subject(limiter, who)
     if subject[0] == "@":
         await refuse_unlisted_key(limiter, display(subject), marked=who[0] == "@")
     now = limiter.changes.now()
     end = now + length if length else FOREVER
     new = Change("ban", "", subject, now, end, reason)
-    await follower.edit({new.id: lambda _: new})
-    return _show(new)
+    ((old, _),) = await follower.edit({new.id: lambda _: new})
+    return _show(new), shortening(old, new)
 
 
 async def unban(limiter: Limiter, follower: Follower, who: str) -> Shown:

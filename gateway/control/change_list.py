@@ -25,6 +25,15 @@ def show(change: Change, **fields: object) -> Shown:
     return {**fields, "reason": change.reason, "since": _timestamp(change.start), "until": until}
 
 
+def shortening(old: Change | None, new: Change) -> str | None:
+    """A warning, if `new` has replaced a change that would have outlasted it."""
+    if not old or old.end <= new.end:
+        return None
+    end = "had no end" if old.end == FOREVER else f"was to end at {_timestamp(old.end)}"
+    why = f" ({old.reason})" if old.reason else ""
+    return f"this replaces an earlier {old.kind} that {end}{why}, and ends sooner"
+
+
 def _timestamp(time: int) -> str:
     return datetime.fromtimestamp(round(time / SECOND), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 

@@ -1,11 +1,9 @@
 """What an operator does about one client's numbers: overrides and grants."""
 
-import re
-
 from gateway.config.limits import DEFAULT_TIER, Limit, Numbers
 from gateway.config.values import suggest
 from gateway.control.ban_actions import named_client, refuse_unlisted_key
-from gateway.control.change_list import BadChange, Shown, newest, show
+from gateway.control.change_list import BadChange, Shown, newest, shortening, show
 from gateway.identity.caller import Client
 from gateway.limiter.limiter import Limiter
 from gateway.rules.overrides import numbers_of, parse_numbers
@@ -13,7 +11,7 @@ from gateway.subjects import display
 from policies.changes.follower import Follower
 from policies.changes.model import FOREVER, Change, Kind, change_id
 from policies.model import MAX_UNITS, Charge, Plan
-from policies.rates import Dollars, parse_dollars
+from policies.rates import Dollars, parse_amount
 
 
 def _limit(limiter: Limiter, name: str) -> Limit:
@@ -71,25 +69,26 @@ async def override(
     client: Client | None,
     name: str,
     number: str,
-    burst: int | str | None,
+    burst: str | None,
     length: int,
     reason: str,
-) -> Shown:
-    """A `length` of 0 is for ever."""
+) -> tuple[Shown, str | None]:
+    """A `length` of 0 is for ever. It replaces any earlier override, and may warn."""
     subject, limit = named_client(limiter, who), _limit(limiter, name)
     await refuse_unlisted_key(limiter, who)
     try:
         numbers = parse_numbers(limit, number.strip(), burst)
     except ValueError as error:
-        raise BadChange(f"{name} cannot have that number: {error}") from None
+        problem = f"{name} is {limit} in the file, and cannot have that number: {error}"
+        raise BadChange(problem) from None
     if numbers:
         _require_same_bucket(limiter, client or Client(who, DEFAULT_TIER), name, numbers)
     now = limiter.changes.now()
     end = now + length if length else FOREVER
     amount = int(numbers.burst or 0) if numbers else 0
     new = Change("override", name, subject, now, end, reason, amount, _number(numbers))
-    await follower.edit({new.id: lambda _: new})
-    return _show(limiter, new)
+    ((old, _),) = await follower.edit({new.id: lambda _: new})
+    return _show(limiter, new), shortening(old, new)
 
 
 def _number(numbers: Numbers | None) -> str:
@@ -154,13 +153,17 @@ def _periods_differ(limit: Limit, name: str) -> bool:
 
 
 def _units(limit: Limit, text: str) -> int:
-    if limit.in_dollars:
-        try:
-            amount = int(parse_dollars(text))
-        except ValueError as error:
-            raise BadChange(f"this quota is in dollars: {error}") from None
-    else:
-        amount = int(re.sub("[,_]", "", text)) if re.fullmatch("[0-9][0-9,_]{0,20}", text) else 0
+    if limit.in_dollars and "$" not in text:
+        raise BadChange("this quota is in dollars: write $50, or in a shell '$50'")
+    if "$" in text and not limit.in_dollars:
+        raise BadChange("this quota is not in dollars: write a whole number of units")
+    try:
+        amount = parse_amount(text)
+    except ValueError as error:
+        kind = "an amount of dollars" if limit.in_dollars else "a whole number of units"
+        raise BadChange(f"a grant is {kind}: {error}") from None
+    if limit.in_dollars and not amount:
+        raise BadChange("a grant is more than $0")
     if not 1 <= amount <= MAX_UNITS:
         raise BadChange(f"a grant is a whole number of units, from 1 to {MAX_UNITS:,}")
     return amount

@@ -8,21 +8,18 @@ from policies.cache import BoundedCache
 from policies.changes.copy import Changes
 from policies.changes.model import Change
 from policies.model import MAX_UNITS
-from policies.rates import Dollars, Quota
+from policies.rates import Dollars, Quota, unambiguous
 
 
 def parse_numbers(limit: Limit, number: str, burst: object = None) -> Numbers | None:
     """None is unlimited. Raises ValueError."""
-    value = int(number) if number.isascii() and number.isdecimal() else number
-    return limit.own_numbers({limit.kind: value, "burst": burst} if burst else value)
+    return limit.own_numbers({limit.kind: number, "burst": burst} if burst else number)
 
 
 def numbers_of(override: Change, limit: Limit) -> Numbers | None:
     """Raises ValueError if the limit has been edited so that the override no longer fits."""
-    burst = override.amount
-    return parse_numbers(
-        limit, override.number, str(Dollars(burst)) if burst and limit.in_dollars else burst
-    )
+    burst = Dollars(override.amount) if limit.in_dollars else override.amount
+    return parse_numbers(limit, unambiguous(override.number), burst)
 
 
 class Overrides:

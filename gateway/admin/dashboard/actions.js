@@ -5,7 +5,7 @@ import {$, h, show, small, span} from "./dom.js";
 
 const REASON = {name: "reason", label: "Reason", hint: "Optional. It is logged, and listed here."};
 const lasting = value =>
-  ({name: "for", label: "For how long", value, hint: "Such as 10min, 48h or 7d. Leave it empty for no end."});
+  ({name: "for", label: "For how long", value, hint: "Such as 10min, 1h30m or 7d. Leave it empty for no end."});
 
 function field({name, label, hint, value = "", required = false}) {
   const input = h("input", {name, value, autocapitalize: "off", autocomplete: "off"});
@@ -50,12 +50,19 @@ function ask({verb, what, effect, fields = [], send, done}) {
 // With "@" first, a client's name is never taken for an address or a key's hash.
 export const marked = (who, isClient) => isClient ? `@${who}` : who;
 
-export const ban = (who, isClient) => ask({
-  verb: "Ban", what: who,
-  effect: !isClient && who.startsWith("sha256-")
-    ? "If this is the hash of a key, requests with that key get 403, across the fleet. Other values cannot be banned."
-    : "Its requests get 403 on every route, across the fleet.",
-  fields: [lasting("1h"), REASON],
+const standing = ({until, reason}) =>
+  `${until ? `until ${new Date(until).toLocaleString()}` : "with no end"}${reason ? ` (${reason})` : ""}`;
+
+// `earlier` is the ban or override that a new one would replace. Its end is not shortened by default.
+const lastingAfter = (earlier, usual) => earlier?.until === null ? lasting("") : lasting(usual);
+
+export const ban = (who, isClient, earlier) => ask({
+  verb: earlier ? "Replace" : "Ban", what: earlier ? `the ban on ${who}` : who,
+  effect: earlier ? `It is already banned, ${standing(earlier)}. A new ban replaces that one, even if it ends sooner.`
+    : !isClient && who.startsWith("sha256-")
+      ? "If this is the hash of a key, requests with that key get 403, across the fleet. Other values cannot be banned."
+      : "Its requests get 403 on every route, across the fleet.",
+  fields: [lastingAfter(earlier, "1h"), {...REASON, value: earlier?.reason}],
   send: given => api("bans", "POST", {who: marked(who, isClient), ...given}),
   done: `Banned ${who}.`,
 });
@@ -70,17 +77,17 @@ export const unban = (who, isClient) => ask({
   done: `Unbanned ${who}.`,
 });
 
-export const override = (client, limit, {policy, quota}) => ask({
+export const override = (client, limit, {policy, quota}, earlier) => ask({
   verb: "Override", what: `${limit} for ${client}`,
-  effect: `It is now ${policy}. What has been used is kept.`,
+  effect: `It is now ${policy}. What has been used is kept.`
+    + (earlier ? ` This replaces its override, which holds ${standing(earlier)}.` : ""),
   fields: [
     {name: "number", label: "New number", required: true,
      hint: `As in the file, such as ${quota ? "50000/month" : "500/min"}, or unlimited.`},
     !quota && {name: "burst", label: "Burst", hint: "Optional, for a token bucket."},
-    lasting("24h"), REASON,
+    lastingAfter(earlier, "24h"), REASON,
   ],
-  send: ({burst, ...given}) => api(path`overrides/${limit}/${client}`, "PUT",
-    {...given, burst: /^\d+$/.test(burst) ? Number(burst) : burst}),
+  send: given => api(path`overrides/${limit}/${client}`, "PUT", given),
   done: `Overrode ${limit} for ${client}.`,
 });
 

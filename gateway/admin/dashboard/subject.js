@@ -7,7 +7,7 @@ import {$, button, h, meter, note, shadowTag, show, small, span} from "./dom.js"
 import {duration, usedOf} from "./format.js";
 import {subjectLink} from "./link.js";
 
-const RANGE_OR_KEY_HASH = /^([\da-f]*[.:][\da-f.:]*\/\d+|sha256-[\da-f]{24})$/i;
+const RANGE_OR_KEY_HASH = /^([\da-f]*[.:][\da-f.:]*\/\d+|sha256-[\da-f]{24}|sha256:[\da-f]{64})$/i;
 
 let chosen = null;
 let calls = 0;  // a slow answer must not cover a later one
@@ -53,19 +53,23 @@ function parts(who, usage, bans, overrides, {status, top}) {
     ...overrides.failed ? [] : overrideItems(overrides, status.time),
   ];
   const limits = usage.known ? Object.entries(usage.limits).sort(([, a], [, b]) => urgency(b) - urgency(a)) : [];
-  const canBan = client || usage.kind === "address" || RANGE_OR_KEY_HASH.test(who);
+  const canBan = client || (bans.status !== 400 && (usage.kind === "address" || RANGE_OR_KEY_HASH.test(who)));
+  const keysBan = bans.bans?.find(each => each.who === who && !each.limit);
+  const overrideOf = name => overrides.overrides?.find(each => each.limit === name);
   return [
     title(who, client && `tier ${usage.tier}`),
     failed && h("p", {class: "bad"}, `Could not look it up: ${failed}`),
     usage.known === false && note("No client of that name is listed, was seen lately or has used anything."),
+    usage.known === false && bans.status === 400 && note(`It cannot be banned: ${bans.failed}`),
     ...refusedAs(who, top),
     who.includes("|") && h("p", {}, "Its parts:", ...who.split("|").flatMap(part => [" ", subjectLink(part)])),
     h("div", {class: "buttons"},
-      canBan && button(client && client !== who ? "Ban its client" : "Ban", () => ban(client ?? who, client), "bad"),
-      client && who.startsWith(`${client}/`) && !who.includes("|") && button("Ban this key", () => ban(who), "bad"),
+      canBan && button(client && client !== who ? "Ban its client" : "Ban", () => ban(client ?? who, client, bans.own), "bad"),
+      client && who.startsWith(`${client}/`) && !who.includes("|") && button("Ban this key", () => ban(who, false, keysBan), "bad"),
       limits.length && button("Reset all", () => reset(who))),
     h("ul", {id: "in-force", "data-key": "in force"}, ...inForce),
-    h("ul", {id: "usage", "data-key": "usage"}, ...limits.map(([name, limit]) => allowance(who, client, name, limit))),
+    h("ul", {id: "usage", "data-key": "usage"}, ...limits.map(([name, limit]) =>
+      allowance(who, client, name, limit, overrideOf(name)))),
     usage.known && !limits.length && note("No limit counts by this."),
     usage.not_covered?.length &&
       note(`Not shown or reset here, since they count by something else: ${usage.not_covered.join(", ")}.`),
@@ -84,7 +88,7 @@ function refusedAs(who, top) {
 const urgency = ({shadow, retry_after_seconds: wait, used, limit}) =>
   shadow ? -1 : wait ? 2 : Math.min(1, limit ? used / limit : 0);
 
-function allowance(who, client, name, limit) {
+function allowance(who, client, name, limit, overridden) {
   const {shadow, policy, used, money, retry_after_seconds: wait, reset_seconds: untilWhole} = limit;
   const color = shadow ? "shadow" : "refused";
   return h("li", {class: "allowance", "data-key": name},
@@ -96,6 +100,6 @@ function allowance(who, client, name, limit) {
       limit.subjects?.length > 1 && small(`the most used of its ${limit.subjects.length} subjects`)),
     h("div", {class: "buttons"},
       client && limit.quota && !limit.unlimited && button("Grant", () => grant(client, name, money)),
-      client && button("Override", () => override(client, name, limit)),
+      client && button("Override", () => override(client, name, limit, overridden)),
       button("Reset", () => reset(who, name))));
 }
