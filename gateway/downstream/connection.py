@@ -154,7 +154,13 @@ class ClientConnection(ClientSocket):
             if end < 4:
                 self._await_rest_of_head(data)
                 return
-            self._request = request = parse_head(data[:end], self.peer, self.trusted, self.secure)
+            self._request = request = parse_head(
+                data[:end],
+                self.peer,
+                self.trusted,
+                self.secure,
+                self.server.settings.client_ip_header,
+            )
             self._buffer, self._checked, self.deadline = data[end:], 0, inf
             self._keep_alive = False
             if (length := request.body_length) != 0:

@@ -13,8 +13,8 @@ from multidict import CIMultiDict, CIMultiDictProxy
 
 from gateway.addresses import Address
 from gateway.http.errors import ClientError
-from gateway.http.fields import MAX_HEAD
-from gateway.http.request import Headers, RequestInfo
+from gateway.http.fields import MAX_HEAD, without_fields
+from gateway.http.request import Headers, RequestInfo, named_by_connection, without_headers
 from policies.cache import BoundedCache
 
 MAX_LINE = 32 * 1024
@@ -49,7 +49,9 @@ def check_unfinished(start: bytes, checked: int) -> None:
         raise _too_large()
 
 
-def parse_head(head: bytes, peer: Address, trusted: bool, secure: bool) -> RequestInfo:
+def parse_head(
+    head: bytes, peer: Address, trusted: bool, secure: bool, client_ip_header: str = ""
+) -> RequestInfo:
     """Raises ClientError."""
     line = _REQUEST_LINE.match(head)
     if not line:
@@ -66,6 +68,10 @@ def parse_head(head: bytes, peer: Address, trusted: bool, secure: bool) -> Reque
         headers = message.headers
     except HttpProcessingError:
         message, headers = _parse_repeated_fields(plain)
+    if named := named_by_connection(headers):
+        # Through a proxy that passes Connection on, a client could otherwise hide its address.
+        named = named - {client_ip_header.lower().encode()}
+        head, headers = without_fields(head, named), without_headers(headers, named)
 
     method, target = raw_method.decode(), raw_target.decode("utf-8", "surrogateescape")
     host = headers.get(HOST, "")

@@ -23,6 +23,8 @@ HOP_BY_HOP = frozenset(
         "upgrade",
     }
 )
+# What origins and frameworks take as a proxy's word for the client, besides X-Forwarded-*.
+_FORWARDING = {"forwarded", "x-real-ip", "x-client-ip", "true-client-ip", "cf-connecting-ip"}
 UPGRADE = b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
 CHUNKED = b"Transfer-Encoding: chunked\r\n"
 
@@ -37,6 +39,11 @@ def date_field() -> bytes:
 
 def encode(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
+
+
+def is_forwarding(name: str) -> bool:
+    """Whether only a trusted proxy may send this field. Its name is in lower case."""
+    return name in _FORWARDING or name.startswith("x-forwarded-")
 
 
 def any_name(patterns: Iterable[str]) -> bytes:

@@ -3,17 +3,29 @@
 from dataclasses import dataclass
 from typing import Final
 
+from aiohttp.hdrs import CONNECTION
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from gateway.addresses import Address
+from gateway.http.fields import HOP_BY_HOP, connection_options, encode
+from policies.cache import BoundedCache
 
 Headers = CIMultiDictProxy[str]
 NO_HEADERS: Headers = CIMultiDictProxy(CIMultiDict())
+
+# These are read here, and then dropped or written afresh, whether or not Connection names them.
+_FOR_THIS_HOP = {*map(str.encode, HOP_BY_HOP), b"close", b"expect", b"host", b"x-forwarded-for"}
+_NAMED = BoundedCache[str, set[bytes]](
+    256, lambda options: connection_options(encode(options)) - _FOR_THIS_HOP
+)
 
 
 @dataclass(slots=True, eq=False)
 class RequestInfo:
     """It never changes. mypy holds that, since `frozen` would cost each request 2 µs.
+
+    It lacks the fields that Connection names. The origin never gets those, so nothing may be
+    decided on them.
 
     Text that was not UTF-8 is held with surrogate escapes, so it is forwarded as it came.
     """
@@ -27,7 +39,7 @@ class RequestInfo:
     peer: Final[Address]
     trusted: Final[bool]  # whether the peer is one of trusted_proxies
     secure: Final[bool]
-    head: Final[bytes]  # as it came
+    head: Final[bytes]
     http11: Final[bool]
     keep_alive: Final[bool]  # as the client wishes
     body_length: Final[int | None]  # None if it comes in chunks
@@ -43,6 +55,16 @@ class RequestInfo:
         )
 
 
+def named_by_connection(headers: Headers) -> set[bytes] | None:
+    options = headers.getall(CONNECTION, None)
+    return _NAMED[",".join(options)] if options else None
+
+
+def without_headers(headers: Headers, names: set[bytes]) -> Headers:
+    kept = ((name, value) for name, value in headers.items() if encode(name.lower()) not in names)
+    return CIMultiDictProxy(CIMultiDict(kept))
+
+
 def describe_request(
     method: str, target: str, host: str, headers: Headers, peer: Address, trusted: bool = False
 ) -> RequestInfo:
@@ -50,7 +72,12 @@ def describe_request(
     path, _, query = target.partition("?")
     declared = headers.get("Content-Length", "").lstrip("0")[:20]
     length = int(declared) if declared.isdecimal() else 0
+    upgrades = False
+    if CONNECTION in headers:
+        headers = without_headers(headers, named_by_connection(headers) or set())
+        asked = "upgrade" in headers[CONNECTION].lower() and not length
+        upgrades = asked and headers.get("Upgrade", "").lower() == "websocket"
     unknown = False, b"", True, True
     return RequestInfo(
-        method, target, path, query, host, headers, peer, trusted, *unknown, length, False
+        method, target, path, query, host, headers, peer, trusted, *unknown, length, upgrades
     )

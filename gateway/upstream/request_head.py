@@ -6,7 +6,6 @@ from operator import itemgetter
 
 from aiohttp.hdrs import (
     AUTHORIZATION,
-    CONNECTION,
     X_FORWARDED_FOR,
     X_FORWARDED_HOST,
     X_FORWARDED_PROTO,
@@ -18,8 +17,8 @@ from gateway.http.fields import (
     CHUNKED,
     HOP_BY_HOP,
     UPGRADE,
-    connection_options,
     encode,
+    is_forwarding,
     without_fields,
 )
 from gateway.http.request import RequestInfo
@@ -27,8 +26,8 @@ from gateway.identity.caller import Client
 from policies.cache import BoundedCache
 
 _OURS = {"host", "expect", "x-gateway-client", "x-gateway-tier", "x-forwarded-for"}
-# What origins and frameworks take as a proxy's word for the client, besides X-Forwarded-*.
-_FORWARDING = {"forwarded", "x-real-ip", "x-client-ip", "true-client-ip", "cf-connecting-ip"}
+# They say how a body is read. WSGI servers have taken Content_Type for Content-Type.
+_OF_THE_BODY = {"content-encoding", "content-length", "content-type"}
 _PROTO = ("X-Forwarded-Proto: http\r\n", "X-Forwarded-Proto: https\r\n")
 _VIA = ("Via: 1.0 gateway\r\n", "Via: 1.1 gateway\r\n")
 _CONNECTION_SCHEMES = ("ntlm", "negotiate", "kerberos")
@@ -48,6 +47,11 @@ def public_prefix(request: RequestInfo, strip_prefix: str) -> str:
     """All that was stripped from the path, by a trusted proxy and then by us."""
     outer = request.headers.get("X-Forwarded-Prefix", "") if request.trusted else ""
     return outer.rstrip("/") + strip_prefix
+
+
+def _alias(name: str) -> str:
+    """WSGI reads X_Gateway_Client as X-Gateway-Client, and PHP reads X.Gateway.Client so too."""
+    return name.replace("_", "-").replace(".", "-")
 
 
 def _host_of(endpoint: Endpoint) -> str:
@@ -73,8 +77,9 @@ def probe_head(settings: Upstream, endpoint: Endpoint) -> bytes:
 
 class RequestHeads:
     def __init__(self, settings: Upstream, client_ip_header: str, counted: set[str]) -> None:
-        """`counted` are the headers that name a client or a limit's subject."""
-        self._counted = counted
+        """`counted` are the headers that the rules depend on."""
+        self._counted = counted | _OF_THE_BODY
+        self._counted_aliases = set(map(_alias, self._counted))
         self._of_server: dict[Endpoint, RequestHeads] = {
             endpoint: RequestHeads(settings.for_server(endpoint), client_ip_header, counted)
             for endpoint in settings.url
@@ -84,7 +89,7 @@ class RequestHeads:
         self._ending = _added_fields(settings) + b"\r\n"
         self._fixed_host = _fixed_host(settings)
         self._preserve_host = settings.preserve_host and not self._fixed_host
-        self._forwarding = {*_FORWARDING, client_ip_header.lower()}
+        self._client_ip_header = client_ip_header.lower()
         # By whether the peer is trusted. Each kind of client sends the same names every time.
         self._kept_lines = [
             BoundedCache(1024, partial(self._line_picker, trusted=trusted), longest_key=2048)
@@ -101,22 +106,21 @@ class RequestHeads:
 
         `shape` is the fields' names, and on a second line those that this request loses too.
         """
-        names, _, options = shape.lower().partition("\n")
-        lost = connection_options(encode(options))
+        names, _, more = shape.lower().partition("\n")
+        lost = more.split(",")
         fields = enumerate(names.split(), 1)
-        kept = (at for at, n in fields if self._may_pass(n, trusted) and n.encode() not in lost)
+        kept = (at for at, n in fields if self._may_pass(n, trusted) and n not in lost)
         return itemgetter(0, *kept, -1)
 
     def _may_pass(self, name: str, trusted: bool) -> bool:
-        # CGI and WSGI read X_Gateway_Client as X-Gateway-Client.
-        alias = name.replace("_", "-")
+        alias = _alias(name)
         if name in self._replaced or alias in self._replaced:
             return False
         if alias in HOP_BY_HOP or alias in _OURS:
             return False
-        if name not in self._counted and any(alias == n.replace("_", "-") for n in self._counted):
+        if name not in self._counted and alias in self._counted_aliases:
             return False
-        if alias in self._forwarding or alias.startswith("x-forwarded-"):
+        if is_forwarding(alias) or alias == self._client_ip_header:
             return trusted and name == alias
         return True
 
@@ -142,7 +146,7 @@ class RequestHeads:
             their_host = f"X-Forwarded-Host: {host}\r\n"
         via, identity = _VIA[request.http11], client.fields if client else ""
         text = f"X-Forwarded-For: {hops}\r\n{proto}{their_host}{via}{identity}"
-        lost = ",".join(headers.getall(CONNECTION, ()))
+        lost = ""
         if restore_prefix:
             lost += ",x-forwarded-prefix"
             text += f"X-Forwarded-Prefix: {public_prefix(request, strip_prefix)}\r\n"
