@@ -59,6 +59,11 @@ class Jwt(Section):
             yield ("audience",), 'it is empty; give your tokens\' "aud", or "*" if they have none'
         elif self.audience and ANY_AUDIENCE in self.audience and len(self.audience) > 1:
             yield ("audience",), '"*" accepts every audience, so list nothing beside it'
+        for name in self.given("issuer", "client_claim", "tier_claim"):
+            if not (text := getattr(self, name)) and name != "tier_claim":  # which means none
+                yield (name,), "it is empty; fill it in, or leave the key out"
+            elif text != text.strip():
+                yield (name,), "it begins or ends with a space, and so would never match"
         if self.secret is not None and "-----BEGIN" in self.secret:
             yield ("secret",), "this is a PEM key; a public one goes in public_key"
         elif self.secret is not None and len(self.secret.encode()) < _SHORTEST_SECRET:

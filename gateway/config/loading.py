@@ -75,8 +75,9 @@ def read(path: Path) -> Document:
         problem = "no such file; `gateway init` writes a starter, and -c names another"
     except OSError as error:
         problem = f"cannot be read: {error.strerror}"
-    except UnicodeDecodeError:
-        problem = "is not UTF-8 text; save it as UTF-8"
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        problem = f"is not UTF-8 text, from line {line}; save it as UTF-8"
     except RecursionError:
         problem = "is nested too deeply"
     except tomli.TOMLDecodeError as error:

@@ -91,6 +91,8 @@ def test_prices_and_stored_overrides_may_have_three_decimals(loaded):
         ('store.file = "C:\\data\\a.db"', "Windows path"),
         ('store.file = "C:\\temp\\new.db"', "Windows path"),
         ('store.file = "C:\\temp\\"\n', "Windows path"),
+        (f"keys.jwt = {{ secret = '{'s' * 32}', client_claim = '' }}", "it is empty"),
+        (f"keys.jwt = {{ secret = '{'s' * 32}', issuer = 'me ' }}", "ends with a space"),
         ("server.workers = 1,000", "no commas"),
         ("clients.a.billing_day = 05", "no 0 in front"),
         ("server.workers: 2", "not a colon"),
@@ -150,3 +152,7 @@ def test_a_prefix_that_lost_a_digit():
     for text, meant in ("203.0.113.7/3", "/32"), ("10.1.0.0/1", "/16"), ("2001:db8:1::/4", "/48"):
         assert f"did you mean {text.partition('/')[0]}{meant}?" in cut_prefix(text)
     assert not any(map(cut_prefix, ["127.0.0.1/8", "224.0.0.0/4", "0.0.0.0/0", "fc00::/7"]))
+
+
+def test_a_file_in_another_encoding_names_the_line(problems):
+    assert "from line 2" in problems(f"{UPSTREAM}# café".encode("cp1252"))[0]
