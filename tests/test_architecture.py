@@ -62,20 +62,38 @@ def test_only_aiohttps_public_names_are_imported():
         assert module != "aiohttp.http" or name in aiohttp.http.__all__, name
 
 
-def test_no_private_attribute_of_a_library_is_used():
-    """Every private name that the package uses is one that it defines."""
-    defined, used = set(), set()
-    for path, node in nodes():
+def private_names(tree):
+    """Those that it defines, those that it uses on `self`, and those that it uses on others."""
+    defined, on_self, on_others = set(), set(), set()
+    for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             defined.add(node.name)
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             defined.add(node.id)
         elif isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
-            if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            is_self = ast.unparse(node.value) in ("self", "super()")
+            (on_self if is_self else on_others).add(node.attr)
+            if is_self and isinstance(node.ctx, ast.Store):
                 defined.add(node.attr)
-            used.add((str(path), node.attr))
-    assert used
-    assert not {each for each in used if each[1] not in defined | DOCUMENTED}
+    return defined, on_self, on_others
+
+
+def foreign_private_names(sources):
+    """On `self`, a name may be inherited from another file. On anything else it may not."""
+    found = [private_names(ast.parse(source)) for source in sources]
+    anywhere = set().union(*(defined for defined, _, _ in found))
+    foreign = ((on_self - anywhere) | (on_others - here) for here, on_self, on_others in found)
+    return set().union(*foreign) - DOCUMENTED
+
+
+def test_no_private_attribute_of_a_library_is_used():
+    paths = [*(ROOT / "gateway").rglob("*.py"), *(ROOT / "policies").rglob("*.py")]
+    assert not foreign_private_names(path.read_text() for path in paths)
+
+
+def test_a_private_name_of_ours_does_not_excuse_a_librarys():
+    sources = ["def _accept(self): self._accept()", "listener._accept()"]
+    assert foreign_private_names(sources) == {"_accept"}
 
 
 def test_no_class_of_aiohttps_is_extended():

@@ -110,7 +110,7 @@ class _Accepted(socket.socket):
 
 def accept(listener: socket.socket, family: int) -> tuple[socket.socket, object]:
     """As `listener.accept`, but the socket is an `_Accepted`, and does not block."""
-    descriptor, source = listener._accept()  # type: ignore[attr-defined]
-    client = _Accepted(family, socket.SOCK_STREAM, 0, descriptor)
+    plain, source = listener.accept()
+    client = _Accepted(family, socket.SOCK_STREAM, 0, plain.detach())
     client.setblocking(False)
     return client, source
