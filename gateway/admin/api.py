@@ -48,7 +48,8 @@ class Admin:
         self._local = all(e.path or _is_loopback(e.host) for e in supervisor.admin_endpoints)
 
     async def serve(self) -> web.AppRunner:
-        app = web.Application(middlewares=[self._guard])
+        site = AdminSite()
+        app = web.Application(middlewares=[site.note_use, self._guard])
         app.add_routes(
             [
                 web.get("/healthz", self._health),
@@ -63,11 +64,15 @@ class Admin:
         app.add_routes(page.routes())
         Reports(self._supervisor).add_to(app)
         runner = web.AppRunner(
-            app, access_log=None, keepalive_timeout=_IDLE_TIMEOUT, shutdown_timeout=0.5
+            app,
+            access_log=None,
+            keepalive_timeout=_IDLE_TIMEOUT,
+            shutdown_timeout=0.5,
+            auto_decompress=False,  # or anyone could have us inflate a body that nothing reads
         )
         await runner.setup()
         for listener in self._supervisor.admin_sockets:
-            await AdminSite(runner, listener).start()
+            site.start(runner, listener)
         return runner
 
     @web.middleware
