@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 import socket
 import sys
+from pathlib import Path
 from typing import Any, Protocol
 
 import structlog
@@ -24,6 +26,10 @@ _EXIT_MARGIN = 8.0
 # A worker that does not answer still gets its share of new connections, so it is replaced.
 _PING_EVERY = 2.0
 _STUCK_AFTER = 10.0
+# One that used this much CPU time meanwhile is busy. Killing it would lose its requests, and leave
+# the load to the others. It gets this many such waits, since it may also be in an endless loop.
+_BUSY_SECONDS = 0.1
+_BUSY_WAITS = 6
 # Any other call may be slow only because Redis is, and killing a worker loses its pending usage.
 _MUST_ANSWER = ("ping", "apply")
 # Reports leave out a worker that takes longer, so that a frozen one cannot hold up a scrape.
@@ -133,12 +139,19 @@ class ProcessPool:
         caller, process = self._callers.get(index), self._processes[index]
         if not caller:
             raise ConnectionResetError
+        call = asyncio.ensure_future(caller.call(method, *arguments))
         try:
-            return await asyncio.wait_for(caller.call(method, *arguments), _STUCK_AFTER)
-        except TimeoutError:
             if method in _MUST_ANSWER:
-                _kill_stuck(process)
-            raise ConnectionResetError from None
+                await _wait_while_busy(call, process.pid)
+                if not call.done():
+                    _kill_stuck(process)
+            else:
+                await asyncio.wait([call], timeout=_STUCK_AFTER)
+            if not call.done():
+                raise ConnectionResetError
+            return call.result()
+        finally:
+            call.cancel()
 
     async def _ping(self) -> None:
         await self._ask_each("ping")
@@ -190,6 +203,23 @@ class ProcessPool:
         for process in stuck:
             _kill_stuck(process)
         return not stuck and all(each.returncode != USAGE_LOST for each in self._processes.values())
+
+
+async def _wait_while_busy(call: asyncio.Future[Any], pid: int) -> None:
+    for _ in range(_BUSY_WAITS):
+        used = _cpu_seconds(pid)
+        await asyncio.wait([call], timeout=_STUCK_AFTER)
+        if call.done() or _cpu_seconds(pid) - used < _BUSY_SECONDS:
+            return
+
+
+def _cpu_seconds(pid: int) -> float:
+    """Zero where Linux's /proc is missing, so that there no worker counts as busy."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return 0.0
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def _kill_stuck(process: asyncio.subprocess.Process) -> None:
