@@ -19,7 +19,7 @@ from gateway.http.errors import INTERNAL, ClientError, ErrorReply, HttpError
 from gateway.http.fields import MAX_HEAD
 from gateway.http.framing import ChunkedDecoder, Decoder, FramingError, LengthDecoder
 from gateway.http.request import RequestInfo
-from gateway.net import kernel, outbox
+from gateway.net import backlog, kernel, outbox
 from gateway.net.watchdog import Watchdog
 from policies.batching import soon
 
@@ -83,7 +83,7 @@ class ClientConnection(ClientSocket):
     __slots__ = (
         *("server", "peer", "trusted", "pinned", "disconnected", "writing_paused"),
         *("_reading_paused", "_buffer", "_checked", "_handler", "_request"),
-        *("_decoder", "_body", "_body_size", "_body_error"),
+        *("_decoder", "_body", "_body_size", "_body_error", "_behind"),
         *("_continue_sent", "_keep_alive", "_tunnel", "_input_ended"),
     )
 
@@ -102,6 +102,7 @@ class ClientConnection(ClientSocket):
         self._body: list[bytes] = []
         self._body_size = 0
         self._body_error: ClientError | None = None
+        self._behind = False  # the buffer holds body that waits in the backlog to be decoded
         self._continue_sent = self._keep_alive = self._tunnel = False
         self._input_ended = False  # whatever else arrives is dropped
         server.clients[self] = None
@@ -132,18 +133,28 @@ class ClientConnection(ClientSocket):
         if self._input_ended:
             self._linger_on()
             return
-        if self._decoder:
+        if self._decoder and not self._behind:
             self._read_body(self._decoder, data)
-            if self._handler:
-                self.deadline = inf
-                self._handler.on_request_body()
-            else:
-                self._await_request()
+            self._offer_body()
         else:
             self._buffer += data
             soon(ClientConnection._read_head, self)
         if self._body_size or len(self._buffer) > MAX_HEAD:
             self._throttle()
+
+    def _offer_body(self) -> None:
+        if self._handler:
+            self.deadline = inf
+            self._handler.on_request_body()
+        else:
+            self._await_request()
+
+    def _catch_up(self) -> None:
+        self._behind = False
+        if self._decoder and not self._input_ended:
+            self._read_body(self._decoder, self._buffer)
+            self._offer_body()
+        self._throttle()
 
     def _read_head(self) -> None:
         if self._handler or self._decoder or self._input_ended or self.writing_paused:
@@ -202,6 +213,10 @@ class ClientConnection(ClientSocket):
             self._body_size += len(piece)
         if decoder.done:
             self._decoder = None
+        elif self._buffer:
+            self._behind = True
+            self._throttle()
+            backlog.add(self._catch_up)
 
     def _fail_body(self, error: ClientError) -> None:
         self._body_error, self._input_ended, self._buffer = error, True, b""
@@ -233,7 +248,7 @@ class ClientConnection(ClientSocket):
         return self._request.headers.get("Expect", "").lower() == "100-continue"
 
     def _throttle(self) -> None:
-        full = len(self._buffer) > MAX_HEAD or self._body_size > _BODY_BUFFER
+        full = self._behind or len(self._buffer) > MAX_HEAD or self._body_size > _BODY_BUFFER
         if full != self._reading_paused and self.transport and not self.transport.is_closing():
             self._reading_paused = full
             (self.transport.pause_reading if full else self.transport.resume_reading)()
@@ -336,6 +351,13 @@ class ClientConnection(ClientSocket):
                 late = ClientError("the request's head took too long to arrive", 408)
                 self.write(self.server.service.reject(late.reply))
             self._close(linger=False)
+
+    def shed(self, reply: ErrorReply) -> None:
+        """Answer a request that is waiting, and close. To its handler, the client has left."""
+        self.write(self.server.service.reject(reply))
+        self.disconnected = True
+        self._fail_body(ClientError(reply.message, reply.status))
+        self._close(linger=False)
 
     def _close(self, linger: bool) -> None:
         self._input_ended, self._buffer = True, b""

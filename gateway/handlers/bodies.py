@@ -1,8 +1,10 @@
 """Reads a request's body into memory, for limits and routes that must see it first."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
 
+from gateway.addresses import Address
 from gateway.downstream.connection import ClientConnection
 from gateway.http.body import Body
 from gateway.http.errors import BODY_TOO_LARGE, ClientError, ErrorReply
@@ -10,6 +12,8 @@ from gateway.http.request import RequestInfo
 from policies.model import SECOND
 
 MAX_HELD = 256 * 1024 * 1024
+# A body that has gone to the upstream cannot give way, so no address may fill the bound.
+_ONE_ADDRESS_SHARE = 0.75
 # Any connection may buffer this much, so such a body needs no share of the bound.
 _SMALL = 64 * 1024
 
@@ -26,19 +30,32 @@ class BodyMemory:
     def __init__(self, bound: int = MAX_HELD) -> None:
         self._bound = bound
         self._sizes: dict[BodyReader, int] = {}
+        self._by_address: Counter[str] = Counter()
         self._total = 0
 
     def resize(self, reader: "BodyReader", size: int) -> None:
-        """When it is full, the largest that is still arriving gives way."""
-        self._total += size - self._sizes.pop(reader, 0)
+        """When it is full, the address that holds most gives way."""
+        growth = size - self._sizes.pop(reader, 0)
+        self._total += growth
+        self._by_address[reader.address] += growth
         if size:
             self._sizes[reader] = size
-        while size and self._total > self._bound:
-            largest = max(
-                (each for each in self._sizes if each.reading), key=self._sizes.__getitem__
-            )
-            self.resize(largest, 0)
-            largest.stop(_NO_ROOM)
+        elif not self._by_address[reader.address]:
+            del self._by_address[reader.address]
+        while reader in self._sizes:
+            if self._by_address[reader.address] > self._bound * _ONE_ADDRESS_SHARE:
+                rivals = [e for e in self._sizes if e.address == reader.address and e.reading]
+            elif self._total > self._bound:
+                rivals = [each for each in self._sizes if not each.forwarded]
+            else:
+                return
+            loser = max(rivals, key=self._claim)
+            self.resize(loser, 0)
+            loser.give_way()
+
+    def _claim(self, reader: "BodyReader") -> tuple[int, bool, int]:
+        """Of one address's bodies, those still arriving go first, and of those the largest."""
+        return self._by_address[reader.address], reader.reading, self._sizes[reader]
 
 
 MEMORY = BodyMemory()
@@ -47,7 +64,10 @@ MEMORY = BodyMemory()
 class BodyReader:
     """Gives `then` the whole body, or one that says why it could not be read."""
 
-    __slots__ = ("_client", "_max_size", "_pieces", "_request", "_size", "_then", "_timer")
+    __slots__ = (
+        *("address", "forwarded"),
+        *("_client", "_request", "_max_size", "_then", "_data", "_size", "_timer"),
+    )
 
     def __init__(
         self,
@@ -55,12 +75,17 @@ class BodyReader:
         request: RequestInfo,
         max_size: int,
         then: Callable[[Body], None],
+        address: Address | None = None,
     ) -> None:
+        """`address` is the caller's, if that is not the peer."""
+        self.address = (address or request.peer).subject
+        self.forwarded = False
         self._client = client
         self._request = request
         self._max_size = max_size
         self._then: Callable[[Body], None] | None = then
-        self._pieces: list[bytes] = []
+        # Not a list of pieces, which for tiny ones takes many times their size.
+        self._data: bytes | bytearray = bytearray()
         self._size = 0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -88,14 +113,14 @@ class BodyReader:
         except ClientError as error:
             self.stop(error.reply)
             return
-        self._pieces.append(data)
+        self._data += data
         self._size += len(data)
         if self._size > _SMALL:
             MEMORY.resize(self, self._size)
         if self._size > self._max_size:
             self.stop(BODY_TOO_LARGE)
         elif done:
-            self._pieces = [b"".join(self._pieces)]
+            self._data = bytes(self._data)
             self.stop(None)
         elif self._client.disconnected:
             self.stop(_LATE)
@@ -105,15 +130,21 @@ class BodyReader:
         if self._timer:
             self._timer.cancel()
         if then:
-            then(Body(b"" if error else self._pieces[0], self._request.headers, error))
+            then(Body(b"" if error else bytes(self._data), self._request.headers, error))
+
+    def give_way(self) -> None:
+        if self._then:
+            self.stop(_NO_ROOM)
+        else:  # it is whole, and waits for a limit or in a queue
+            self._client.shed(_NO_ROOM)
 
     def take(self) -> bytes:
         """What was read, to be forwarded. Under a shadow limit, more may follow."""
-        data, self._pieces = b"".join(self._pieces), []
+        data, self._data, self.forwarded = bytes(self._data), b"", True
         return data
 
     def release(self) -> None:
-        self._then, self._pieces = None, []
+        self._then, self._data = None, b""
         if self._timer:
             self._timer.cancel()
         if self._size > _SMALL:

@@ -1,7 +1,8 @@
 """Where a body ends (RFC 9112, sections 6 and 7), for requests and responses alike.
 
-A decoder's `feed` takes bytes as they arrive, and returns the body's bytes among them and whatever
-follows the body. Bodies are always framed afresh for the next hop, and trailers are dropped.
+A decoder's `feed` takes bytes as they arrive, and returns the body's bytes among them and the rest.
+Once it is `done`, the rest follows the body. Until then, the rest is what it had no time for, and
+must be fed again. Bodies are always framed afresh for the next hop, and trailers are dropped.
 """
 
 import re
@@ -12,6 +13,8 @@ from gateway.http.fields import MAX_HEAD
 LAST_CHUNK = b"0\r\n\r\n"
 
 _MAX_SIZE_LINE = 4096
+# Decoding takes time for each byte of a size line, and next to none for a chunk's content.
+_SIZE_LINES_A_FEED = 2048
 _TOKEN = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]++"
 _QUOTED = rb'"(?:[\t !#-\[\]-~\x80-\xff]|\\[\t -~\x80-\xff])*+"'
 _EXTENSION = rb";[ \t]*+%b(?:=(?:%b|%b))?" % (_TOKEN, _TOKEN, _QUOTED)
@@ -53,7 +56,7 @@ class ChunkedDecoder:
     """Strict: a proxy in front that ended the body elsewhere would let a request be smuggled."""
 
     # A size line is matched together with the line end that follows the chunk before it.
-    _size_line = re.compile(rb"\r\n0*([0-9A-Fa-f]{1,15})(?:%b)*+\r\n" % _EXTENSION)
+    _size_line = re.compile(rb"\r\n(?>0*([0-9A-Fa-f]{1,15}))(?:%b)*+\r\n" % _EXTENSION)
     _trailer_line = re.compile(rb"(%b)?\r\n" % _FIELD)
 
     def __init__(self) -> None:
@@ -66,6 +69,7 @@ class ChunkedDecoder:
         """Raises FramingError."""
         data, self._unfinished = self._unfinished + data, b""
         pieces, at, left, size_line = [], 0, self._left, self._size_line.match
+        allowance = _SIZE_LINES_A_FEED
         while self._trailer_room is None:
             if left:
                 pieces.append(data[at : at + left])
@@ -73,12 +77,17 @@ class ChunkedDecoder:
                 if at > len(data):
                     self._left = at - len(data)
                     return b"".join(pieces), b""
+            if allowance <= 0:
+                self._left = 0
+                return b"".join(pieces), data[at:]
             line = size_line(data, at, at + _MAX_SIZE_LINE)
             if not line:
                 self._left = 0
                 self._keep_size_line(data[at:])
                 return b"".join(pieces), b""
-            at, left = line.end(), int(line[1], 16)
+            end = line.end()
+            allowance -= end - at
+            at, left = end, int(line[1], 16)
             if not left:
                 self._trailer_room = MAX_HEAD
         return b"".join(pieces), self._skip_trailers(data, at, self._trailer_room)
@@ -108,7 +117,7 @@ class ChunkedDecoder:
 class LenientChunkedDecoder(ChunkedDecoder):
     """For responses: some servers pad a size with spaces, or end lines with a bare newline."""
 
-    _size_line = re.compile(rb"\r?\n0*([0-9A-Fa-f]{1,15})[ \t]*+(?:;[^\r\n]*+)?\r?\n")
+    _size_line = re.compile(rb"\r?\n(?>0*([0-9A-Fa-f]{1,15}))[ \t]*+(?:;[^\r\n]*+)?\r?\n")
     _trailer_line = re.compile(rb"([^\r\n]++)?\r?\n")
 
 

@@ -22,6 +22,9 @@ def _decode(decoder, pieces):
     for number, piece in enumerate(pieces):
         try:
             data, rest = decoder.feed(piece)
+            while rest and not decoder.done:
+                more, rest = decoder.feed(rest)
+                data += more
         except FramingError:
             return None
         body += data
