@@ -5,12 +5,13 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from gateway.config.values import Source
 from gateway.http.errors import ClientError, ErrorReply, HttpError
 from gateway.http.json_body import HUGE_NUMBER, find_all, parse_json, pointer_steps
-from gateway.http.parameters import form_values
+from gateway.http.parameters import form_fields, form_values
 from gateway.http.request import NO_HEADERS, Headers
 from gateway.http.spelling import FIELD_NAMES, fold_case
 
@@ -22,6 +23,7 @@ CONTAINER = "\uffff"
 NULL = "\ufffe"  # which counts as no value, and yet differs from a second one
 
 _MOST_REPEATS = 1000
+_LONGEST_REPEATS = 64 * 1024  # together
 _OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
 
 
@@ -56,6 +58,7 @@ class Body:
     def drop_document(self) -> None:
         """The parsed JSON can be many times the body's size. The values found in it are kept."""
         self._known.pop("json", None)
+        self._known.pop("form", None)
 
     def _once(self, key: object, work: Callable[[Any], Result], argument: object) -> Result:
         if key not in self._known:
@@ -72,13 +75,12 @@ class Body:
             found = find_all(self.json, pointer_steps(source.name))
         else:
             content_type = self._content_type()
-            found = [*form_values(self.data, content_type, FIELD_NAMES[source.name])]
+            form = self._once("form", partial(form_fields, self.data), content_type)
+            found = [*form_values(form, FIELD_NAMES[source.name])]
             # Rails, Laravel and Express take the same field from JSON as from a form.
             if self._may_be_json(content_type.lower()):
                 found += find_all(self.json, re.findall(r"[^\[\]]+", source.name))
-        if len(found) > _MOST_REPEATS:
-            raise ClientError(f"{source} is repeated; send it once")
-        return [_json_text(value) for value in found]
+        return _texts(source, found)
 
     def _may_be_json(self, content_type: str) -> bool:
         """Laravel looks for the word anywhere in the type, and FastAPI needs no type at all."""
@@ -91,6 +93,14 @@ class Body:
         if len(types) > 1:
             raise ClientError("Content-Type is repeated; send it once")
         return types.pop()
+
+
+def _texts(source: Source, found: list[Any]) -> list[str]:
+    """Each different one once, and few enough that comparing them does not hold the loop."""
+    texts = list(dict.fromkeys(map(_json_text, found[:_MOST_REPEATS])))
+    if len(found) > _MOST_REPEATS or (len(texts) > 1 and sum(map(len, texts)) > _LONGEST_REPEATS):
+        raise ClientError(f"{source} is repeated; send it once")
+    return texts
 
 
 def _json_text(value: object) -> str:

@@ -1,158 +1,99 @@
 """Reads named values from a query, a Cookie header and a form. Raises ClientError."""
 
 import re
-from collections.abc import Iterator
-from email.message import Message
-from email.utils import collapse_rfc2231_value
-from urllib.parse import unquote, unquote_to_bytes
-
-from python_multipart import MultipartParser
-from python_multipart.exceptions import FormParserError
+from collections import defaultdict
+from typing import NamedTuple
 
 from gateway.http.errors import ClientError
+from gateway.http.escapes import as_text, percent_decoded
 from gateway.http.fields import encode
-from gateway.http.spelling import FIELD_NAMES
+from gateway.http.multipart import MAX_FIELDS, TOO_MANY, check_charset, multipart_fields
+from gateway.http.spelling import FIELD_NAMES, fold_name
+from policies.cache import BoundedCache
 
-MAX_FIELDS = 10_000
+# Of a query, or of the cookies. These are read on the loop, once for each name that is wanted.
+MAX_HEAD_FIELDS = 2000
 
-# Decoding escapes is slow, so only names and the wanted field are decoded, within these bounds.
+# Only names and the wanted field are decoded, within these bounds.
 _LONGEST_NAME = 1024
 _LONGEST_VALUE = 256 * 1024
-_MAX_PART_HEAD = 8 * 1024
-_CHARSETS = ("utf-8", "utf8", "us-ascii", "iso-8859-1")
-_PLAIN_ENCODINGS = ("7bit", "8bit", "binary")
 _COOKIE_ESCAPE = re.compile(r"\\(?:([0-3][0-7]{2})|(.))")
-_TOO_MANY = f"the form has over {MAX_FIELDS:,} fields; send fewer"
 
 
-def _as_text(value: bytes) -> str:
-    try:
-        return value.decode()
-    except UnicodeDecodeError:  # as Django and Tomcat read it
-        return value.decode("latin-1")
+def _unescape(text: bytes) -> str:
+    return as_text(percent_decoded(text.replace(b"+", b" ")))
 
 
-def _unescape(text: bytes) -> bytes:
-    return unquote_to_bytes(text.replace(b"+", b" "))
+def _escaped_name(name: bytes) -> str:
+    return fold_name(_unescape(name))
+
+
+_ESCAPED_NAMES = BoundedCache(4096, _escaped_name)
 
 
 def query_values(query: str, name: str) -> list[str]:
+    # Some servers end the query at a "#".
+    pairs = encode(query).replace(b"#", b"&").split(b"&", MAX_HEAD_FIELDS)
+    if len(pairs) > MAX_HEAD_FIELDS:
+        raise ClientError(f"the query has over {MAX_HEAD_FIELDS:,} fields; send fewer")
     values = []
-    for pair in query.replace("#", "&").split("&"):  # some servers end the query at a "#"
-        key, _, value = pair.partition("=")
-        if "%" in pair or "+" in pair or not pair.isascii():
-            key, value = _as_text(_unescape(encode(key))), _as_text(_unescape(encode(value)))
-        if FIELD_NAMES[key] == name:
-            values.append(value)
+    for pair in pairs:
+        key, _, value = pair.partition(b"=")
+        if _ESCAPED_NAMES[key] == name:
+            values.append(_unescape(value))
     return values
+
+
+def _unquote(text: str) -> str:
+    return percent_decoded(encode(text)).decode(errors="replace")
 
 
 def cookie_values(lines: list[str], name: str) -> list[str]:
+    cookies = ";".join(lines).split(";", MAX_HEAD_FIELDS)
+    if len(cookies) > MAX_HEAD_FIELDS:
+        raise ClientError(f"there are over {MAX_HEAD_FIELDS:,} cookies; clear this site's cookies")
     values = []
-    for cookie in ";".join(lines).split(";"):
+    for cookie in cookies:
         key, _, value = cookie.partition("=")
-        if FIELD_NAMES[unquote(key) if "%" in key else key] == name:
+        if FIELD_NAMES[_unquote(key) if "%" in key else key] == name:
             value = value.strip().strip('"')
             if "\\" in value:  # as Python's frameworks read it
                 value = _COOKIE_ESCAPE.sub(lambda m: m[2] or chr(int(m[1], 8)), value)
-            values.append(unquote(value) if "%" in value else value)
+            values.append(_unquote(value) if "%" in value else value)
     return values
 
 
-def _parsed_header(name: str, value: str) -> Message:
-    header = Message()
-    header[name] = value
-    return header
+class Form(NamedTuple):
+    fields: dict[str, list[bytes]]  # by folded name
+    escaped: bool  # whether the values are still URL-encoded
 
 
-def _parameters(header: Message, name: str) -> set[str]:
-    """All its values, since frameworks differ on which of two counts."""
-    found = header.get_params([], header.keys()[0])
-    return {collapse_rfc2231_value(value) for key, value in found if key.lower() == name}
-
-
-def _check_charset(content_type: Message) -> None:
-    if any(each.lower() not in _CHARSETS for each in _parameters(content_type, "charset")):
-        raise ClientError("the form's charset cannot be read; send it as UTF-8", 415)
-
-
-def form_values(body: bytes, content_type: str, name: str) -> list[str]:
+def form_fields(body: bytes, content_type: str) -> Form:
     """A body of any other type has none. One with no type is a form to Rack."""
     kind = content_type.lower()
+    fields: defaultdict[str, list[bytes]] = defaultdict(list)
     if kind and not kind.startswith(("application/x-www-form-urlencoded", "multipart/")):
-        return []
-    if ";" in kind:
-        _check_charset(_parsed_header("Content-Type", content_type))
+        return Form(fields, False)
+    check_charset(content_type)
     if kind.startswith("multipart/"):
-        return [_as_text(v) for key, v in _multipart_fields(body, content_type) if key == name]
-    pairs = [pair.partition(b"=") for pair in body.split(b"&", MAX_FIELDS)]
+        for name, content in multipart_fields(body, content_type):
+            fields[FIELD_NAMES[name]].append(content)
+        return Form(fields, False)
+    pairs = body.split(b"&", MAX_FIELDS)
     if len(pairs) > MAX_FIELDS:
-        raise ClientError(_TOO_MANY)
-    if any(len(key) > _LONGEST_NAME for key, _, _ in pairs):
-        raise ClientError("a form field's name is over 1 KiB; shorten it")
-    values = [value for key, _, value in pairs if FIELD_NAMES[_as_text(_unescape(key))] == name]
-    if sum(map(len, values)) > _LONGEST_VALUE:
+        raise ClientError(TOO_MANY)
+    # So many names would only push the usual ones out of the cache.
+    name_of = _ESCAPED_NAMES.__getitem__ if len(pairs) <= MAX_HEAD_FIELDS else _escaped_name
+    for pair in pairs:
+        key, _, value = pair.partition(b"=")
+        if len(key) > _LONGEST_NAME:
+            raise ClientError("a form field's name is over 1 KiB; shorten it")
+        fields[name_of(key)].append(value)
+    return Form(fields, True)
+
+
+def form_values(form: Form, name: str) -> list[str]:
+    values = form.fields.get(name, [])
+    if form.escaped and sum(map(len, values)) > _LONGEST_VALUE:
         raise ClientError("a form field that a limit counts by is over 256 KiB; shorten it")
-    return [_as_text(_unescape(value)) for value in values]
-
-
-class _Part:
-    def __init__(self) -> None:
-        self.head = bytearray()
-        self.content = bytearray()
-
-
-def _split_parts(body: bytes, boundary: str) -> list[_Part]:
-    parts: list[_Part] = []
-    ended: list[bool] = []
-
-    def add_to_head(data: bytes, start: int = 0, end: int | None = None) -> None:
-        parts[-1].head += data[start:end]
-
-    parser = MultipartParser(
-        encode(boundary),
-        {
-            "on_part_begin": lambda: parts.append(_Part()),
-            "on_header_field": add_to_head,
-            "on_header_value": lambda data, start, end: add_to_head(b":" + data[start:end]),
-            "on_header_end": lambda: add_to_head(b"\n"),
-            "on_part_data": lambda data, start, end: parts[-1].content.extend(data[start:end]),
-            "on_end": lambda: ended.append(True),
-        },
-    )
-    parser.write(body)
-    if not ended:
-        raise FormParserError
-    return parts
-
-
-def _multipart_fields(body: bytes, content_type: str) -> Iterator[tuple[str, bytes]]:
-    boundaries = _parameters(_parsed_header("Content-Type", content_type), "boundary")
-    try:
-        (boundary,) = boundaries
-        marks = body.count(b"--" + encode(boundary))
-        if marks > MAX_FIELDS:
-            raise ClientError(_TOO_MANY)
-        parts = _split_parts(body, boundary)
-        # Django also takes a boundary in the middle of a line, and so would see other parts.
-        if marks != len(parts) + 1 or any(len(part.head) > _MAX_PART_HEAD for part in parts):
-            raise FormParserError
-    except ValueError:
-        raise ClientError("the multipart body is malformed; check its boundaries") from None
-    for part in parts:
-        for name in _part_names(_as_text(bytes(part.head))):
-            yield FIELD_NAMES[unquote(name)], bytes(part.content)
-
-
-def _part_names(head: str) -> Iterator[str]:
-    lines = [
-        (k.strip().lower(), v.strip()) for k, _, v in (x.partition(":") for x in head.split("\n"))
-    ]
-    is_file = any("filename" in value and 'filename=""' not in value for _, value in lines)
-    for name, value in lines:
-        if name == "content-disposition":
-            yield from _parameters(_parsed_header(name, value), "name")
-        elif name == "content-type" and not is_file:
-            _check_charset(_parsed_header(name, value))
-        elif name == "content-transfer-encoding" and not (is_file or value in _PLAIN_ENCODINGS):
-            raise ClientError("a form field has a transfer encoding; send it as it is", 415)
+    return [_unescape(value) if form.escaped else as_text(value) for value in values]

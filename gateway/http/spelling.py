@@ -5,8 +5,8 @@ same, and that we do not, would each earn their own.
 """
 
 import re
-import unicodedata
 from decimal import Decimal
+from unicodedata import normalize
 
 from policies.cache import BoundedCache
 
@@ -14,24 +14,43 @@ _LONGEST = 64 * 1024  # what follows is ignored
 # Java and PHP trim control characters too.
 _PADDING = "".join(c for c in map(chr, range(0x3001)) if c <= " " or c.isspace())
 # Accents, which MySQL's default collation ignores, and characters that have no width.
-_IGNORED = re.compile("[\u0300-\u036f\u00ad\u200b-\u200f\u2060\ufeff]")
+_IGNORED = re.compile("[\u0300-\u036f\u00ad\u200b-\u200f\u2060\ufeff]+")
+# Normalising sorts each run of combining marks, in quadratic time, so it is given short pieces.
+_PIECE = 128
+# Ends before ASCII where it can, since nothing combines across that; and never in a short run of
+# marks, which are neither ASCII nor letters.
+_ANY = f"(?s:.{{1,{_PIECE}}})"
+_COMPOSABLE = re.compile(rf"{_ANY}(?=[\0-\x7f]|\Z)|{_ANY}[^\w\0-\x7f]{{0,32}}")
 _NUMBER = re.compile(r"[+-]?\d[\d_]*+(?:\.\d*+)?(?:e[+-]?0*\d{1,3})?")
 _AROUND_UUID = re.compile(r"urn:|uuid:|[{}()-]")
 _UUID = re.compile(r"([0-9a-f]{8})([0-9a-f]{4})([0-9a-f]{4})([0-9a-f]{4})([0-9a-f]{12})")
 _ARRAY_SUFFIX = re.compile(r"\[\d*\]$")
 
 
+def _decomposed(text: str) -> str:
+    return _IGNORED.sub("", normalize("NFKD", text).upper().casefold())
+
+
 def fold_case(text: str) -> str:
-    text = text.strip(_PADDING)[:_LONGEST]
+    text = text.strip(_PADDING)
     if text.isascii():
-        return text.lower()
-    letters = unicodedata.normalize("NFKD", text).upper().casefold()
-    return unicodedata.normalize("NFC", _IGNORED.sub("", letters)).strip(_PADDING)
+        return text[:_LONGEST].lower()
+    if len(text) <= _PIECE and len(letters := _decomposed(text)) <= _PIECE:
+        return normalize("NFC", letters).strip(_PADDING)
+    letters = ""
+    for at in range(0, len(text), _PIECE):
+        letters += _decomposed(text[at : at + _PIECE])
+        if len(letters) >= _LONGEST:
+            break
+    pieces = _COMPOSABLE.findall(letters, 0, _LONGEST)
+    return "".join([normalize("NFC", piece) for piece in pieces]).strip(_PADDING)
 
 
 def fold_value(text: str) -> str:
     """Also as a number or a UUID, since `007` and `7` name the same row."""
     text = fold_case(text)
+    if "@" in text:  # no e-mail address has a space, and some apps drop any
+        text = "".join(text.split())
     if len(text) >= 32 and (uuid := _UUID.fullmatch(_AROUND_UUID.sub("", text))):
         return "-".join(uuid.groups())
     if not _NUMBER.fullmatch(text) or (text.isdigit() and text.isascii() and text[0] != "0"):
@@ -41,10 +60,17 @@ def fold_value(text: str) -> str:
     return digits.rstrip("0").rstrip(".") if "." in digits else digits
 
 
-def _fold_name(name: str) -> str:
+def fold_account(text: str) -> str:
+    """Also without any space, as some apps read a user name or a phone number."""
+    return fold_value("".join(fold_case(text).split()))
+
+
+def fold_name(name: str) -> str:
     """PHP reads `.` and a space as `_`; PHP, Rails and Express read `a[]` and `[a]` as `a`."""
-    name = _ARRAY_SUFFIX.sub("", fold_case(name)).replace("]", "")
-    return re.sub(r"[. \[]", "_", name.lstrip("["))
+    name = fold_case(name)
+    if "]" in name:
+        name = _ARRAY_SUFFIX.sub("", name).replace("]", "")
+    return name.lstrip("[").replace(".", "_").replace(" ", "_").replace("[", "_")
 
 
-FIELD_NAMES = BoundedCache(4096, _fold_name)
+FIELD_NAMES = BoundedCache(4096, fold_name)

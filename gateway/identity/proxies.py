@@ -23,8 +23,9 @@ INTERNAL_NETWORKS = [
 ]
 
 # Forwarded is split from the right, on its reversed text, so that a quote that the client
-# left open cannot swallow what our own proxies appended.
-_ELEMENT_REVERSED = re.compile(r'(?:"(?:[^"]|"(?=\\))*+"|[^",])++')
+# left open cannot swallow what our own proxies appended. It swallows the rest, which is the
+# client's own: looking for its end again from each further quote would take quadratic time.
+_ELEMENT_REVERSED = re.compile(r'(?:"(?:[^"]|"(?=\\))*+"?|[^",])++')
 _PAIR = re.compile(r'(?:^|;)\s*+(\w++)=("(?:\\.|[^"\\])*+"|[^;]*+)')
 
 log = structlog.get_logger()

@@ -9,7 +9,9 @@ from gateway.metering.tokens import Tokens, tokens_in
 
 DEFAULT_OUTPUT = 1024
 # Past this many values a body is not looked through, and its whole length counts as text.
-MAX_VALUES = 50_000
+MAX_VALUES = 20_000
+# Of the call, or of its settings. The longest lists of parameters have under a hundred.
+MAX_FIELDS = 256
 
 BACKGROUND = ErrorReply(
     400,
@@ -45,8 +47,8 @@ def read_call(path: str, document: Any, body_length: int) -> Call:
     model = in_path[1] or in_path[2] if in_path else fields.get("model")
     withholds_usage = False
     if fields.get("stream") not in _FALSE and path.endswith("/completions"):
-        options = document.get("stream_options")
-        withholds_usage = not (_folded(options) and options.get("include_usage") is True)
+        options = _folded(fields.get("stream_options")) and document.get("stream_options")
+        withholds_usage = not (options and options.get("include_usage") is True)
     return Call(
         model if isinstance(model, str) else "",
         Tokens(_input(document, body_length), _output(fields)),
@@ -60,7 +62,9 @@ def _folded(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         return {}
     fields: dict[str, Any] = {}
-    for name, each in pairs_of(value):
+    for number, (name, each) in enumerate(pairs_of(value)):
+        if number == MAX_FIELDS:
+            raise ClientError(f"the call has over {MAX_FIELDS} parameters; send fewer")
         first = fields.setdefault(name.casefold(), each)
         if first is not each and (isinstance(each, (list, dict)) or first != each):
             raise ClientError("a field of the body is repeated; send it once")

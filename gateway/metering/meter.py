@@ -10,7 +10,8 @@ from gateway.metering.figures import PointerReader, as_figure
 from gateway.metering.tokens import TextCounter, Tokens, UsageReader
 
 # Bytes are gathered until there are this many, so that most responses are looked at only once.
-BATCH = 128 * 1024
+# A batch is read in one go, so a larger one of the densest JSON would hold the loop.
+BATCH = 16 * 1024
 _CHUNK_OVERHEAD = 48  # the memory that one chunk takes, besides its bytes
 
 

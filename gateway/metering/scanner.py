@@ -6,8 +6,10 @@ whole. Here `json` parses what is small, and what is large is passed over a bloc
 
 import json
 import re
-from collections.abc import Callable, Collection
+from array import array
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 Path = tuple[str, ...]
@@ -15,14 +17,19 @@ Path = tuple[str, ...]
 # The largest value that is parsed in one go, and so the largest that can be picked.
 LOOKAHEAD = 16 * 1024
 _BLOCK = 512
+_SHORT = 256  # tried first, so that a small value does not cost a whole lookahead
 
 _SEPARATORS = re.compile(rb"[\s,]*+")
-_KEY = re.compile(rb'("(?:[^"\\]|\\.)*+")\s*+:\s*+')
+_BETWEEN_DOCUMENTS = re.compile(rb"(?:[][\s,]++|\{\})*+")
+_KEY = re.compile(rb'("(?:[^"\\]++|\\.)*+")\s*+:\s*+')
+_BLANKED_KEY = re.compile(rb'[\s,]*+("[^"]*+")\s*+:\s*+')
+_SCALAR = re.compile(rb"[-+.\w]++")
 _STRING_OR_BRACKET = re.compile(rb'"[^"]*+"?|[][{}]')
 _CLOSERS = {b"{": b"}", b"[": b"]"}
 _ALL_BUT = {
     opener: bytes(set(range(256)) - {*opener, *closer}) for opener, closer in _CLOSERS.items()
 }
+_DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes
 _parse_start = json.JSONDecoder().raw_decode
 
 
@@ -38,6 +45,36 @@ def value_at(document: Any, path: Path) -> Any:
     return document
 
 
+def _parse_at(data: bytes, at: int, room: int = _SHORT) -> tuple[Any, int]:
+    """The value that starts here, and its length in bytes."""
+    text = data[at : at + room].decode(errors="surrogateescape")
+    try:
+        value, length = _parse_start(text)
+        if length < len(text) - 2 or room == LOOKAHEAD:  # or a number might go on
+            return value, len(text[:length].encode(errors="surrogateescape"))
+    except ValueError:
+        if room == LOOKAHEAD:
+            raise
+    return _parse_at(data, at, LOOKAHEAD)
+
+
+def _blank_escapes(data: bytes) -> bytes:
+    """So that every quote that is left begins or ends a string."""
+    return data.replace(b"\\\\", b"__").replace(b'\\"', b"__") if b"\\" in data else data
+
+
+def members(data: bytes) -> Iterator[tuple[str, int, int, int]]:
+    """Of a valid object in UTF-8: each member's name, start, value's start, and end."""
+    text = _blank_escapes(data)
+    at = text.index(b"{") + 1
+    while key := _BLANKED_KEY.match(text, at):
+        start = key.end()
+        scalar = _SCALAR.match(text, start)
+        end = scalar.end() if scalar else _Skip(text[start : start + 1]).find_end(text, start + 1)
+        at = end or len(text)
+        yield json.loads(data[key.start(1) : key.end(1)]), key.start(1), start, at
+
+
 class _Skip:
     """Finds the end of a string, object or array. Escapes must have been blanked out."""
 
@@ -49,18 +86,17 @@ class _Skip:
     def find_end(self, text: bytes, at: int) -> int | None:
         opener = self._opener
         while at < len(text):
-            quote = text.find(b'"', at)
             if self._in_string:
-                if quote < 0:
+                if (quote := text.find(b'"', at)) < 0:
                     return None
                 at, self._in_string = quote + 1, False
                 if not self._depth:
                     return at
                 continue
             # Brackets of the other kind nest within ours, so they need no counting.
-            start = len(text) if quote < 0 else quote
-            for bracket in opener, _CLOSERS[opener]:
-                if (found := text.find(bracket, at, start)) >= 0:
+            start = min(len(text), at + LOOKAHEAD)
+            for mark in b'"', opener, _CLOSERS[opener]:
+                if (found := text.find(mark, at, start)) >= 0:
                     start = found
             at = start + _BLOCK
             if not self._passes(text[start:at]):
@@ -72,12 +108,10 @@ class _Skip:
         closer = _CLOSERS[self._opener]
         parts = block.split(b'"')
         brackets = b"".join(parts[::2]).translate(None, _ALL_BUT[self._opener])
-        while (pair := self._opener + closer) in brackets:
-            brackets = brackets.replace(pair, b"")
-        closed = brackets.count(closer)
-        if closed >= self._depth:
+        changes = array("b", brackets.replace(self._opener + closer, b"").translate(_DEPTH_CHANGES))
+        if min(accumulate(changes, initial=self._depth)) <= 0:
             return False
-        self._depth += len(brackets) - 2 * closed
+        self._depth += sum(changes)
         self._in_string = len(parts) % 2 == 0
         return True
 
@@ -128,7 +162,7 @@ class Scanner:
 
     def _scan(self, data: bytes, stop: int) -> int:
         """Begins nothing after `stop`. Returns how far it came."""
-        blanked = data.replace(b"\\\\", b"__").replace(b'\\"', b"__") if b"\\" in data else data
+        blanked = _blank_escapes(data)
         at = 0
         while True:
             if self._skip:
@@ -144,8 +178,8 @@ class Scanner:
     def _step(self, data: bytes, at: int) -> int:
         byte = data[at : at + 1]
         if not self._open:
-            if self._unwrap and byte in b"[]":
-                return at + 1
+            if self._unwrap and (gap := _BETWEEN_DOCUMENTS.match(data, at)) and gap.end() > at:
+                return gap.end()
             if byte not in _CLOSERS:
                 raise ValueError("not a document")
             return self._value(data, at, ())
@@ -157,19 +191,21 @@ class Scanner:
             step = str(container.length)
             container.length += 1
         elif key := _KEY.match(data, at):
-            step, at = json.loads(key[1]), key.end()
+            step, at = json.loads(key[1]) if b"\\" in key[1] else key[1][1:-1].decode(), key.end()
         else:
             raise ValueError("not a key")
         return self._value(data, at, (*container.path, step))
 
     def _value(self, data: bytes, at: int, path: Path) -> int:
         byte = data[at : at + 1]
-        if path not in self._wanted and byte in (b'"', *_CLOSERS):
-            self._skip = _Skip(byte)
-            return at + 1
-        text = data[at : at + LOOKAHEAD].decode(errors="surrogateescape")
+        if path not in self._wanted:
+            if byte in (b'"', *_CLOSERS):
+                self._skip = _Skip(byte)
+                return at + 1
+            if scalar := _SCALAR.match(data, at):
+                return scalar.end()
         try:
-            value, length = _parse_start(text)
+            value, length = _parse_at(data, at)
         except (ValueError, RecursionError):
             if byte in _CLOSERS:
                 self._open.append(_Container(path, byte == b"["))
@@ -180,7 +216,7 @@ class Scanner:
             return at + 1
         if path in self._wanted:
             self._keep(path, value)
-        return at + len(text[:length].encode(errors="surrogateescape"))
+        return at + length
 
     def _keep(self, path: Path, value: Any) -> None:
         if path:

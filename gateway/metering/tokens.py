@@ -10,6 +10,7 @@ BYTES_PER_TOKEN = 4
 
 _PLACES: list[Path] = [("usage",), ("response", "usage"), ("message", "usage"), ("usageMetadata",)]
 _OLLAMA_COUNTS = ("prompt_eval_count", "eval_count")
+_OUTERMOST = frozenset([*(place[0] for place in _PLACES), *_OLLAMA_COUNTS])
 _DETAILS = ("prompt_tokens_details", "input_tokens_details")
 _NO_COUNTS = dict.fromkeys(
     (
@@ -48,7 +49,7 @@ def tokens_in(text_bytes: int) -> int:
 
 def _counts(document: Any) -> dict[str, int]:
     """Only the places that the provider fills are read, never one where the model can write."""
-    if not isinstance(document, dict):
+    if not isinstance(document, dict) or _OUTERMOST.isdisjoint(document):
         return {}
     fields = {name: document.get(name) for name in _OLLAMA_COUNTS}
     for place in _PLACES:

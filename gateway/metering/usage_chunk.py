@@ -5,37 +5,54 @@ Such a client may well read `choices[0]` of every chunk, and that chunk has no c
 
 import json
 import re
+from collections.abc import Callable
+from itertools import pairwise
 
-from gateway.http.errors import ClientError
+from gateway.metering.scanner import members
 
 # The chunk is a few hundred bytes. A longer event is passed on without waiting for its end.
 MAX_HELD = 8 * 1024
 
 _CLUE = b'_tokens"'
 _ENDS = (b"\n\n", b"\r\n\r\n")
-_EVENT = re.compile(rb"(?:[^\n]*+\n)+?\r?\n")
-_ASKING = b',"stream_options":{"include_usage":true}}'
+_EVENT_END = re.compile(rb"\n\r?\n")
+_ASKING = b'{"include_usage":true}'
 
 
 def asking_for_usage(body: bytes, has_options: bool) -> bytes:
-    """`body` is a JSON object with at least one member. Raises ClientError."""
-    if not has_options and body.rstrip().endswith(b"}") and b"\0" not in body[:4]:
-        return body.rstrip()[:-1] + _ASKING
-    try:
-        return json.dumps(_with_usage_asked(json.loads(body))).encode()
-    except RecursionError:
-        raise ClientError("the JSON body is nested too deeply; flatten it") from None
+    """`body` is a valid JSON object. In UTF-8, all but its options stays as it came."""
+    if not (encoding := json.detect_encoding(body)).startswith("utf-8"):
+        body = body.decode(encoding, "surrogatepass").encode(errors="backslashreplace")
+    if not has_options:
+        return _with_member(body, b'"stream_options":' + _ASKING)
+    return _with_value(body, "stream_options", _asking_options)
 
 
-def _with_usage_asked(fields: dict[str, object]) -> dict[str, object]:
-    options: dict[str, object] = {}
-    for name in [name for name in fields if name.casefold() == "stream_options"]:
-        if isinstance(given := fields.pop(name), dict):
-            options |= {key: given[key] for key in given if key.casefold() != "include_usage"}
-    return fields | {"stream_options": options | {"include_usage": True}}
+def _asking_options(given: bytes) -> bytes:
+    if not given.startswith(b"{"):
+        return _ASKING
+    return _with_value(given, "include_usage", lambda _: b"true")
+
+
+def _with_value(text: bytes, name: str, change: Callable[[bytes], bytes]) -> bytes:
+    """Changes the member, in whatever letter case it has, or else adds it."""
+    key, pieces, at = b'"%b":' % name.encode(), list[bytes](), 0
+    for spelling, start, value_start, end in members(text):
+        if spelling.casefold() == name:
+            pieces += text[at:start], key, change(text[value_start:end])
+            at = end
+    return b"".join([*pieces, text[at:]]) if pieces else _with_member(text, key + change(b""))
+
+
+def _with_member(text: bytes, member: bytes) -> bytes:
+    end = text.rindex(b"}")
+    comma = b"," if b'"' in text else b""
+    return b"".join([memoryview(text)[:end], comma, member, text[end:]])
 
 
 def _is_usage_chunk(event: bytes) -> bool:
+    if _CLUE not in event or b'"usage"' not in event:
+        return False
     try:
         chunk = json.loads(event.partition(b"data:")[2])
     except (ValueError, RecursionError):
@@ -43,11 +60,11 @@ def _is_usage_chunk(event: bytes) -> bool:
     return isinstance(chunk, dict) and bool(chunk.get("usage")) and not chunk.get("choices")
 
 
-def _after_last_event(text: bytes, before: int) -> int:
-    """Where the last event that ends before this place does so; 0 if none does."""
+def _after_last_event(text: bytes) -> int:
+    """0 if none has ended."""
     start = 0
     for end in _ENDS:
-        if (at := text.rfind(end, max(0, start - 1), before)) >= 0:
+        if (at := text.rfind(end, max(0, start - 1))) >= 0:
             start = at + len(end)
     return start
 
@@ -62,14 +79,12 @@ class UsageChunkFilter:
         if self._held:
             data, self._held = self._held + data, b""
         if not (last or data.endswith(_ENDS)):
-            whole = _after_last_event(data, len(data))
+            whole = _after_last_event(data)
             if len(data) - whole <= MAX_HELD:
                 data, self._held = data[:whole], data[whole:]
-        before = len(data)
-        while (at := data.rfind(_CLUE, 0, before)) >= 0:
-            before = _after_last_event(data, at)
-            event = _EVENT.match(data, before)
-            end = event.end() if event else len(data)
-            if _is_usage_chunk(data[before:end]):
-                return data[:before] + data[end:]
+        if _CLUE in data:
+            edges = [0, *(end.end() for end in _EVENT_END.finditer(data)), len(data)]
+            for start, end in reversed(list(pairwise(edges))):
+                if _is_usage_chunk(data[start:end]):
+                    return data[:start] + data[end:]
         return data

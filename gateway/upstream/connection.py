@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import re
+from functools import partial
 from math import inf
 from time import monotonic
 from typing import Protocol, cast
@@ -19,7 +20,7 @@ from gateway.http.framing import (
     LenientChunkedDecoder,
     UntilCloseDecoder,
 )
-from gateway.net import outbox
+from gateway.net import backlog, outbox
 from gateway.net.watchdog import Watchdog
 from gateway.upstream.backend import Backend
 from gateway.upstream.response_head import ResponseHead
@@ -27,6 +28,9 @@ from policies.batching import soon
 
 _HEAD_END = re.compile(rb"\n\r?\n")
 _UNTIL_CLOSE = UntilCloseDecoder()
+# How much is handled in one step. The rest waits in the backlog.
+_INSPECTED_A_STEP = 16 * 1024
+_INTERIM_HEADS_A_STEP = 16
 
 log = structlog.get_logger()
 
@@ -51,6 +55,7 @@ class UpstreamConnection(asyncio.Protocol):
         *("backend", "transport", "address", "deadline", "reused", "keep_alive", "pinned"),
         *("uploading", "writing_paused", "_reading_paused", "_watchdog", "_timeout", "_handler"),
         *("_head_only", "_buffer", "_searched", "_head_room", "_decoder", "_offered_keep_alive"),
+        *("_behind", "_inspected"),
     )
 
     def __init__(self, backend: Backend["UpstreamConnection"], watchdog: Watchdog) -> None:
@@ -71,6 +76,8 @@ class UpstreamConnection(asyncio.Protocol):
         self._searched = 0  # how much of that is known to hold no end of a head
         self._head_room = MAX_HEAD  # what interim responses have left of it
         self._decoder: Decoder | None = None  # while a body is arriving
+        self._behind = False  # the buffer waits in the backlog, and nothing more is read
+        self._inspected = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -78,9 +85,20 @@ class UpstreamConnection(asyncio.Protocol):
 
     # Writing
 
-    def send(self, data: bytes, handler: ResponseHandler, timeout: float, head_only: bool) -> None:
-        """Begin a request. The upstream may be silent for `timeout`."""
+    def send(
+        self,
+        data: bytes,
+        handler: ResponseHandler,
+        timeout: float,
+        head_only: bool,
+        inspected: bool = False,
+    ) -> None:
+        """Begin a request. The upstream may be silent for `timeout`.
+
+        If the response's body is `inspected`, which takes time, the handler gets it in steps.
+        """
         self._handler = handler
+        self._inspected = inspected
         self._timeout = timeout
         self._head_only = head_only
         self._head_room = MAX_HEAD
@@ -111,7 +129,22 @@ class UpstreamConnection(asyncio.Protocol):
         if reading == self._reading_paused and self.transport and not self.transport.is_closing():
             self._reading_paused = not reading
             self.deadline = monotonic() + self._timeout
-            (self.transport.resume_reading if reading else self.transport.pause_reading)()
+            self._throttle()
+
+    def _throttle(self) -> None:
+        if self.transport and not self.transport.is_closing():
+            paused = self._reading_paused or self._behind
+            (self.transport.pause_reading if paused else self.transport.resume_reading)()
+
+    def _fall_behind(self, rest: bytes) -> None:
+        self._buffer, self._behind = rest, True
+        self._throttle()
+        backlog.add(self._catch_up)
+
+    def _catch_up(self) -> None:
+        self._behind = False
+        self._read()
+        self._throttle()
 
     def data_received(self, data: bytes) -> None:
         if not self._handler:  # nobody asked for this
@@ -125,7 +158,7 @@ class UpstreamConnection(asyncio.Protocol):
 
     def _read(self) -> None:
         handler, data = self._handler, self._buffer
-        if not (handler and data):
+        if not (handler and data) or self._behind:
             return
         self._buffer = b""
         try:
@@ -135,13 +168,20 @@ class UpstreamConnection(asyncio.Protocol):
                 if not head:
                     return
                 decoder = self._decoder_for(head)
-            body, rest = decoder.feed(data)
+            if self._inspected and not (head and head.status == 101):
+                body, rest = decoder.feed(data[:_INSPECTED_A_STEP])
+                rest += data[_INSPECTED_A_STEP:]
+            else:
+                body, rest = decoder.feed(data)
             if decoder.done:
                 self._handler = self._decoder = None
-                self.keep_alive = 0.0 if rest or self.uploading else self._offered_keep_alive
+                spoilt = rest or self.uploading or not self.transport
+                self.keep_alive = 0.0 if spoilt else self._offered_keep_alive
             else:
                 self._decoder = decoder
                 self.deadline = monotonic() + self._timeout
+                if rest:
+                    self._fall_behind(rest)
             if head:
                 handler.on_response(head, body, decoder.done)
             else:
@@ -159,14 +199,18 @@ class UpstreamConnection(asyncio.Protocol):
     ) -> tuple[ResponseHead | None, bytes]:
         """The final head, once it is whole, and what follows it."""
         data, searched, self._searched = data.lstrip(b"\r\n"), self._searched, 0
+        interim = 0
         while found := _HEAD_END.search(data, searched, self._head_room):
+            if interim == _INTERIM_HEADS_A_STEP:
+                self._fall_behind(data)
+                return None, b""
             end = found.end()
             head, data = ResponseHead(data[:end]), data[end:]
             self._head_room -= end
             if head.status >= 200 or head.status == 101:
                 return head, data
             handler.on_interim_response(head)
-            data, searched = data.lstrip(b"\r\n"), 0
+            data, searched, interim = data.lstrip(b"\r\n"), 0, interim + 1
         if not b"HTTP/1.".startswith(data[:7]):
             raise UpstreamError("the status line is malformed")
         if len(data) >= self._head_room:
@@ -230,8 +274,16 @@ class UpstreamConnection(asyncio.Protocol):
         self._watchdog.watched.discard(self)
         if exc and self._handler and not self._decoder:
             self._fetch_early_response()
+        self.transport = None
+        self._end(exc)
+
+    def _end(self, exc: Exception | None) -> None:
+        """Once all that arrived has been relayed."""
         self._read()
         handler = self._handler
+        if handler and self._behind:
+            backlog.add(partial(self._end, exc))
+            return
         self.close()
         if not handler:
             return

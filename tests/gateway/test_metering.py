@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.config.values import LLM, Source
-from gateway.http.errors import ClientError
 from gateway.metering import bodies, scanner
 from gateway.metering import meter as meter_module
 from gateway.metering.meter import Meter
@@ -301,9 +300,18 @@ def test_a_stream_is_asked_for_its_usage(body, options):
     assert asking == {"stream": True, "stream_options": options | {"include_usage": True}}
 
 
-def test_a_body_too_deep_to_rewrite_is_the_clients_error():
-    with pytest.raises(ClientError):
-        asking_for_usage(b'{"stream_options": %b%b}' % (b"[" * 99_999, b"]" * 99_999), True)
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [
+        (b'"stream_options":{}', b'"stream_options":{"include_usage":true}'),
+        (b'"stream\\u005foptions" : 1e5', b'"stream_options":{"include_usage":true}'),
+        (b'"stream_options":{"a":1.0 }', b'"stream_options":{"a":1.0 ,"include_usage":true}'),
+    ],
+)
+def test_asking_for_usage_leaves_the_other_bytes_as_they_came(given, sent):
+    nested = b'{"stream_options": [{"a": "}\\\\"}, "\\"]"]}, ' * 99 + b"[" * 700 + b"]" * 700
+    body = '\ufeff{ "é": "ü\\"stream_options\\":{}",\n"tools": [%b], %b , "n": 1.50 }\n'.encode()
+    assert asking_for_usage(body % (nested, given), True) == body % (nested, sent)
 
 
 def filtered(chunks):

@@ -60,7 +60,7 @@ async def test_the_answer_to_head_has_no_body():
 
 async def test_interim_responses_are_not_endless():
     upstream = upstream_side()
-    await upstream.wire.receive(*[HINTS * 100] * 17)
+    await upstream.wire.receive(*[HINTS * 10] * 170)
     assert upstream.handler.error.cause == "its head is over 64 KiB"
 
 
