@@ -11,7 +11,7 @@ from bench import host
 try:
     from bench.proxies.contenders import PEERS
     from bench.rig import Options, Rig
-    from bench.suites import commands, features, llm, proxy, queue, shares, soak, tenfold
+    from bench.suites import commands, features, llm, proxy, queue, shares, soak, stalls, tenfold
     from bench.table import Table
 except ModuleNotFoundError as error:
     sys.exit(f"bench: {error.name} is missing; run: pip install -e '.[bench]'")
@@ -24,6 +24,7 @@ _SUITES = {
     "tenfold": tenfold,
     "commands": commands,
     "queue": queue,
+    "stalls": stalls,
     "soak": soak,
 }
 
