@@ -21,7 +21,7 @@ _CHARSETS = ("utf-8", "utf8", "us-ascii", "iso-8859-1")
 _PLAIN_ENCODINGS = ("7bit", "8bit", "binary")
 _MALFORMED = "the multipart body is malformed; check its boundaries"
 
-_PART_HEAD = re.compile(rb"((?:\r\n[!#$%&'*+.^_`|~0-9A-Za-z-]++:[^\r\n]*+)*+)\r\n\r\n")
+_PART_HEAD = re.compile(rb"[ \t]*+((?:\r\n[!#$%&'*+.^_`|~0-9A-Za-z-]++:[^\r\n]*+)*+)\r\n\r\n")
 _CONTENT_FIELD = re.compile(r"\ncontent-(disposition|type|transfer-encoding):([^\r]*+)", re.I)
 # Also within another parameter's quotes, since frameworks differ on where those end.
 _PARAMETERS = {
@@ -81,7 +81,10 @@ def _parts(body: bytes, content_type: str) -> list[bytes]:
     preamble, *parts = body.split(b"--" + encode(boundary), MAX_FIELDS + 1)
     if len(parts) > MAX_FIELDS:
         raise ClientError(TOO_MANY)
-    if preamble.strip(b"\r\n") or not parts or not parts.pop().startswith(b"--"):
+    epilogue = parts.pop() if parts else b""
+    if preamble[-1:] not in b"\n" or not epilogue.startswith(b"--"):
+        raise ClientError(_MALFORMED)
+    if b"content-disposition" in (preamble + epilogue).lower():  # Django would find a part there
         raise ClientError(_MALFORMED)
     return parts
 

@@ -94,6 +94,10 @@ def test_a_part_counts_under_every_reading_of_its_name(head):
     assert multipart(head) == ["ann"]
 
 
+def test_a_preamble_padding_and_an_epilogue_are_passed_over():
+    assert multipart(b"name=user", around=b"MIME\r\n--b \t\r\n%b\r\n--b--\r\nbye") == ["ann"]
+
+
 def test_an_open_quote_in_the_content_type_hides_nothing():
     assert multipart(b"name=user", f'multipart/form-data; a="{";" * 30_000} boundary=b') == ["ann"]
 
@@ -108,6 +112,8 @@ def test_an_open_quote_in_the_content_type_hides_nothing():
         (400, {"around": b"--b\r\n%b--b--"}),
         (400, {"around": b"--b\r\n%b\r\n--b"}),
         (400, {"around": b"--b\r\n%b\r\n--b--\r\n--b--"}),
+        (400, {"around": b"%b\r\n--b--"}),
+        (400, {"around": b"--b--\r\n%b"}),
         (400, {"content_type": "multipart/form-data; boundary=b; boundary=c"}),
     ],
 )
