@@ -2,6 +2,7 @@
 
 import ssl
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from cryptography import x509
@@ -22,22 +23,25 @@ class Tls(Section):
         return [*self.cert, *self.key]
 
     def context(self) -> ssl.SSLContext:
-        """That of the first certificate. It hands a client over to the one that has its name."""
-        contexts = list(map(_context, self.cert, self.key))
-        if len(contexts) == 1:
-            return contexts[0]
-        by_name: dict[str, ssl.SSLContext] = {}
-        for cert, context in zip(self.cert, contexts, strict=True):
-            for name in _names(cert):
-                by_name.setdefault(name, context)
+        """That of the first certificate. It hands a client over to those that have its name."""
+        pairs = list(zip(self.cert, self.key, strict=True))
+        if len(pairs) == 1:
+            return _context(*pairs)
+        names = {pair: set(_names(pair[0])) for pair in pairs}
+        shared = cache(_context)
+        by_name = {
+            name: shared(*(pair for pair in pairs if name in names[pair]))
+            for name in set().union(*names.values())
+        }
+        first = shared(*(pair for pair in pairs if names[pair] == names[pairs[0]]))
 
         def choose(connection: ssl.SSLObject, asked: str | None, _: object) -> None:
             name = (asked or "").lower().rstrip(".")
             if chosen := by_name.get(name) or by_name.get("*." + name.partition(".")[2]):
                 connection.context = chosen
 
-        contexts[0].sni_callback = choose
-        return contexts[0]
+        first.sni_callback = choose
+        return first
 
     def conflicts(self) -> Iterator[Conflict]:
         if len(self.cert) != len(self.key):
@@ -46,18 +50,20 @@ class Tls(Section):
         for index, (cert, key) in enumerate(zip(self.cert, self.key, strict=True)):
             where = ("cert", index) if len(self.cert) > 1 else ("cert",)
             try:
-                _context(cert, key)
+                _context((cert, key))
                 if index and not _names(cert):
                     yield where, "no client could ask for it: it has no DNS name in subjectAltName"
             except OSError:
                 yield where, "cert must be a PEM certificate chain, and key its unencrypted PEM key"
 
 
-def _context(cert: Path, key: Path) -> ssl.SSLContext:
+def _context(*pairs: tuple[Path, Path]) -> ssl.SSLContext:
+    """OpenSSL keeps one certificate for each type of key, and serves one that the client takes."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.set_alpn_protocols(["http/1.1"])
-    context.load_cert_chain(cert, key, password="")  # never a prompt
+    for cert, key in reversed(pairs):  # so that the first of a type stays
+        context.load_cert_chain(cert, key, password="")  # never a prompt
     return context
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import aiohttp
 
 from gateway.config.events import Events
+from gateway.net.outbound import as_written, open_session, proxy_for
 from gateway.subjects import display
 from gateway.summed_log import SummedLog
 
@@ -122,18 +123,14 @@ class EventSender:
 
     async def _post(self, event: Event, settings: Events) -> str | None:
         """Returns the cause of a failure. That holds no part of the URL, which may be secret."""
-        if not self._session:
-            self._session = aiohttp.ClientSession(
-                timeout=aiohttp.ClientTimeout(total=_CALL_TIMEOUT),
-                cookie_jar=aiohttp.DummyCookieJar(),
-                connector=aiohttp.TCPConnector(keepalive_timeout=1),
-            )
+        self._session = self._session or open_session(_CALL_TIMEOUT)
+        url = as_written(settings.url)
         body = json.dumps(event).encode()
         headers = _headers(event["id"], body, settings.secret)
         try:
             # After a 301 or 302 the POST would become a GET, and its 200 would pass for success.
             async with self._session.post(
-                settings.url, data=body, headers=headers, allow_redirects=False
+                url, data=body, headers=headers, proxy=proxy_for(url), allow_redirects=False
             ) as response:
                 return None if 200 <= response.status < 300 else f"it answered {response.status}"
         except (aiohttp.ClientError, OSError, ValueError) as error:

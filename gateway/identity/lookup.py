@@ -34,6 +34,8 @@ Answer = Client | Unresolved | None
 
 
 class KeyLookup(IdentityProvider):
+    """It is called directly, as upstreams are: it is the user's own, and is sent keys."""
+
     service = "key_lookup"
 
     def __init__(self, url: str, clock: Callable[[], float] = time.monotonic) -> None:
@@ -91,7 +93,9 @@ class KeyLookup(IdentityProvider):
             )
         except ServiceError as error:
             self._note(error)
-            answer, fresh_for, ahead = self._last_known(key), _RETRY_AFTER, 0.0
+            answer, ahead = self._last_known(key), 0.0
+            # For this key alone, or made-up keys could keep real ones from being asked about.
+            fresh_for = max(_RETRY_AFTER, min(error.wait, _KNOWN_FOR))
         else:
             self._note(None)
             fresh_for, ahead = _KNOWN_FOR if answer else _UNKNOWN_FOR, _REFRESH_AHEAD

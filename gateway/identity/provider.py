@@ -7,7 +7,9 @@ import aiohttp
 import structlog
 
 from gateway.config.values import digest
+from gateway.http.retry_after import seconds_to_wait
 from gateway.identity.caller import Client
+from gateway.net.outbound import as_written, open_session, proxy_for
 
 # A request may be waiting for the answer.
 _CALL_TIMEOUT = 2.0
@@ -26,9 +28,10 @@ class Unresolved(enum.Enum):
 class ServiceError(Exception):
     """Its text holds no key, and no part of the service's URL."""
 
-    def __init__(self, cause: str, fix: str = "") -> None:
+    def __init__(self, cause: str, fix: str = "", wait: float = 0.0) -> None:
         super().__init__(cause)
         self.fix = fix
+        self.wait = wait  # in seconds, from Retry-After
 
 
 def cache_key(key: str) -> str | bytes:
@@ -52,6 +55,7 @@ class IdentityProvider:
     """Not an ABC, whose isinstance is slow."""
 
     service = ""
+    uses_proxy = False  # the one in HTTPS_PROXY
 
     def __init__(self) -> None:
         self.down = False
@@ -92,25 +96,27 @@ class IdentityProvider:
             await self._session.close()
 
     async def _call(self, method: str, url: str, json: object = None) -> tuple[int, bytes]:
-        if not self._session:
-            self._session = aiohttp.ClientSession(
-                timeout=aiohttp.ClientTimeout(total=_CALL_TIMEOUT),
-                cookie_jar=aiohttp.DummyCookieJar(),
-                # Shorter than servers keep theirs, since a POST on a closing one is not retried.
-                connector=aiohttp.TCPConnector(keepalive_timeout=1),
-            )
+        """Raises ServiceError, also for a 429 or a 5xx."""
+        self._session = self._session or open_session(_CALL_TIMEOUT)
         try:
-            # A redirect must not take a key elsewhere.
             async with self._session.request(
-                method, url, json=json, allow_redirects=json is None
+                method,
+                target := as_written(url),
+                json=json,
+                allow_redirects=json is None,  # a redirect must not take a key elsewhere
+                proxy=proxy_for(target) if self.uses_proxy else None,
             ) as response:
+                if response.status == 429 or response.status >= 500:
+                    field = response.headers.get
+                    wait = seconds_to_wait(field("Retry-After"), field("Date"))
+                    raise ServiceError(f"it answered {response.status}", wait=wait or 0.0)
                 body = b""
                 async for chunk in response.content.iter_any():
                     body += chunk
                     if len(body) > _MAX_ANSWER:
                         raise ServiceError("its answer is over 1 MiB")
                 return response.status, body
-        except (aiohttp.ClientError, OSError, RuntimeError) as error:
+        except (aiohttp.ClientError, OSError, RuntimeError, ValueError) as error:
             raise ServiceError(type(error).__name__) from None
 
     def _note(self, error: ServiceError | None) -> None:

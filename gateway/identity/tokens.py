@@ -5,11 +5,12 @@ import contextlib
 import json
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jwt
 from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519, rsa
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
+from jwt.algorithms import OKPAlgorithm
 
 from gateway.config.keys import ANY_AUDIENCE, Jwt
 from gateway.identity.caller import Client
@@ -34,6 +35,18 @@ _REASONS: dict[type[Exception], str] = {
     jwt.InvalidAudienceError: "wrong audience",
 }
 
+# RFC 9864 names EdDSA by its curve. A key that is marked with either name takes both.
+_EDWARDS = ("EdDSA", "Ed25519", "Ed448")
+for _name in _EDWARDS:
+    with contextlib.suppress(ValueError):  # PyJWT has it already
+        jwt.register_algorithm(_name, OKPAlgorithm())
+
+
+class _Key(NamedTuple):
+    id: str | None
+    value: Any
+    algorithms: list[str]
+
 
 class _Rejected(Exception):
     """Its text is the reason, with nothing from the token."""
@@ -51,21 +64,23 @@ def _algorithms(key: object) -> list[str]:
         return ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512"]
     if isinstance(key, ec.EllipticCurvePublicKey) and key.curve.name in _CURVES:
         return [_CURVES[key.curve.name]]
-    return ["EdDSA"] if isinstance(key, ed25519.Ed25519PublicKey | ed448.Ed448PublicKey) else []
+    if isinstance(key, ed25519.Ed25519PublicKey):
+        return ["EdDSA", "Ed25519"]
+    return ["EdDSA", "Ed448"] if isinstance(key, ed448.Ed448PublicKey) else []
 
 
 class TokenVerifier(IdentityProvider):
     service = "jwks"
+    uses_proxy = True
 
     def __init__(self, settings: Jwt, clock: Callable[[], float] = time.time) -> None:
         super().__init__()
         self._settings = settings
         self._clock = clock
-        self._keys: list[tuple[str | None, Any]] = []  # each with its id
-        if settings.secret:
-            self._keys = [(None, settings.secret)]
-        elif settings.public_key:
-            self._keys = [(None, load_pem_public_key(settings.public_key.pem.encode()))]
+        given: object = settings.secret
+        if settings.public_key:
+            given = load_pem_public_key(settings.public_key.pem.encode())
+        self._keys = [_Key(None, given, _algorithms(given))] if given else []
         self.last_rejection = ""
         self._rejections: SummedLog | None = None  # an offline command logs none
         self._tiers: frozenset[str] = frozenset()
@@ -117,31 +132,32 @@ class TokenVerifier(IdentityProvider):
 
     def _verify(self, token: str) -> Client | Unresolved:
         try:
-            wanted = jwt.get_unverified_header(token.encode("ascii")).get("kid")
+            header = jwt.get_unverified_header(token.encode("ascii"))
         except (jwt.PyJWTError, UnicodeError, RecursionError):
             raise _Rejected("malformed") from None
-        keys = [key for kid, key in self._keys if not kid or not wanted or kid == wanted]
+        wanted = header.get("kid")
+        named = [key for key in self._keys if not key.id or not wanted or key.id == wanted]
+        keys = [key for key in named if header.get("alg") in key.algorithms]
         for key in keys:
             try:
                 return self._remember(token, self._claims(token, key))
-            except (jwt.InvalidSignatureError, jwt.InvalidAlgorithmError):
+            except jwt.InvalidSignatureError:
                 continue
             except jwt.MissingRequiredClaimError as error:
                 raise _Rejected(f"no {error.claim} claim") from None
             except (jwt.PyJWTError, TypeError, OverflowError, RecursionError) as error:
                 raise _Rejected(_REASONS.get(type(error), "malformed")) from None
         # Without ids, only another look at the key set can tell a forgery from a rotation.
-        named = wanted and any(kid == wanted for kid, _ in self._keys)
-        if self._settings.jwks_url and not named:
+        if self._settings.jwks_url and not (wanted and any(key.id for key in named)):
             return Unresolved.UNASKED
-        raise _Rejected("wrong signature")
+        raise _Rejected("wrong signature" if keys else "wrong algorithm")
 
-    def _claims(self, token: str, key: Any) -> dict[str, Any]:
+    def _claims(self, token: str, key: _Key) -> dict[str, Any]:
         audience = self._settings.audience
         return jwt.decode(
             token,
-            key,
-            _algorithms(key),
+            key.value,
+            key.algorithms,
             issuer=self._settings.issuer,
             audience=audience,
             leeway=_CLOCK_SKEW,
@@ -179,27 +195,29 @@ class TokenVerifier(IdentityProvider):
         loop = asyncio.get_running_loop()
         while True:
             self._wanted.clear()
+            gap = _FETCH_GAP
             try:
                 self._adopt(_read_key_set(*await self._call("GET", url)))
             except ServiceError as error:
                 self._note(error)
+                gap = max(gap, min(error.wait, _REFRESH_EVERY))
             else:
                 self._note(None)
             fetched, self._fetched = self._fetched, asyncio.Event()
             fetched.set()
-            await asyncio.sleep(_FETCH_GAP)
+            await asyncio.sleep(gap)
             if not self.down:
                 timer = loop.call_later(_REFRESH_EVERY, self._wanted.set)
                 await self._wanted.wait()
                 timer.cancel()
 
-    def _adopt(self, keys: list[tuple[str | None, Any]]) -> None:
+    def _adopt(self, keys: list[_Key]) -> None:
         if any(key not in keys for key in self._keys):
             self._verified.clear()  # a withdrawn key takes its tokens with it
         self._keys = keys
 
 
-def _read_key_set(status: int, body: bytes) -> list[tuple[str | None, Any]]:
+def _read_key_set(status: int, body: bytes) -> list[_Key]:
     if status != 200:
         raise ServiceError(f"it answered {status}")
     try:
@@ -209,9 +227,18 @@ def _read_key_set(status: int, body: bytes) -> list[tuple[str | None, Any]]:
     keys = []
     for entry in entries:
         with contextlib.suppress(Exception):  # PyJWT has many for a key that it cannot use
-            key = jwt.PyJWK(entry)
-            if key.public_key_use != "enc" and _algorithms(key.key):
-                keys.append((key.key_id, key.key))
+            if (key := _read_key(entry)).algorithms and entry.get("use") != "enc":
+                keys.append(key)
     if not keys:
         raise ServiceError("its key set has no key for signatures")
     return keys
+
+
+def _read_key(entry: dict[str, Any]) -> _Key:
+    """A key with `alg` verifies that algorithm alone (RFC 8725, section 3.1)."""
+    value = jwt.PyJWK(entry, "EdDSA" if entry["kty"] == "OKP" else None).key
+    algorithms = _algorithms(value)
+    if marked := entry.get("alg"):
+        meant = _EDWARDS if marked in _EDWARDS else (marked,)
+        algorithms = [name for name in algorithms if name in meant]
+    return _Key(entry.get("kid"), value, algorithms)
