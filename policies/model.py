@@ -67,6 +67,7 @@ class Rule:
     tier: str = ""  # for that record
     in_dollars: bool = False  # likewise
     per_address: bool = False  # it counts attempts, so a request that is never sent stays charged
+    own_subjects: bool = False  # they may differ from those of another rule with the same `per`
     family: str = field(init=False)  # with a subject, names a bucket
     ceiling: int = field(init=False)  # no charge is admitted that would take the use past this
     recorded_terms: str = field(init=False)  # encoded; empty unless it is recorded
@@ -152,7 +153,7 @@ class Verdict:
     """A store's answer, and the receipt by which its charges are settled."""
 
     plan: Plan
-    subjects: tuple[str, ...]  # one for each charge; rules with one `per` have the same, in order
+    subjects: tuple[str, ...]  # one for each charge, in order; see `Rule.own_subjects`
     allowed: bool
     # As Redis sends them, perhaps with the time after them, which spares every request an object
     # for each limit. Empty if the request passed unchecked.

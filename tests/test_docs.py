@@ -89,7 +89,7 @@ REFERENCE = {
     "[admin] and [log]": {*keys_of(schema.Admin, "admin."), *keys_of(schema.Log, "log.")},
     "[responses]": {*keys_of(schema.Responses)},
     "[upstreams.NAME]": {*keys_of(schema.Upstream)},
-    "[[routes]]": {*keys_of(schema.Route)} - {*keys_of(limits.Condition)},
+    "[[routes]]": schema.Route.model_fields.keys() - limits.Condition.model_fields.keys(),
     "[keys] and [clients.NAME]": {
         *keys_of(schema.Keys, "keys."),
         *keys_of(schema.Client, "clients.NAME."),

@@ -19,7 +19,7 @@ from gateway.http.request import Headers, RequestInfo, describe_request
 from gateway.identity.caller import Client
 from gateway.limiter.decision import Decision
 from gateway.limiter.limiter import Limiter, OfflineLimiter
-from gateway.rules.paths import normalise
+from gateway.rules.readings import normalise
 from gateway.rules.routes import RouteMatch
 from gateway.subjects import display
 from policies.rates import Dollars

@@ -106,6 +106,8 @@ def _unused_routes(routes: list[Route]) -> Iterator[str]:
 
 
 def _covers(earlier: Route, later: Route) -> bool:
+    if earlier.unless not in ([], later.unless):
+        return False
     if any(getattr(earlier, name) not in (None, {}, getattr(later, name)) for name in _NOT_PATH):
         return False
     patterns = earlier.path or ["/**"]

@@ -57,6 +57,8 @@ def conflicts_without_upstream(
     for index, route in enumerate(routes):
         if route.json_body:
             yield ("routes", index, "json"), _UNSEEN.format("body")
+        elif route.tests_body:
+            yield ("routes", index, "unless"), _UNSEEN.format("body")
         for key in route.given("max_body", "upstream", "strip_prefix"):
             if getattr(route, key) is not None:
                 fix = _UNSEEN.format("body") if key == "max_body" else _NOT_FORWARDED
@@ -76,7 +78,7 @@ def proxied_only(routes: Sequence[Condition], limits: Mapping[str, Limit]) -> It
         elif limit.refund_status:
             yield f"limit {name} is charged without refunds by [decide], which sees no response"
     for index, route in enumerate(routes):
-        if route.json_body:
+        if route.tests_body:
             yield f"routes[{index}] {reason} body"
         elif route.given("max_body"):
             yield f"routes[{index}].max_body {reason} body"

@@ -42,6 +42,7 @@ class Condition(Section):
     path: Many[values.PathPattern] | None = None
     ip: ranges.SomeNetworks | None = None
     headers: dict[values.ConditionHeader, Many[str]] = Field(default_factory=dict)
+    cookie: dict[values.Label, Many[_Value]] = Field(default_factory=dict)
     query: dict[values.Label, Many[_Value]] = Field(default_factory=dict)
     json_body: dict[sources.Pointer, Many[_Value]] = Field(default_factory=dict, alias="json")
     user_agent: Many[str] | None = None
@@ -52,13 +53,23 @@ class Condition(Section):
     def holds_always(self) -> bool:
         return not any(getattr(self, name) for name in Condition.model_fields)
 
+    @property
+    def tests_body(self) -> bool:
+        return bool(self.json_body)
+
+    @property
+    def tested_headers(self) -> set[str]:
+        implied = {"user-agent": self.user_agent, "cookie": self.cookie}
+        return {*map(str.lower, self.headers), *filter(implied.get, implied)}
+
     def __str__(self) -> str:
-        """Without the values of headers, queries and bodies, which may be secret."""
+        """Without the values of headers, cookies, queries and bodies: they may be secret."""
         parts = [",".join(given) for given in (self.methods, self.host, self.path) if given]
         if self.ip:
             parts.append(f"from {self.ip}")
         for words, given in (
             ("with", self.headers),
+            ("with cookie", self.cookie),
             ("with query", self.query),
             ("with JSON", self.json_body),
             ("by user agent", self.user_agent),
@@ -219,6 +230,7 @@ class Limit(Numbers):
             tier=tier if self.quota else "",
             in_dollars=self.in_dollars,
             per_address=self.per_address,
+            own_subjects=any(each.kind in sources.BODY_KINDS for each in self.per),  # in a batch
         )
 
     def conflicts(self) -> Iterator[Conflict]:
@@ -252,9 +264,7 @@ class Limit(Numbers):
                 " any other value and get its owner banned",
             )
         yield from self._path_conflicts()
-        for index, condition in enumerate(self.unless):
-            if condition.holds_always:
-                yield ("unless", index), "an empty condition always holds; fill it or remove it"
+        yield from empty_exceptions(self.unless)
         yield from self._number_conflicts((), self, kind)
         for tier, numbers in self.tiers.items():
             yield from self._replacement_conflicts(("tiers", tier), numbers)
@@ -317,6 +327,12 @@ class Limit(Numbers):
                     f"{whose} holds only {numbers.capacity}, so this could never pass;"
                     " lower the cost or raise the limit",
                 )
+
+
+def empty_exceptions(unless: list[Condition]) -> Iterator[Conflict]:
+    for index, condition in enumerate(unless):
+        if condition.holds_always:
+            yield ("unless", index), "an empty condition always holds; fill it or remove it"
 
 
 def unnamed_segment(source: Source, patterns: list[str], place: str) -> str:

@@ -11,7 +11,14 @@ from gateway.config import ranges, sources, values
 from gateway.config.decide import Decide, conflicts_without_upstream
 from gateway.config.events import Events
 from gateway.config.keys import Keys
-from gateway.config.limits import NO_CLAIMS, NO_CLIENTS, Condition, Limit, unnamed_segment
+from gateway.config.limits import (
+    NO_CLAIMS,
+    NO_CLIENTS,
+    Condition,
+    Limit,
+    empty_exceptions,
+    unnamed_segment,
+)
 from gateway.config.prices import Price
 from gateway.config.responses import Responses
 from gateway.config.section import Conflict, Section
@@ -77,6 +84,7 @@ class Log(Section):
 
 
 class Route(Condition):
+    unless: ManyOrNone[Condition] = Field(default_factory=list)
     upstream: str | None = None
     strip_prefix: values.PlainPath | None = None
     restore_prefix: bool = False
@@ -102,7 +110,20 @@ class Route(Condition):
             raise ValueError(NO_CLIENTS)
         return required
 
+    @property
+    def holds_always(self) -> bool:
+        return super().holds_always and not self.unless
+
+    @property
+    def tests_body(self) -> bool:
+        return any(each.json_body for each in (self, *self.unless))
+
+    def __str__(self) -> str:
+        exceptions = " or ".join(map(str, self.unless))
+        return super().__str__() + (f", unless {exceptions}" if exceptions else "")
+
     def conflicts(self) -> Iterator[Conflict]:
+        yield from empty_exceptions(self.unless)
         if self.restore_prefix and not self.strip_prefix:
             yield ("restore_prefix",), "it puts back what strip_prefix takes off, so set that too"
         if self.deny:
@@ -201,7 +222,7 @@ class Settings(ClientsFile):
     @property
     def conditions(self) -> list[Condition]:
         return [
-            *self.routes,
+            *(each for route in self.routes for each in (route, *route.unless)),
             *(each for limit in self.limits.values() for each in limit.conditions),
         ]
 
@@ -212,8 +233,9 @@ class Settings(ClientsFile):
 
     @property
     def counted_headers(self) -> set[str]:
-        """Those that hold a key or a limit's subject."""
-        return {each.name for each in (*self.keys.places, *self.sources) if each.kind == "header"}
+        """Those that hold a key or a limit's subject, or that a condition tests."""
+        named = {each.name for each in (*self.keys.places, *self.sources) if each.kind == "header"}
+        return named.union(*(each.tested_headers for each in self.conditions))
 
     @property
     def files(self) -> list[Path]:

@@ -64,9 +64,7 @@ class Decider:
         if not (call.trusted or call.peer in _LOOPBACK):
             raise ClientError(_UNTRUSTED, 403)
         if self._misspelt.search(call.head):
-            raise ClientError(
-                "a header that names a client or a subject is misspelt; check its dashes"
-            )
+            raise ClientError("a header that the rules depend on is misspelt; check its dashes")
         method, target, host = call.method, call.target, call.host
         if self._proxy != "envoy":
             method, target, host = _described(call)
@@ -85,7 +83,7 @@ class Decider:
             call.http11,
             call.keep_alive,
             0,
-            False,
+            call.wants_websocket,
         )
         return Question(self, connection, request, call.method == "HEAD")
 
@@ -183,7 +181,7 @@ def _for_heads_only(limiter: Limiter) -> Limiter:
     """One without the limits and routes that need a body or a response."""
     settings = limiter.settings
     limits = for_heads(settings.limits)
-    routes = [route for route in settings.routes if not route.json_body]
+    routes = [route for route in settings.routes if not route.tests_body]
     if limits == settings.limits and len(routes) == len(settings.routes):
         return limiter
     settings = settings.model_copy(update={"limits": limits, "routes": routes})

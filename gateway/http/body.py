@@ -4,11 +4,12 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar, cast
 
 from gateway.config.values import Source
+from gateway.http.batch import Batch
 from gateway.http.errors import ClientError, ErrorReply, HttpError
 from gateway.http.json_body import HUGE_NUMBER, find_all, parse_json, pointer_steps
 from gateway.http.parameters import form_fields, form_values
@@ -30,12 +31,13 @@ _OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
 class Body:
     """Asking one that is broken, or could not be read, raises HttpError."""
 
-    __slots__ = ("_error", "_headers", "_known", "data")
+    __slots__ = ("_batch", "_error", "_headers", "_known", "data")
 
     def __init__(self, data: bytes, headers: Headers, error: ErrorReply | None = None) -> None:
         self.data = data
         self._headers = headers
         self._error = error
+        self._batch: Batch | None = None
         self._known: dict[object, object] = {}
 
     @property
@@ -47,6 +49,15 @@ class Body:
         """All that a `json:` or `form:` source names, with their letter case folded."""
         return self._once(source, self._find, source) if self.data or self._error else []
 
+    @property
+    def may_be_array(self) -> bool:
+        return self.data[:1] not in b"{"
+
+    def batch(self, sources: Iterable[Source]) -> Batch | None:
+        """If it is a JSON array, its items, with the values of these sources."""
+        self.prepare(sources, as_json=False)
+        return self._batch
+
     def prepare(self, sources: Iterable[Source], as_json: bool) -> None:
         """Do the work now, which a large body's caller does in a thread."""
         for source in sources:
@@ -57,6 +68,8 @@ class Body:
 
     def drop_document(self) -> None:
         """The parsed JSON can be many times the body's size. The values found in it are kept."""
+        if self._batch:
+            self._batch.drop_document()
         self._known.pop("json", None)
         self._known.pop("form", None)
 
@@ -72,15 +85,22 @@ class Body:
 
     def _find(self, source: Source) -> list[str]:
         if source.kind == "json":
-            found = find_all(self.json, pointer_steps(source.name))
+            found = self._find_in_json(source, pointer_steps(source.name))
         else:
             content_type = self._content_type()
             form = self._once("form", partial(form_fields, self.data), content_type)
             found = [*form_values(form, FIELD_NAMES[source.name])]
             # Rails, Laravel and Express take the same field from JSON as from a form.
             if self._may_be_json(content_type.lower()):
-                found += find_all(self.json, re.findall(r"[^\[\]]+", source.name))
+                found += self._find_in_json(source, re.findall(r"[^\[\]]+", source.name))
         return _texts(source, found)
+
+    def _find_in_json(self, source: Source, steps: Sequence[str]) -> list[Any]:
+        document = self.json
+        if document and isinstance(document, list) and steps and not steps[0].isdecimal():
+            self._batch = self._batch or Batch(document)
+            self._batch.read(source, steps, _json_text)
+        return find_all(document, steps)
 
     def _may_be_json(self, content_type: str) -> bool:
         """Laravel looks for the word anywhere in the type, and FastAPI needs no type at all."""

@@ -1,6 +1,7 @@
 """The limits that a kind of request meets, with everything about them worked out ahead."""
 
-from collections.abc import Callable, Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 from copy import copy
 from functools import cached_property
 from itertools import chain
@@ -8,14 +9,26 @@ from typing import NamedTuple
 
 from gateway.config.limits import ANONYMOUS, Limit, Numbers
 from gateway.config.responses import FieldStyle
+from gateway.http.batch import Item
+from gateway.http.errors import ErrorReply, HttpError
 from gateway.identity.caller import Caller
 from gateway.rules.metered import MeteredLimits
-from gateway.rules.ratelimit_headers import RateLimitHeaders
-from gateway.rules.sources import Extractor, all_subjects
+from gateway.rules.ratelimit_headers import BatchHeaders, RateLimitHeaders
+from gateway.rules.sources import Extractor, SeveralSubjects, all_subjects, subjects_by_item
 from policies.cache import BoundedCache
-from policies.model import Charge, Plan, Rule
+from policies.model import MAX_UNITS, Charge, Plan, Rule
 
 _ALWAYS_READABLE = ("ip", "client", "key")
+
+MAX_BATCH_SUBJECTS = 100  # under one limit
+_TOO_MANY_SUBJECTS = ErrorReply(
+    413, "body_too_large", f"the batch is for over {MAX_BATCH_SUBJECTS} subjects; send it in parts"
+)
+_NEVER_FITS = ErrorReply(
+    413, "body_too_large", "the batch costs more than a limit ever allows at once; send it in parts"
+)
+
+Uses = list[tuple[Item, int]]  # the items of a batch that meet a limit, with their units
 
 
 class MetLimit(NamedTuple):
@@ -27,12 +40,23 @@ class MetLimit(NamedTuple):
 
 
 class LimitSet:
-    def __init__(self, met: list[MetLimit], tier: str, styles: Collection[FieldStyle]) -> None:
+    def __init__(
+        self,
+        met: list[MetLimit],
+        tier: str,
+        styles: Collection[FieldStyle],
+        batch_plan: Plan | None = None,
+    ) -> None:
+        """For one batch, `batch_plan` has the same rules, and is known to the stores."""
         self.met = met
         self.tier = tier
         self.limits = limits = [each.limit for each in met]
-        self.plan = Plan([Charge(m.rule, 0 if m.rule.charged_after else m.cost) for m in met])
-        self.headers = RateLimitHeaders(self.plan, styles)
+        costs = [0 if each.rule.charged_after else each.cost for each in met]
+        if batch_plan:
+            self.plan = batch_plan.with_costs(dict(enumerate(costs)))
+        else:
+            self.plan = Plan([Charge(m.rule, cost) for m, cost in zip(met, costs, strict=True)])
+        self.headers = (BatchHeaders if batch_plan else RateLimitHeaders)(self.plan, styles)
         self.cost_sources = [limit.cost_from for limit in limits if limit.cost_from]
         self.reads_response_body = any(source.kind != "header" for source in self.cost_sources)
         self.metered = MeteredLimits(limits, self.plan) if self.cost_sources else None
@@ -41,7 +65,8 @@ class LimitSet:
         self.bans = any(limit.ban for limit in limits)
         self.holding = [i for i, limit in enumerate(limits) if limit.max_wait and not limit.shadow]
         self._styles = styles
-        self._extractors = [each.extractor.subject for each in met]
+        self._extractors: list[Callable[[Caller], str]] = [each.extractor.subject for each in met]
+        self._batch: tuple[LimitSet, Mapping[str, Uses]] | None = None
 
     def subjects(self, caller: Caller) -> tuple[str, ...]:
         """Raises HttpError if the request does not say plainly whose it is, or SeveralSubjects."""
@@ -52,12 +77,32 @@ class LimitSet:
 
     def for_each_subject(self, caller: Caller) -> tuple["LimitSet", tuple[str, ...]]:
         """These limits, each met once for every subject that it finds, and those subjects."""
+        if self._batch:
+            return self._batch[0]._charge_batch(caller, self._batch[1])
         found = [all_subjects(each.extractor, caller) for each in self.met]
         return self._repeated[tuple(map(len, found))], tuple(chain(*found))
 
+    def for_batch(self, uses: Mapping[str, Uses]) -> "LimitSet":
+        """For one request, of which the named limits count the items."""
+        limits = copy(self)
+        limits._batch, limits._extractors, limits.on_error = (self, uses), [_several], self.on_error
+        return limits
+
+    def _charge_batch(
+        self, caller: Caller, uses: Mapping[str, Uses]
+    ) -> tuple["LimitSet", tuple[str, ...]]:
+        found = [_units_by_subject(each, caller, uses.get(each.rule.limit)) for each in self.met]
+        met = [
+            each._replace(cost=units)
+            for each, by_subject in zip(self.met, found, strict=True)
+            for units in by_subject.values()
+        ]
+        plan = self._repeated[tuple(map(len, found))].plan
+        return LimitSet(met, self.tier, self._styles, plan), tuple(chain(*found))
+
     @cached_property
     def _repeated(self) -> BoundedCache[tuple[int, ...], "LimitSet"]:
-        return BoundedCache(64, self._repeat)
+        return BoundedCache(128, self._repeat)
 
     def _repeat(self, counts: tuple[int, ...]) -> "LimitSet":
         met = [each for each, count in zip(self.met, counts, strict=True) for _ in range(count)]
@@ -93,6 +138,29 @@ class LimitSet:
     @cached_property
     def singly(self) -> list["LimitSet"]:
         return [LimitSet([each], self.tier, self._styles) for each in self.met]
+
+
+def _several(caller: Caller) -> str:
+    raise SeveralSubjects(())
+
+
+def _units_by_subject(met: MetLimit, caller: Caller, uses: Uses | None) -> dict[str, int]:
+    """Raises HttpError."""
+    if uses is None:
+        return dict.fromkeys(all_subjects(met.extractor, caller), met.cost)
+    rule, units = met.rule, Counter[str]()
+    by_item = subjects_by_item(met.extractor, caller, [item for item, _ in uses])
+    for subjects, (_, cost) in zip(by_item, uses, strict=True):
+        for subject in subjects:
+            # However many its items, one request is open.
+            units[subject] = 1 if rule.algorithm == "slots" else units[subject] + cost
+    most = min(rule.ceiling, MAX_UNITS)
+    if not rule.shadow:
+        if len(units) > MAX_BATCH_SUBJECTS:
+            raise HttpError(_TOO_MANY_SUBJECTS)
+        if max(units.values()) > most:
+            raise HttpError(_NEVER_FITS)
+    return {name: min(units[name], most) for name in list(units)[:MAX_BATCH_SUBJECTS]}
 
 
 NO_LIMITS = LimitSet([], ANONYMOUS, ())

@@ -30,6 +30,7 @@ def companion_rule(rule: Rule) -> Rule:
     return Rule(
         limit=f"{rule.limit}!open",  # no limit in a file can have this name
         per=rule.per,
+        own_subjects=rule.own_subjects,
         algorithm="sliding_window",
         count=MAX_UNITS,
         period=_LONGEST_OPEN,

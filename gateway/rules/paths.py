@@ -1,35 +1,15 @@
-"""A path's two readings, and the patterns that they are matched against."""
+"""The patterns that paths are matched against."""
 
 import re
-from collections.abc import Callable
-from urllib.parse import quote, unquote
+from urllib.parse import quote
+
+from gateway.rules.readings import normalise as normalise
+from gateway.rules.readings import readings
 
 Tests = frozenset[int]  # the numbers of patterns
 NONE: Tests = frozenset()
 
-
-def normalise(path: str) -> str:
-    """The path as the most forgiving origin would read it. The root is the empty string."""
-    odd = "%" in path or ";" in path or "#" in path or "\\" in path  # thrice as fast as a regex
-    if not (odd or "//" in path or "/." in path or path[-1:] == "/"):
-        return path.lower()
-    kept: list[str] = []
-    for segment in _segments(path):
-        if segment == "..":
-            del kept[-1:]
-        elif segment not in ("", "."):
-            kept.append("/" + segment)
-    return "".join(kept).lower()
-
-
-def has_dot_segment(path: str) -> bool:
-    return any(segment in (".", "..") for segment in _segments(path))
-
-
-def _segments(path: str) -> list[str]:
-    decoded = unquote(path.partition("#")[0], errors="surrogateescape")
-    # IIS, and any server that parses URLs as browsers do, takes a backslash for a slash.
-    return [segment.partition(";")[0] for segment in decoded.replace("\\", "/").split("/")]
+_CAPTURED = "~captured~"
 
 
 def as_sent(pattern: str) -> str:
@@ -49,25 +29,64 @@ def glob(pattern: str, character: str = ".") -> str:
     return f"{first}{inner}{character}*{rest[-1]}"
 
 
-def _compile(pattern: str) -> re.Pattern[str]:
-    """`**` is to segments as `*` is to characters, and is made safe in the same way."""
-    first, *rest = (
-        "".join(f"/{glob(segment, '[^/]')}(?![^/])" for segment in run.split("/")[1:])
-        for run in pattern.split("/**")
-    )
-    inner = "".join(f"(?>(?:/[^/]*+)*?{run})" for run in rest[:-1])
-    return re.compile(first + (f"{inner}(?:/[^/]*+)*{rest[-1]}" if rest else ""))
+def spellings(pattern: str) -> list[str]:
+    """One for each reading of a path that it stands for, with the normalised one first."""
+    sent = as_sent(pattern)
+    return list(dict.fromkeys([normalise(pattern), *(readings(sent) or [sent])]))
 
 
 def without_names(pattern: str) -> str:
     return re.sub(r"\{\w+\}", "*", pattern)
 
 
-def capturing(pattern: str, name: str, spell: Callable[[str], str]) -> re.Pattern[str]:
-    """Its group is the segment `{name}`. `spell` is `normalise` or `as_sent`."""
-    mark = "~captured~"
-    marked = spell(without_names(pattern.replace(f"{{{name}}}", mark, 1)))
-    return re.compile(_compile(marked).pattern.replace(re.escape(mark), "([^/]*+)"))
+def capturing(pattern: str, name: str) -> list["PathPattern"]:
+    """Its spellings, each of which captures the segment `{name}`."""
+    marked = without_names(pattern.replace(f"{{{name}}}", _CAPTURED, 1))
+    return list(map(PathPattern, spellings(marked)))
+
+
+def _run(segments: str) -> re.Pattern[str]:
+    globs = (glob(segment, "[^/]") for segment in segments.split("/")[1:])
+    text = "".join(f"/{each}(?![^/])" for each in globs)
+    return re.compile(text.replace(re.escape(_CAPTURED), "([^/]*+)"))
+
+
+class PathPattern:
+    """Runs of segments, with `**` between them.
+
+    The first and the last run have one place each, and every other is taken at its first. So no
+    part of a path is tried twice.
+    """
+
+    __slots__ = ("_first", "_inner", "_last", "_last_length")
+
+    def __init__(self, pattern: str) -> None:
+        first, *rest = pattern.split("/**")
+        self._first = _run(first)
+        self._inner = [_run(run) for run in rest[:-1]]
+        self._last = _run(rest[-1]) if rest else None
+        self._last_length = rest[-1].count("/") if rest else 0
+
+    def matches(self, path: str) -> bool:
+        return self.captured(path) is not None
+
+    def captured(self, path: str) -> tuple[str, ...] | None:
+        """None if it does not match."""
+        if not (found := self._first.match(path)):
+            return None
+        groups, end = found.groups(), len(path)
+        if not self._last:
+            return groups if found.end() == end else None
+        for _ in range(self._last_length):
+            if (end := path.rfind("/", found.end(), end)) < 0:
+                return None
+        if not (last := self._last.fullmatch(path, end)):
+            return None
+        for run in self._inner:
+            if not (found := run.search(path, found.end(), end)):
+                return None
+            groups += found.groups()
+        return groups + last.groups()
 
 
 class PathIndex:
@@ -80,7 +99,7 @@ class PathIndex:
         self._any: PathIndex | None = None  # for the segment "*"
         self._ending = NONE  # the patterns that end here
         self._below = NONE  # those that end here in "/**"
-        self._others: list[tuple[re.Pattern[str], int]] = []  # those that only a regex can follow
+        self._others: list[tuple[PathPattern, int]] = []  # those that segments cannot file
         self._depth = 0
 
     def add(self, pattern: str, number: int) -> None:
@@ -98,7 +117,7 @@ class PathIndex:
         elif segments == ["**"]:
             node._below |= {number}
         else:
-            node._others.append((_compile(pattern), number))
+            node._others.append((PathPattern(pattern), number))
 
     def match(self, path: str, segments: list[str] | None = None, at: int = 1) -> Tests:
         """The patterns that match. The other arguments are for going on from an inner node."""
@@ -109,7 +128,7 @@ class PathIndex:
             if node._below:
                 found = found | node._below if found else node._below
             if node._others:
-                found |= {number for pattern, number in node._others if pattern.fullmatch(path)}
+                found |= {number for pattern, number in node._others if pattern.matches(path)}
             if at == len(segments):
                 return found | node._ending if node._ending else found
             if node._any:

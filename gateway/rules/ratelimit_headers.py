@@ -88,3 +88,15 @@ class RateLimitHeaders:
         places = [(WIDTH * i + WAIT, WIDTH * i + BALANCE, WIDTH * i + RESET) for i in listed]
         self._templates[first] = _Template(places, lines.encode(), itemgetter(*picks))
         return self._templates[first]
+
+
+class BatchHeaders(RateLimitHeaders):
+    """Lists each limit once, for its tightest subject: a hundred overflow a proxy's buffer."""
+
+    def render(self, verdict: Verdict, first: int | None = None) -> bytes:
+        if numbers := verdict.numbers:
+            loosest_first = sorted(
+                self._shown, key=lambda s: (numbers[s[2]], -(numbers[s[3]] // s[1]), -s[0])
+            )
+            self._shown = sorted({self._rules[each[0]]: each for each in loosest_first}.values())
+        return super().render(verdict, first)

@@ -1,6 +1,6 @@
 """The file's routes and limits, compiled: where a request goes, and which limits it meets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,11 +10,23 @@ from gateway.config.loading import Config
 from gateway.config.schema import Route
 from gateway.config.sources import BODY_KINDS
 from gateway.config.values import Source
+from gateway.http.batch import NO_ITEM, Batch, Item
+from gateway.http.errors import ErrorReply, HttpError
 from gateway.identity.caller import Caller, Client, Terms
-from gateway.rules.conditions import Matcher, Passed
+from gateway.rules import batches
+from gateway.rules.conditions import Holding, Matcher, Passed
 from gateway.rules.limit_set import LimitSet, MetLimit
 from gateway.rules.overrides import Overrides
-from gateway.rules.routes import FORBIDDEN, NO_ROUTE, RouteMatch
+from gateway.rules.paths import NONE, Tests
+from gateway.rules.patterns import ODD_HEADERS, ODD_PATH
+from gateway.rules.routes import (
+    FORBIDDEN,
+    NO_ROUTE,
+    UNCLEAR_HEADERS,
+    UNCLEAR_PATH,
+    BodyReader,
+    RouteMatch,
+)
 from gateway.rules.sources import extractor, sticky_extractor
 from policies.cache import BoundedCache
 from policies.changes.copy import Changes
@@ -22,6 +34,11 @@ from policies.model import Rule
 
 _Costs = tuple[tuple[str, int], ...]  # each limit's name, and what the request costs there
 _STRANGER = Terms()
+# In place of a test: this is one item of a batch, which is exempt only if all its items are.
+_IN_BATCH = frozenset([-3])
+_Undecided = dict[int, list[Source]]
+# The tests that a source passes, with an item's values or without, and why that may be unclear.
+_Results = dict[tuple[Source, object], tuple[Tests, ErrorReply | None]]
 
 
 class _LimitConditions(NamedTuple):
@@ -39,9 +56,11 @@ class Router:
         self._changed_clients = changes.by_client
         self._overrides = Overrides(config.settings.limits, changes)
         self._settings = settings = config.settings
-        self._matcher = matcher = Matcher()
+        self._matcher = matcher = Matcher(settings.server.client_ip_header)
         # Routes come first, so that a route's index is its condition's number.
         matcher.add(settings.routes)
+        for index, route in enumerate(settings.routes):
+            matcher.add_exceptions(index, route.unless)
         usage_path = settings.server.usage_path
         self._usage = matcher.add(
             [Condition(methods=["GET"], path=[usage_path])] if usage_path else []
@@ -95,10 +114,57 @@ class Router:
     def _match(self, caller: Caller, method: str) -> RouteMatch:
         tier, terms = self._standing(caller.client)
         match = self._matches[self._matcher.passed(caller, method, tier), tier, terms]
-        while match.untested and (caller.body is not None or match.untested[0].kind != "json"):
-            passed = self._matcher.with_deferred(match.passed, caller, *match.untested)
-            match = self._matches[passed, tier, terms]
-        return match
+        if not match.untested:
+            return match
+        body = caller.body
+        if body and body.may_be_array and (batch := body.batch(_sources(match.readers.values()))):
+            return self._match_batch(match, caller, batch, tier, terms)
+        return self._tested(match, caller, NO_ITEM, {}, tier, terms)
+
+    def _tested(
+        self,
+        match: RouteMatch,
+        caller: Caller,
+        item: Item,
+        results: _Results,
+        tier: str,
+        terms: Terms,
+    ) -> RouteMatch:
+        """After the deferred tests that can be made now. `results` spares making any twice."""
+        unclear = None
+        while match.next_test and (caller.body is not None or match.next_test[0].kind != "json"):
+            source, strict = match.next_test
+            patterns, key = self._matcher.deferred[source], (source, item.get(source))
+            if key not in results:
+                try:
+                    results[key] = patterns.passed_by(caller, item) | patterns.made, None
+                except HttpError as error:
+                    results[key] = patterns.made, error.reply
+            tests, reply = results[key]
+            unclear = unclear or (reply if strict else None)
+            match = self._matches[_with(match.passed, tests), tier, terms]
+        return replace(match, error=unclear, plain=False) if unclear else match
+
+    def _match_batch(
+        self, match: RouteMatch, caller: Caller, batch: Batch, tier: str, terms: Terms
+    ) -> RouteMatch:
+        readers = match.readers
+        items = batch.items(_sources(readers.values()))
+        if items is None:  # a shadow limit refuses nothing, so it sees one request instead
+            readers = {name: each for name, each in readers.items() if not each.shadow}
+            items = batch.items(_sources(readers.values()))
+        results: _Results = {}
+        if not items:
+            match = self._tested(match, caller, NO_ITEM, results, tier, terms)
+            return replace(match, error=batches.TOO_VARIED, plain=False) if items is None else match
+        start = self._matches[_with(match.passed, _IN_BATCH), tier, terms]
+        matched = [
+            (item, count, self._tested(start, caller, item, results, tier, terms))
+            for item, count in items
+        ]
+        highest = batches.highest_costs(matched)
+        costs = tuple((name, highest[name]) for name in self._limits if name in highest)
+        return batches.combine(matched, self._limit_sets[costs, tier, terms], readers)
 
     def _standing(self, client: Client | None) -> tuple[str, Terms]:
         if not client:
@@ -111,7 +177,7 @@ class Router:
 
     def address_limits(self, caller: Caller) -> LimitSet:
         """The limits per address that a stranger would meet here, were no route exempt."""
-        costs = self._costs(*self._holding(caller), ANONYMOUS, _STRANGER)
+        costs = self._costs(self._holding(caller), ANONYMOUS, _STRANGER)
         return self._limit_sets[costs, ANONYMOUS, _STRANGER].per_address
 
     def allowances(self, client: Client | None, names: list[str]) -> LimitSet:
@@ -124,19 +190,17 @@ class Router:
     def reasons(self, caller: Caller) -> dict[str, str]:
         """For each limit, the part of its settings that keeps it off this request, if any does."""
         holding, standing = self._holding(caller), self._standing(caller.client)
-        return {name: self._why_not(name, *holding, *standing) for name in self._limits}
+        return {name: self._why_not(name, holding, *standing) for name in self._limits}
 
     def why_not(self, caller: Caller, name: str) -> str:
         """Why one limit does not apply. An exemption is reported before a failed "match"."""
         match, each = self._match(caller, caller.request.method), self._limits[name]
-        holding, standing = self._matcher.holding(match.passed), self._standing(caller.client)
+        holding, standing = self._matcher.evaluate(match.passed)[0], self._standing(caller.client)
         if match.exempt:
             return "exempt"
         if all(each.unless & reading for reading in holding):
             return "unless"
-        return (
-            self._why_not(name, *holding, *standing) if self.numbers(name, *standing) else "tiers"
-        )
+        return self._why_not(name, holding, *standing) if self.numbers(name, *standing) else "tiers"
 
     def numbers(self, name: str, tier: str, terms: Terms) -> Numbers | None:
         """A client's own, or else its tier's. None is unlimited."""
@@ -146,47 +210,63 @@ class Router:
         billed = terms.verified and self._settings.limits[name].billable
         return billed or bool(self.numbers(name, tier, terms))
 
-    def _holding(self, caller: Caller) -> tuple[set[int], set[int]]:
-        return self._matcher.holding(self._match(caller, caller.request.method).passed)
+    def _holding(self, caller: Caller) -> Holding:
+        return self._matcher.evaluate(self._match(caller, caller.request.method).passed)[0]
 
     def _compile(self, key: tuple[Passed, str, Terms]) -> RouteMatch:
         passed, tier, terms = key
-        as_sent, normalised = self._matcher.holding(passed)
-        undecided = self._matcher.undecided(passed)
+        holding, undecided = self._matcher.evaluate(passed)
+        marks = passed[0] | passed[2]
+        unclear = marks >= ODD_PATH or marks >= ODD_HEADERS
         all_routes, count = self._settings.routes, len(self._settings.routes)
-        indexes = [min({count, *reading}) for reading in (normalised, as_sent)]
+        indexes = [min({count, *reading}) for reading in holding]
         routes = [all_routes[index] for index in indexes if index < count]
         rivals = [number for number in undecided if number < max(indexes)]
-        exempt = len(routes) == 2 and not rivals and all(each.exempt for each in routes)
-        costs = () if exempt else self._costs(as_sent, normalised, tier, terms)
-        match = self._routed(indexes[0], routes, self._limit_sets[costs, tier, terms])
+        exempt = max(indexes) < count and not (rivals or unclear) and all(r.exempt for r in routes)
+        unlimited = exempt and not marks >= _IN_BATCH
+        costs = () if unlimited else self._costs(holding, tier, terms)
+        limits = self._limit_sets[costs, tier, terms]
+        if unclear:
+            error = UNCLEAR_PATH if marks >= ODD_PATH else UNCLEAR_HEADERS
+            return RouteMatch(limits, passed, error=error)
+        match = self._routed(indexes[0], routes, limits)
         if rivals:
             match = _common_ground(match, [all_routes[number] for number in rivals])
 
         needs = [(source, True) for number in rivals for source in undecided[number]]
-        if not exempt:
-            needs += self._untested(undecided, as_sent, normalised, tier, terms)
-        readers = [strict for source, strict in needs if source.kind == "json"]
-        readers += [not limit.shadow for limit in match.limits.limits if limit.reads_body]
+        readers = {"": self._route_reader([indexes[0], *rivals], [source for source, _ in needs])}
+        for each, now, later in () if unlimited else self._open(holding, undecided, tier, terms):
+            needs += [(source, not each.limit.shadow) for source in now]
+            readers[each.name] = _reader([*now, *later, *each.limit.per], each.limit.shadow)
+        readers = {name: reader for name, reader in readers.items() if reader.sources}
+        reading = [strict for source, strict in needs if source.kind == "json"]
+        reading += [not limit.shadow for limit in limits.limits if limit.reads_body]
         sticky = match.sticky and self._settings.upstreams[match.upstream].sticky
-        readers += [True] if sticky and sticky.kind in BODY_KINDS else []
-        reads_usage = bool(self._usage & normalised)
+        reading += [True] if sticky and sticky.kind in BODY_KINDS else []
+        reads_usage = bool(self._usage & holding[0])
         return replace(
             match,
             passed=passed,
             exempt=exempt,
             reads_usage=reads_usage,
             # The query comes first, since it may settle the matter with the body unread.
-            untested=max(needs, key=lambda need: (need[0].kind == "query", need[1]), default=None),
-            reads_body=bool(readers),
-            shadows_only=not any(readers),
+            next_test=max(needs, key=lambda need: (need[0].kind == "query", need[1]), default=None),
+            readers=readers,
+            untested=bool(needs or readers),
+            reads_body=bool(reading),
+            shadows_only=not any(reading),
             plain=match.max_body is None
-            and not (match.error or reads_usage or match.confined or needs or readers)
+            and not (match.error or reads_usage or match.confined or needs or reading)
             and not (match.requires_key and tier == ANONYMOUS),
         )
 
+    def _route_reader(self, indexes: list[int], tested: list[Source]) -> BodyReader:
+        routes, upstreams = self._settings.routes, self._settings.upstreams
+        chosen = (upstreams.get(routes[i].upstream or "") for i in indexes if i < len(routes))
+        return _reader([*tested, *(each.sticky for each in chosen if each and each.sticky)])
+
     def _routed(self, index: int, routes: list[Route], limits: LimitSet) -> RouteMatch:
-        """`index` is the normalised path's route. `routes` has the other reading's too."""
+        """`index` is the usual reading's route. `routes` has the other readings' too."""
         settings = self._settings
         denied = any(each.deny for each in routes)
         if denied or index == len(settings.routes):
@@ -210,45 +290,37 @@ class Router:
             max_body=min((r.max_body for r in routes if r.max_body is not None), default=None),
         )
 
-    def _untested(
-        self,
-        undecided: dict[int, list[Source]],
-        as_sent: set[int],
-        normalised: set[int],
-        tier: str,
-        terms: Terms,
-    ) -> Iterator[tuple[Source, bool]]:
-        """The sources on which it depends whether a limit applies, or at what cost."""
-        holding = as_sent | normalised
-        for number in self._limit_at.keys() & (holding | undecided.keys()) if undecided else ():
-            each = self._limit_at[number]
-            if self._why_not(each.name, {number, *as_sent}, normalised, tier, terms):
+    def _open(
+        self, holding: Holding, undecided: _Undecided, tier: str, terms: Terms
+    ) -> Iterator[tuple[_LimitConditions, list[Source], list[Source]]]:
+        """The limits that apply or may, each with the sources to test now, and perhaps later."""
+        held = set().union(*holding)
+        for each in self._limits_at(held | undecided.keys()):
+            if self._why_not(each.name, [{*holding[0], *each.match}, *holding[1:]], tier, terms):
                 continue
-            open_questions = each.match
-            if each.match & holding:
-                open_questions = each.unless.union(*(numbers for numbers, _ in each.costs))
-            for question in open_questions & undecided.keys():
-                yield from ((source, not each.limit.shadow) for source in undecided[question])
+            details = each.unless.union(*(numbers for numbers, _ in each.costs))
+            now, later = (details, NONE) if each.match & held else (each.match, details)
+            yield each, _waited_for(now, undecided), _waited_for(later, undecided)
 
-    def _why_not(
-        self, name: str, as_sent: set[int], normalised: set[int], tier: str, terms: Terms
-    ) -> str:
-        """What restricts needs either reading of the path; what exempts needs both."""
+    def _limits_at(self, conditions: set[int]) -> Iterable[_LimitConditions]:
+        """Those that these conditions match, in the order of the file."""
+        found = (self._limit_at[number] for number in sorted(self._limit_at.keys() & conditions))
+        return {each.name: each for each in found}.values()
+
+    def _why_not(self, name: str, holding: Holding, tier: str, terms: Terms) -> str:
+        """What restricts needs any reading of the request; what exempts needs them all."""
         each = self._limits[name]
-        if not (each.match & as_sent or each.match & normalised):
+        if not any(each.match & reading for reading in holding):
             return "match"
-        if each.unless & as_sent and each.unless & normalised:
+        if all(each.unless & reading for reading in holding):
             return "unless"
         return "" if self._counts(name, tier, terms) else "tiers"
 
-    def _costs(self, as_sent: set[int], normalised: set[int], tier: str, terms: Terms) -> _Costs:
-        # Numbers follow the order of the file.
-        numbers = sorted(self._limit_at.keys() & (as_sent | normalised))
-        matched = {self._limit_at[number].name: self._limit_at[number] for number in numbers}
+    def _costs(self, holding: Holding, tier: str, terms: Terms) -> _Costs:
         return tuple(
-            (name, max(_cost(each, as_sent), _cost(each, normalised)))
-            for name, each in matched.items()
-            if not self._why_not(name, as_sent, normalised, tier, terms)
+            (each.name, max(_cost(each, reading) for reading in holding))
+            for each in self._limits_at(set().union(*holding))
+            if not self._why_not(each.name, holding, tier, terms)
         )
 
     def _bundle(self, key: tuple[_Costs, str, Terms]) -> LimitSet:
@@ -270,6 +342,22 @@ class Router:
         numbers = self.numbers(name, tier, terms)
         limit = self._settings.limits[name]
         return limit.rule(name, numbers, terms.billing_day, tier, terms.verified)
+
+
+def _with(passed: Passed, tests: Tests) -> Passed:
+    return passed[0], passed[1], passed[2] | tests
+
+
+def _waited_for(conditions: frozenset[int], undecided: _Undecided) -> list[Source]:
+    return [source for number in conditions & undecided.keys() for source in undecided[number]]
+
+
+def _reader(sources: list[Source], shadow: bool = False) -> BodyReader:
+    return BodyReader(frozenset(each for each in sources if each.kind in BODY_KINDS), shadow)
+
+
+def _sources(readers: Iterable[BodyReader]) -> set[Source]:
+    return {source for each in readers for source in each.sources}
 
 
 def _common_ground(match: RouteMatch, rivals: list[Route]) -> RouteMatch:

@@ -1,14 +1,17 @@
 """What follows for a request from the routes that it matches."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gateway.config.values import Source
 from gateway.http.errors import BODY_TOO_LARGE, ErrorReply
 from gateway.identity.caller import Caller
 from gateway.rules.conditions import Passed
 from gateway.rules.limit_set import NO_LIMITS, LimitSet
-from gateway.rules.paths import NONE, has_dot_segment
+from gateway.rules.paths import NONE
+from gateway.rules.patterns import NO_OTHERS
+from gateway.rules.readings import has_dot_segment
 from gateway.rules.sources import Extractor
 from policies.model import SECOND
 
@@ -22,6 +25,19 @@ KEY_UNCHECKED = ErrorReply(
 BAD_PREFIX = ErrorReply(
     400, "bad_request", "send the path plainly, without escapes or dot segments"
 )
+UNCLEAR_PATH = ErrorReply(
+    400, "bad_request", "servers would read this path in too many ways; send it plainly"
+)
+UNCLEAR_HEADERS = ErrorReply(
+    400, "bad_request", "a header or a cookie is too long or too often repeated to check; send less"
+)
+
+
+class BodyReader(NamedTuple):
+    """A limit, or the routes, with the values that it may need of a body."""
+
+    sources: frozenset[Source]
+    shadow: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +45,7 @@ class RouteMatch:
     """All that follows from which conditions hold, and from the client's tier and terms."""
 
     limits: LimitSet
-    passed: Passed = (NONE, NONE, NONE)
+    passed: Passed = (NONE, NO_OTHERS, NONE)
     index: int | None = None
     upstream: str = ""
     error: ErrorReply | None = None
@@ -42,8 +58,10 @@ class RouteMatch:
     sticky: Extractor | None = None
     max_body: int | None = None
     # A source that a condition has yet to test, and whether more than a shadow limit depends on it.
-    # While there is one, the other fields may still change.
-    untested: tuple[Source, bool] | None = None
+    next_test: tuple[Source, bool] | None = None
+    # By the limit's name; "" is for the routes. These go through a batch item by item.
+    readers: Mapping[str, BodyReader] = field(default_factory=dict)
+    untested: bool = False  # while either of those remains, the other fields may still change
     reads_body: bool = False
     shadows_only: bool = False  # nothing but a shadow limit reads the body
     plain: bool = False  # nothing more about the request needs looking at

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice, product
 from typing import Protocol
-from urllib.parse import unquote
 
 from multidict import istr
 
 from gateway.addresses import network_subject, parse_address
 from gateway.config.values import Source
+from gateway.http.batch import Item
 from gateway.http.body import CONTAINER, NO_BODY, NULL
 from gateway.http.errors import ClientError, HttpError
 from gateway.http.fields import host_name
@@ -16,6 +16,7 @@ from gateway.http.parameters import cookie_values, query_values
 from gateway.http.spelling import FIELD_NAMES, fold_value
 from gateway.identity.caller import Caller, Client
 from gateway.rules import paths
+from gateway.rules.readings import decode, is_plain, normalise, readings
 from gateway.subjects import (
     GLOBAL,
     HASHED,
@@ -27,6 +28,9 @@ from gateway.subjects import (
 
 _COOKIE = istr("Cookie")
 _MAX_SUBJECTS = 8  # of one request under one limit
+_TOO_MANY_SUBJECTS = (
+    "a cookie or the path has too many values; clear this site's cookies, or send the path plainly"
+)
 
 
 class SeveralSubjects(Exception):
@@ -36,7 +40,7 @@ class SeveralSubjects(Exception):
         """Raises ClientError if they are too many."""
         self.subjects = list(islice(subjects, _MAX_SUBJECTS + 1))
         if len(self.subjects) > _MAX_SUBJECTS:
-            raise ClientError("a cookie has too many values; clear this site's cookies")
+            raise ClientError(_TOO_MANY_SUBJECTS)
 
 
 class Extractor(Protocol):
@@ -52,6 +56,27 @@ def all_subjects(extractor: Extractor, caller: Caller) -> list[str]:
         return [extractor.subject(caller)]
     except SeveralSubjects as several:
         return several.subjects
+
+
+def subjects_by_item(extractor: Extractor, caller: Caller, items: list[Item]) -> list[list[str]]:
+    """For each item of a batch. The rest of the request is read only once. Raises HttpError."""
+    if isinstance(extractor, _Json | _Form | _Lenient | _Compound):
+        return extractor.by_item(caller, items)
+    return [all_subjects(extractor, caller)] * len(items)
+
+
+class OfItem:
+    """Takes a batch for one of its items."""
+
+    def __init__(self, inner: Extractor, item: Item) -> None:
+        self._inner = inner
+        self._item = item
+
+    def subject(self, caller: Caller) -> str:
+        return subjects_by_item(self._inner, caller, [self._item])[0][0]
+
+    def named(self, who: str, client: Client | None) -> list[str]:
+        return self._inner.named(who, client)
 
 
 def address_subjects(who: str) -> list[str]:
@@ -126,6 +151,22 @@ class _Value:
         value = self._fold(values[0]) if values else ""
         if len(values) > 1 and any(self._fold(other) != value for other in values):
             return self._among(values, caller)
+        return self._subject_of(value, caller)
+
+    def by_item(self, caller: Caller, items: list[Item]) -> list[list[str]]:
+        outside = set(map(self._fold, self._values(caller)))
+        subjects: dict[str, list[str]] = {}
+        found = []
+        for item in items:
+            values = [*outside.union(map(self._fold, item.get(self._source, ())))] or [""]
+            if len(values) > 1:
+                self._among(values, caller)
+            if values[0] not in subjects:
+                subjects[values[0]] = [self._subject_of(values[0], caller)]
+            found.append(subjects[values[0]])
+        return found
+
+    def _subject_of(self, value: str, caller: Caller) -> str:
         if value == CONTAINER:
             raise ClientError(f"{self._source} is an array or an object; send text or a number")
         if not value or value == NULL:
@@ -159,6 +200,11 @@ class _Header(_Value):
 
 class _ForwardedHost(_Header):
     _fold = staticmethod(host_name)
+
+    def _values(self, caller: Caller) -> Sequence[str]:
+        """The origin gets ours, unless a trusted proxy sent one."""
+        request = caller.request
+        return (super()._values(caller) if request.trusted else ()) or [request.host]
 
 
 class _Host(_Value):
@@ -206,18 +252,26 @@ class _Path(_Value):
     def __init__(self, source: Source, secret: bool, patterns: Sequence[str]) -> None:
         super().__init__(source, secret)
         naming = [pattern for pattern in patterns if f"{{{source.name}}}" in pattern]
-        self._normalised = [paths.capturing(p, source.name, paths.normalise) for p in naming]
-        self._as_sent = [paths.capturing(p, source.name, paths.as_sent) for p in naming]
+        self._patterns = [each for p in naming for each in paths.capturing(p, source.name)]
 
     def _values(self, caller: Caller) -> Sequence[str]:
-        normalised = paths.normalise(caller.request.path)
-        for pattern in self._normalised:
-            if found := pattern.fullmatch(normalised):
-                return found.groups()
-        for pattern in self._as_sent:
-            if found := pattern.fullmatch(caller.request.path.lower()):
-                return [unquote(found[1], errors="surrogateescape")]
-        return ()
+        """The segment in each reading of the path, with the normalised one first."""
+        path = caller.request.path
+        values = self._captured(normalise(path))
+        if not is_plain(path):
+            found = (value for each in readings(path) or () for value in self._captured(each))
+            values += map(decode, dict.fromkeys(found))
+        return values
+
+    def _captured(self, path: str) -> list[str]:
+        for pattern in self._patterns:
+            if found := pattern.captured(path):
+                return list(filter(None, found))
+        return []
+
+    def _among(self, values: Sequence[str], caller: Caller) -> str:
+        folded = dict.fromkeys(map(self._fold, values))
+        raise SeveralSubjects(dict.fromkeys(self._subject_of(each, caller) for each in folded))
 
 
 class _Lenient:
@@ -231,6 +285,12 @@ class _Lenient:
             return self._inner.subject(caller)
         except HttpError:
             return caller.address.subject
+
+    def by_item(self, caller: Caller, items: list[Item]) -> list[list[str]]:
+        try:
+            return subjects_by_item(self._inner, caller, items)
+        except HttpError:
+            return [[caller.address.subject]] * len(items)
 
     def named(self, who: str, client: Client | None) -> list[str]:
         return self._inner.named(who, client)
@@ -251,6 +311,11 @@ class _Compound:
         except SeveralSubjects:
             choices = product(*(all_subjects(part, caller) for part in self._parts))
             raise SeveralSubjects(map("|".join, choices)) from None
+
+    def by_item(self, caller: Caller, items: list[Item]) -> list[list[str]]:
+        parts = [subjects_by_item(part, caller, items) for part in self._parts]
+        combined = (map("|".join, product(*each)) for each in zip(*parts, strict=True))
+        return [SeveralSubjects(subjects).subjects for subjects in combined]
 
     def named(self, who: str, client: Client | None) -> list[str]:
         texts = who.split("|")

@@ -9,17 +9,14 @@ from gateway.simulation.formats import Entry
 
 
 def headers_needed(settings: Settings) -> set[str]:
-    needed = _tested_headers(settings.routes).union(*map(_headers_of, settings.limits.values()))
+    needed = _tested_headers(settings.conditions).union(*map(_headers_of, settings.limits.values()))
     if settings.server.given("client_ip_header"):
         needed.add(settings.server.client_ip_header.lower())
     return needed
 
 
 def _tested_headers(conditions: Iterable[Condition]) -> set[str]:
-    tested = set()
-    for condition in conditions:
-        tested |= {*map(str.lower, condition.headers), *["user-agent"] * bool(condition.user_agent)}
-    return tested
+    return {name for condition in conditions for name in condition.tested_headers}
 
 
 def _headers_of(limit: Limit) -> set[str]:

@@ -243,7 +243,10 @@ async def test_a_backslash_does_not_get_past_a_denied_route(start_gateway, origi
 
 @pytest.mark.parametrize("header", ["Host", "X-Forwarded-Host"])
 async def test_every_spelling_of_a_host_is_one_subject(start_gateway, header):
-    gateway = await start_gateway(f'limits.a = {{ per = "header:{header}", rate = "1/day" }}')
+    gateway = await start_gateway(f"""
+        server.trusted_proxies = "127.0.0.1"
+        limits.a = {{ per = "header:{header}", rate = "1/day" }}
+    """)
     hosts = "API.example", "api.example:80", "api.example.", "other.example"
     responses = [await gateway.request(headers={header: host}) for host in hosts]
     assert [response.status for response in responses] == [200, 429, 429, 200]

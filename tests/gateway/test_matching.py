@@ -9,7 +9,7 @@ from gateway.addresses import parse_address
 from gateway.config.loading import load
 from gateway.http.request import describe_request
 from gateway.limiter.limiter import OfflineLimiter
-from gateway.rules import paths
+from gateway.rules import paths, readings
 
 
 def matches(pattern, path):
@@ -30,12 +30,12 @@ def matches(pattern, path):
     ],
 )
 def test_normalising(path, normalised):
-    assert paths.normalise(path) == normalised
+    assert readings.normalise(path) == normalised
 
 
 @given(st.text(alphabet="/.;%2eEfFa#\\é") | st.text())
 def test_a_normalised_path_has_nothing_left_to_resolve(path):
-    assert not {"", ".", ".."} & set(paths.normalise("/" + path).split("/")[1:])
+    assert not {"", ".", ".."} & set(readings.normalise("/" + path).split("/")[1:])
 
 
 def joined(*segments):
