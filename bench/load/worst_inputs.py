@@ -104,9 +104,12 @@ def heads() -> Iterator[tuple[str, Case]]:
         "a pipeline": _fill(_head(b"GET /probe"), 256 * KIB) + _get(b"/"),
         "path of stray %": _get(b"/path/" + _fill(b"%", LINE)),
         "path of escapes and UTF-8": _get(b"/path/" + _fill(b"%\xc3\xa9", LINE)),
+        "path of many readings": _get(b"/path/" + _fill(b"%61/..;/\\%2e//", 2 * KIB)),
+        "long path of many readings": _get(b"/path/" + _fill(b"%61/..;/\\%2e//", LINE)),
         "path of segments": _get(b"/path/" + _fill(b"a;/", LINE)),
         "path of ligatures": _get(b"/path/" + _fill(_LIGATURE, LINE)),
         "query of empty fields": _get(b"/query?" + _fill(b"%&", LINE)),
+        "query of odd fields": _get(b"/query?" + _distinct(b"%%%b&", LINE)),
         "query of escaped names": _get(b"/query?" + _distinct(b"%%c3%%a9%b[]&", LINE, 1999)),
         "query of stray %": _get(b"/query?" + _fill(b"%", LINE)),
         "query of numbers": _get(b"/query?" + b"user=1e999&" * 1999),
@@ -179,8 +182,8 @@ def _calls(size: int) -> dict[str, bytes]:
 
 
 def bodies() -> Iterator[tuple[str, Case]]:
-    """At 64 KiB, the most that is parsed on the loop; and at 1 MiB."""
-    for size, label in (64 * KIB, "64 KiB"), (MIB, "1 MiB"):
+    """Small ones are parsed on the loop, and large ones in a thread."""
+    for size, label in (16 * KIB, "16 KiB"), (64 * KIB, "64 KiB"), (MIB, "1 MiB"):
         for name, (body, kind) in _forms(size).items():
             yield f"{name}, {label}", Case(_post(b"/form", body, kind))
         for name, body in _documents(size).items():

@@ -3,6 +3,8 @@
 import re
 from binascii import a2b_qp
 
+from gateway.http.fields import encode
+
 _STRAY_PERCENT = re.compile(rb"%(?![0-9A-Fa-f]{2})")
 
 
@@ -12,6 +14,11 @@ def percent_decoded(text: bytes) -> bytes:
         return text
     # Quoted-printable has the same escapes, with "=" for "%", and a decoder in C.
     return a2b_qp(_STRAY_PERCENT.sub(b"%25", text).replace(b"=", b"=3D").replace(b"%", b"="))
+
+
+def unquoted(text: str, errors: str = "replace") -> str:
+    """As `unquote`, but raw bytes that are not UTF-8 are decoded together with the escaped ones."""
+    return percent_decoded(encode(text)).decode(errors=errors) if "%" in text else text
 
 
 def as_text(value: bytes) -> str:

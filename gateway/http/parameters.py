@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from gateway.http.errors import ClientError
-from gateway.http.escapes import as_text, percent_decoded
+from gateway.http.escapes import as_text, percent_decoded, unquoted
 from gateway.http.fields import encode
 from gateway.http.multipart import MAX_FIELDS, TOO_MANY, check_charset, multipart_fields
 from gateway.http.spelling import FIELD_NAMES, fold_name
@@ -44,10 +44,6 @@ def query_values(query: str, name: str) -> list[str]:
     return values
 
 
-def _unquote(text: str) -> str:
-    return percent_decoded(encode(text)).decode(errors="replace")
-
-
 def cookie_values(lines: list[str], name: str) -> list[str]:
     cookies = ";".join(lines).split(";", MAX_HEAD_FIELDS)
     if len(cookies) > MAX_HEAD_FIELDS:
@@ -55,11 +51,11 @@ def cookie_values(lines: list[str], name: str) -> list[str]:
     values = []
     for cookie in cookies:
         key, _, value = cookie.partition("=")
-        if FIELD_NAMES[_unquote(key) if "%" in key else key] == name:
+        if FIELD_NAMES[unquoted(key) if "%" in key else key] == name:
             value = value.strip().strip('"')
             if "\\" in value:  # as Python's frameworks read it
                 value = _COOKIE_ESCAPE.sub(lambda m: m[2] or chr(int(m[1], 8)), value)
-            values.append(_unquote(value) if "%" in value else value)
+            values.append(unquoted(value))
     return values
 
 

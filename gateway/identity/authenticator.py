@@ -1,7 +1,6 @@
 """Finds a request's keys, and the client that they name."""
 
 from collections.abc import Callable, Iterator, Sequence
-from urllib.parse import unquote_plus
 
 from multidict import istr
 
@@ -10,6 +9,7 @@ from gateway.config.limits import DEFAULT_TIER
 from gateway.config.loading import Config
 from gateway.config.values import Source, digest
 from gateway.http.errors import ErrorReply
+from gateway.http.escapes import unquoted
 from gateway.http.request import RequestInfo
 from gateway.identity.caller import Caller, Client
 from gateway.identity.lookup import KeyLookup
@@ -30,8 +30,12 @@ def _place(source: Source) -> _Place:
         return [line[7:].strip() if line[:7].lower() == "bearer " else "" for line in lines]
 
     def in_query(request: RequestInfo, lines: list[str]) -> Sequence[str]:
-        pairs = (pair.partition("=") for pair in request.query.split("&"))
-        return list({unquote_plus(v) for key, _, v in pairs if unquote_plus(key) == source.name})
+        # Each different pair once, and only those whose name is long enough to be ours.
+        pairs = (pair.partition("=") for pair in set(request.query.replace("+", " ").split("&")))
+        name = source.name
+        return list(
+            {unquoted(v) for k, _, v in pairs if len(k) >= len(name) and unquoted(k) == name}
+        )
 
     def in_cookie(request: RequestInfo, lines: list[str]) -> Sequence[str]:
         pairs = (cookie.partition("=") for cookie in ";".join(lines).split(";"))

@@ -8,11 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gateway.config.schema import Server
 from gateway.http import spelling
 from gateway.http.errors import ClientError
 from gateway.http.escapes import percent_decoded
 from gateway.http.parameters import cookie_values, form_fields, form_values, query_values
 from gateway.http.spelling import fold_account, fold_case, fold_value
+from gateway.identity.proxies import Proxies
 from gateway.metering.call import MAX_FIELDS, read_call
 from tests.support.connections import client_side, upstream_side
 from tests.support.wire import request_bytes
@@ -131,6 +133,13 @@ def test_the_fields_of_a_query_a_cookie_header_and_a_call_are_bounded():
         cookie_values(["a;" * 1000] * 2, "user")
     with pytest.raises(ClientError):
         read_call("/", dict.fromkeys(map(str, range(MAX_FIELDS + 1))), 0)
+
+
+def test_an_open_quote_in_forwarded_is_read_once():
+    proxies = Proxies(Server(client_ip_header="Forwarded", trusted_proxies=["127.0.0.1"]))
+    forged = 'for=192.0.2.9, \\"' * 1000
+    hops = list(proxies._hops_from_right(forged + '\\", for=192.0.2.1'))
+    assert hops[0] == "192.0.2.1" and len(hops) == 2
 
 
 # Connections
