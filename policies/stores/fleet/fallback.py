@@ -68,7 +68,12 @@ class LocalFallback:
         numbers = UNPACK[len(reply)](reply)
         wait, remaining, reset = numbers[WIDTH * index : WIDTH * (index + 1)]
         at = min(abs(numbers[-1]) + self.clock_offset, self.memory.clock())
-        return Snapshot(plan.charges[index].rule.capacity - remaining, wait, reset, at)
+        capacity = plan.charges[index].rule.capacity
+        used = capacity - remaining
+        # A rate that has fallen carries over no more than its capacity. A share is no such fall.
+        if rule.capacity < capacity and not rule.calendar and rule.per != "global":
+            used = min(used, rule.capacity)
+        return Snapshot(used, wait, reset, at)
 
     def decide(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict:
         while self._with_slots:
