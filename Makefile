@@ -8,8 +8,7 @@ demo: .venv/.runtime
 
 test: .venv/.dev .venv/.envoy
 	@scripts/need redis-server curl chromium chromedriver nginx caddy
-	@$(BIN)/python -m compileall -q gateway policies  # the tests start the command hundreds of times
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/pytest -q -n auto
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

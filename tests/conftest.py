@@ -1,4 +1,5 @@
 import gc
+import os
 import signal
 import sys
 import tempfile
@@ -26,14 +27,31 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# All their tests are marked `main`. Together they should take about a minute.
+MAIN_FILES = [
+    Path(__file__).parent / f"end_to_end/test_{name}.py"
+    for name in ("proxying", "limits", "identity", "queue", "lifecycle", "admin")
+]
+
 
 def pytest_addoption(parser):
     parser.addoption("--no-fork", action="store_true", help="start the executable in every test")
 
 
 def pytest_configure(config):
+    if config.option.markexpr == "main":
+        assert all(path.exists() for path in MAIN_FILES), "a file of MAIN_FILES has moved"
     config.add_cleanup(forks.stop)
     raise_descriptor_limit()  # some tests hold both ends of hundreds of connections
+
+
+def pytest_xdist_auto_num_workers():
+    return min(3 * os.cpu_count(), 12)  # tests spend most of their time waiting
+
+
+def pytest_itemcollected(item):
+    if item.path in MAIN_FILES:
+        item.add_marker("main")
 
 
 def pytest_collection_finish():

@@ -5,7 +5,6 @@ import json
 import time
 
 import jwt
-import openai
 import pytest
 
 from tests.support.origin import always, response_bytes
@@ -62,6 +61,8 @@ async def test_problem_details(start_gateway):
 
 
 async def test_the_openai_sdk_shows_the_message_and_the_code(start_gateway):
+    import openai
+
     gateway = await start_gateway(ONE + 'responses.errors = "openai"')
     await gateway.request()
     async with openai.AsyncOpenAI(base_url=gateway.url, api_key="k", max_retries=0) as client:

@@ -4,11 +4,7 @@ import asyncio
 import json
 from importlib.resources import files
 
-import anthropic
-import ollama
-import openai
 import pytest
-from google import genai
 
 from tests.support import llm
 from tests.support.gateway import ADMIN, ANY_KEY
@@ -50,6 +46,8 @@ async def post(gateway, target=CHAT, key="k", **fields):
 
 
 def openai_client(url, key="k", **options):
+    import openai
+
     return openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, **options)
 
 
@@ -70,6 +68,8 @@ async def openai_responses(url, stream):
 
 
 async def anthropic_messages(url, stream):
+    import anthropic
+
     asked = {"model": "m", "messages": MESSAGES, "max_tokens": 1024}
     async with anthropic.AsyncAnthropic(base_url=url, api_key="k", max_retries=0) as client:
         if stream:
@@ -79,6 +79,8 @@ async def anthropic_messages(url, stream):
 
 
 async def gemini_content(url, stream):
+    from google import genai
+
     asked = {"model": "m", "contents": MESSAGES[0]["content"]}
     async with genai.Client(
         api_key="k", vertexai=False, http_options={"base_url": url}
@@ -90,6 +92,8 @@ async def gemini_content(url, stream):
 
 
 async def ollama_chat(url, stream):
+    import ollama
+
     async with ollama.AsyncClient(host=url, headers={"X-API-Key": "k"}) as client:
         answer = await client.chat(model="m", messages=MESSAGES, stream=stream)
         if stream:
@@ -289,6 +293,8 @@ async def test_a_stated_cost_is_read_as_dollars(start_gateway, origin, source):
 
 
 async def test_the_recipe_forwards_only_metered_calls(start_gateway, origin, provider):
+    import openai
+
     gateway = await start_gateway(USAGE + RECIPE, env=KEYS | {"GATEWAY_UPSTREAM": origin.url})
     own = {"organization": "org", "project": "proj", "default_headers": {"X-API-Key": "k"}}
     async with openai_client(gateway.url, **own) as client:

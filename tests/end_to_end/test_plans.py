@@ -7,7 +7,6 @@ import signal
 import sqlite3
 from contextlib import closing
 
-import openai
 from aiohttp import web
 
 from tests.support.gateway import ADMIN, ANY_KEY, command
@@ -83,6 +82,8 @@ async def test_a_client_reads_its_allowances_without_spending_them(start_gateway
 async def test_the_openai_client_is_charged_what_it_was_told(
     start_gateway, store, aiohttp_raw_server
 ):
+    import openai
+
     async def completions(request):
         asked = await request.json()
         assert request.headers["Accept-Encoding"] == "identity"

@@ -3,6 +3,7 @@
 It is a script, so that nothing of pytest's is in those processes. `forking.py` is its client.
 """
 
+import atexit
 import gc
 import importlib
 import json
@@ -22,7 +23,7 @@ def import_product():
 def fork_on_request(requests):
     """Returns only in a new process, with the descriptors that came with its request."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies
-    while descriptors := socket.recv_fds(requests, 1, 3)[1]:
+    while descriptors := socket.recv_fds(requests, 1, 4)[1]:
         if os.fork() == 0:
             requests.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -32,7 +33,7 @@ def fork_on_request(requests):
     os._exit(0)
 
 
-def become_command(channel, stdout, stderr):
+def become_command(channel, *streams):
     """Forks again: the parent stays to report the command's pid, and then its exit status."""
     with open(channel, "rb") as reader:
         request = json.loads(reader.readline())
@@ -42,7 +43,7 @@ def become_command(channel, stdout, stderr):
                 os.write(channel, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
             finally:
                 os._exit(0)
-    for descriptor, standard in ((stdout, 1), (stderr, 2)):
+    for standard, descriptor in enumerate(streams):
         os.dup2(descriptor, standard)
         os.close(descriptor)
     os.chdir(request["cwd"])
@@ -51,7 +52,17 @@ def become_command(channel, stdout, stderr):
     sys.argv = request["argv"]
 
 
+def exit_without_teardown(statuses):
+    """Freeing every module would cost twice as much as starting to serve."""
+    if statuses and isinstance(statuses[0], int):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(statuses[0])
+
+
 if __name__ == "__main__":
+    statuses = []
+    atexit.register(exit_without_teardown, statuses)  # the first to be registered runs last
     sys.dont_write_bytecode = False  # workers and reloads still start from nothing
     import_product()
     gc.collect()
@@ -60,4 +71,8 @@ if __name__ == "__main__":
 
     from gateway.__main__ import main
 
-    sys.exit(main())
+    try:
+        main()
+    except SystemExit as ending:
+        statuses.append(ending.code)
+        raise

@@ -20,6 +20,17 @@ from pathlib import Path
 _READ_AT_START = ("PYTHON", "LANG", "LC_", "TZ", "LD_", "SSL", "AIOHTTP_", "PROMETHEUS_")
 
 
+def _pipe_of(text):
+    reading, writing = os.pipe()
+
+    def write():
+        with contextlib.suppress(BrokenPipeError), open(writing, "w") as pipe:
+            pipe.write(text or "")
+
+    threading.Thread(target=write, daemon=True).start()
+    return open(reading, "rb")
+
+
 class ForkServer:
     """Starts at its first use."""
 
@@ -33,12 +44,13 @@ class ForkServer:
         changed = {name for name, _ in env.items() ^ self._env.items()}
         return self.enabled and not any(name.startswith(_READ_AT_START) for name in changed)
 
-    def start(self, argv, *, env, stdout, stderr, cwd="."):
+    def start(self, argv, *, env, stdout, stderr, cwd=".", input=""):
         ours, theirs = socket.socketpair()
-        with self._lock, theirs:
+        with self._lock, theirs, _pipe_of(input) as stdin:
             if not self._process:
                 self._start_server()
-            socket.send_fds(self._requests, [b"."], [f.fileno() for f in (theirs, stdout, stderr)])
+            descriptors = [file.fileno() for file in (theirs, stdin, stdout, stderr)]
+            socket.send_fds(self._requests, [b"."], descriptors)
         request = {"argv": argv, "cwd": os.path.abspath(cwd), "env": env}
         ours.sendall(json.dumps(request, default=os.fspath).encode() + b"\n")
         return Forked(argv, ours)
@@ -63,11 +75,11 @@ class ForkServer:
     def _start_server(self):
         self._requests, theirs = socket.socketpair()
         script = Path(__file__).with_name("fork_server.py")
-        with theirs:
+        with theirs, _pipe_of("") as stdin:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", script, str(theirs.fileno())],
                 env=self._env,
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
                 pass_fds=[theirs.fileno()],
             )
 

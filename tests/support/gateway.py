@@ -35,7 +35,7 @@ METRIC_LABELS = {
 
 def _can_fork(env, options):
     """Otherwise the executable is started: for another release, a `preexec_fn`, and so on."""
-    return COMMAND == _INSTALLED and options.keys() <= {"cwd"} and forks.can_start(env)
+    return COMMAND == _INSTALLED and options.keys() <= {"cwd", "input"} and forks.can_start(env)
 
 
 def command(*arguments, env=None, **options):

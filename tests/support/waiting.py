@@ -10,9 +10,10 @@ import time
 PATIENCE = 20
 
 _worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
 # Two runs at once need ranges of their own.
 _first_port = int(os.environ.get("TEST_PORT_BASE", 20_000))
-_ports = itertools.cycle(range(_first_port + _worker, _first_port + 3_000, 8))
+_ports = itertools.cycle(range(_first_port + _worker, _first_port + 3_000, _workers))
 
 
 async def until(condition, patience=PATIENCE):
