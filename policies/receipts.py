@@ -17,6 +17,12 @@ def settle(store: LimitStore, verdict: Verdict, true_costs: Mapping[int, int]) -
         store.settle(verdict, corrections)
 
 
+def cancel(store: LimitStore, verdict: Verdict) -> None:
+    """Undo all of an allowed verdict."""
+    store.release(verdict)
+    settle(store, verdict, dict.fromkeys(range(len(verdict.subjects)), 0))
+
+
 def refund_unsent(store: LimitStore, verdict: Verdict) -> Verdict:
     """The upstream never saw the request. Limits per address count attempts, so they keep theirs.
 

@@ -41,6 +41,7 @@ GAUGES = {
     "fleet_configs": ("", "Different configurations among the gateways that share this Redis."),
     "bans": ("", "Bans in force, and automatic ones that ended within the last day."),
     "overrides": ("", "Overrides and grants in force."),
+    "waiting_requests": ("", "Requests waiting in any queue, or held under a limit's max_wait."),
     "queue_depth": ("upstream", "Requests waiting in a queue."),
     "upstream_open_requests": ("upstream", "Requests in flight to an upstream."),
     "upstream_up": ("upstream url", "The share of workers that find a server healthy."),

@@ -18,7 +18,8 @@ from gateway.http.body import MAX_BODY
 from gateway.http.request import Headers, RequestInfo, describe_request
 from gateway.identity.caller import Client
 from gateway.limiter.decision import Decision
-from gateway.limiter.limiter import Limiter, OfflineLimiter
+from gateway.limiter.limiter import Limiter
+from gateway.limiter.offline import OfflineLimiter
 from gateway.rules.readings import normalise
 from gateway.rules.routes import RouteMatch
 from gateway.subjects import display
@@ -55,7 +56,7 @@ def explain(
     facts = {
         "request": f"{request.method} {request.path} on host {request.host}",
         "read as": normalise(request.path) or "/",
-        "address": decision.address.subject,
+        "address": decision.caller.address.subject,
         "client": _client(limiter, decision),
         "tier": _tier(limiter, decision, tier),
         "route": _route(limiter, route),
@@ -80,7 +81,7 @@ def explain(
         print_table(["meets limit", "per", "subject", "allowance", "cost"], rows)
     else:
         click.echo("It meets no limit.")
-    reasons = limiter.router.reasons(decision)
+    reasons = limiter.router.reasons(decision.caller)
     names = {each.rule.limit for each in met.met}
     others = [
         [other, _why_not(limit, reasons[other], decision)]
@@ -141,8 +142,7 @@ def _assumed_client(
 ) -> Client | None:
     if not (name or tier) or (not name and tier == ANONYMOUS):
         return None
-    caller = limiter.undecided(request)
-    limiter.authenticator.identify(caller)
+    caller = limiter.identify(request)
     if caller.client:
         raise click.UsageError(
             f"the request's key already names {caller.client.name}; leave out the key, or"
@@ -152,9 +152,9 @@ def _assumed_client(
 
 
 def _tier(limiter: Limiter, decision: Decision, asked: str | None) -> str:
-    if not decision.client:
+    if not decision.caller.client:
         return ANONYMOUS
-    tier = decision.client.tier
+    tier = decision.caller.client.tier
     if asked and asked != tier:
         return f"{tier}: from its [clients] table, which wins over {asked}"
     named = named_tiers(limiter.config)
@@ -171,9 +171,9 @@ def _cost(limit: Limit, units: int) -> str:
 
 
 def _client(limiter: Limiter, decision: Decision) -> str:
-    if decision.client:
-        return decision.client.name
-    if decision.unresolved:
+    if decision.caller.client:
+        return decision.caller.client.name
+    if decision.caller.unresolved:
         return "unknown offline, so its key is ignored here; name it with --client and --tier"
     if (tokens := limiter.authenticator.tokens) and (reason := tokens.last_rejection):
         return f"none: its token is rejected ({reason}), so limits per client count its address"

@@ -19,7 +19,7 @@ def named_tiers(config: Config) -> set[str]:
     return set().union(
         *(limit.tiers for limit in settings.limits.values()),
         *(condition.tier or () for condition in settings.conditions),
-        *(queue.priority for queue in queues),
+        *(queue.tiers for queue in queues),
     )
 
 
@@ -79,7 +79,7 @@ def _unknown_names(config: Config) -> Iterator[str]:
     """Tiers and clients that a condition or a queue names, but that no request can have."""
     settings, keys = config.settings, config.settings.keys
     tiers = {tier for each in settings.conditions for tier in each.tier or ()}
-    tiers.update(*(each.queue.priority for each in settings.upstreams.values() if each.queue))
+    tiers.update(*(each.queue.tiers for each in settings.upstreams.values() if each.queue))
     known = {*config.tiers, ANONYMOUS, DEFAULT_TIER}
     if not (keys.lookup or (keys.jwt and keys.jwt.tier_claim)):
         for tier in sorted(tier for tier in tiers - known if "*" not in tier):

@@ -79,7 +79,7 @@ class Document:
 
 
 def _explain(details: ErrorDetails, root: type[BaseModel]) -> Iterator[tuple[Key, str, bool]]:
-    key = tuple(part for part in details["loc"] if part != "[key]")
+    key = tuple(part for part in details["loc"] if part not in ("[key]", "[tier]", "[condition]"))
     kind, context = details["type"], details.get("ctx", {})
     cause = context.get("error")
     if isinstance(cause, Conflicts):

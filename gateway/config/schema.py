@@ -224,6 +224,7 @@ class Settings(ClientsFile):
         return [
             *(each for route in self.routes for each in (route, *route.unless)),
             *(each for limit in self.limits.values() for each in limit.conditions),
+            *(each for upstream in self.upstreams.values() for each in upstream.conditions),
         ]
 
     @property

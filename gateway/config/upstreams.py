@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from gateway.config import sources, values
+from gateway.config.limits import Condition
 from gateway.config.section import Conflict, Section
 from gateway.config.values import Endpoint, Many, ManyOrNone
 from policies.model import Pace
@@ -15,13 +16,27 @@ from policies.model import Pace
 _FRAMING = {"connection", "content-length", "transfer-encoding", "upgrade", "expect"}
 
 
+def _kind_of_priority(entry: object) -> str:
+    return "[condition]" if isinstance(entry, dict | Condition) else "[tier]"
+
+
+_Priority = Annotated[
+    Annotated[values.Label, Tag("[tier]")] | Annotated[Condition, Tag("[condition]")],
+    Discriminator(_kind_of_priority),
+]
+
+
 class Queue(Section):
     rate: values.Rate | None = None
     in_flight: values.Count | None = None
     size: Annotated[values.Whole, Field(ge=0, le=1_000_000)] = 100
     max_wait: values.Timeout = 10
-    priority: ManyOrNone[values.Label] = Field(default_factory=list)
+    priority: ManyOrNone[_Priority] = Field(default_factory=list)
     pause_on: values.Statuses = frozenset()
+
+    @property
+    def tiers(self) -> list[str]:
+        return [each for each in self.priority if isinstance(each, str)]
 
     def pace(self, name: str) -> Pace:
         interval = -(-self.rate.period // self.rate.units) if self.rate else 0
@@ -30,6 +45,9 @@ class Queue(Section):
     def conflicts(self) -> Iterator[Conflict]:
         if not self.rate and not self.in_flight:
             yield (), 'give rate, in_flight or both, such as rate = "10/s"'
+        for index, each in enumerate(self.priority):
+            if isinstance(each, Condition) and each.holds_always:
+                yield ("priority", index), "an empty condition always holds; fill it or remove it"
 
 
 def _header_conflicts(set_headers: dict[str, str]) -> Iterator[Conflict]:
@@ -82,6 +100,11 @@ class Upstream(Section):
         kept = {name: v for name, v in self.set_headers.items() if name.lower() not in replaced}
         url, set_headers = [endpoint._replace(set_headers=())], kept | dict(endpoint.set_headers)
         return self.model_copy(update={"url": url, "set_headers": set_headers})
+
+    @property
+    def conditions(self) -> list[Condition]:
+        priority = self.queue.priority if self.queue else []
+        return [each for each in priority if isinstance(each, Condition)]
 
     def context(self) -> ssl.SSLContext | None:
         if any(endpoint.tls for endpoint in self.url):

@@ -2,10 +2,8 @@
 
 import re
 from collections.abc import Callable, Set
-from copy import copy
 from dataclasses import replace
 from ipaddress import ip_network
-from time import monotonic
 
 from multidict import istr
 
@@ -14,16 +12,15 @@ from gateway.config.decide import for_heads
 from gateway.config.limits import ANONYMOUS
 from gateway.downstream.connection import ClientConnection
 from gateway.downstream.request_head import HOST_IS_VALID, METHOD
+from gateway.handlers.recorder import Recorder
 from gateway.handlers.replies import Answer, LocalReplies, as_http_error, frame
 from gateway.http.body import NO_BODY, Body
 from gateway.http.errors import ClientError, ErrorReply, HttpError
 from gateway.http.fields import date_field
 from gateway.http.request import RequestInfo
+from gateway.limiter.admission import Admission
 from gateway.limiter.decision import Decision
 from gateway.limiter.limiter import Limiter
-from gateway.rules.router import Router
-from gateway.telemetry import access_log
-from gateway.telemetry.stats import Stats
 
 _LOOPBACK = Networks(span_of(ip_network(network)) for network in ("127.0.0.0/8", "::1"))
 _METHOD, _URI, _HOST = (istr(f"X-Forwarded-{name}") for name in ("Method", "Uri", "Host"))
@@ -48,13 +45,12 @@ _NO_USAGE = ErrorReply(404, "no_route", "usage is served only on the gateway's o
 class Decider:
     """Serves the [decide] listener under one configuration."""
 
-    def __init__(self, limiter: Limiter, stats: Stats) -> None:
+    def __init__(self, limiter: Limiter, recorder: Recorder) -> None:
         settings = limiter.settings
         assert settings.decide
         self.limiter = _for_heads_only(limiter)
-        self.stats = stats
+        self.recorder = recorder
         self.replies = LocalReplies(settings)
-        self.logs_access = settings.log.access
         self._proxy = settings.decide.proxy
         self.no_store = _NGINX_NO_STORE if self._proxy == "nginx" else _NO_STORE
         self._misspelt = _misspellings({*_IDENTITY, *settings.counted_headers})
@@ -88,7 +84,7 @@ class Decider:
         return Question(self, connection, request, call.method == "HEAD")
 
     def reject(self, reply: ErrorReply) -> bytes:
-        self.stats.record_rejection(reply)
+        self.recorder.stats.record_rejection(reply)
         answer = self.replies.bare_answer(reply)
         if reply.message not in (_UNTRUSTED, _UNDESCRIBED):  # those are the proxy's own faults
             answer = self.for_proxy(answer)
@@ -106,21 +102,18 @@ class Decider:
 class Question:
     """One call from the proxy, and its answer."""
 
-    __slots__ = ("_client", "_decider", "_decision", "_head_only", "_request", "_started_at")
-
-    _decision: Decision
-
     def __init__(
         self, decider: Decider, client: ClientConnection, request: RequestInfo, head_only: bool
     ) -> None:
         self._decider = decider
         self._client = client
-        self._request = request
         self._head_only = head_only
-        self._started_at = monotonic() if decider.logs_access else 0.0
+        self._started_at = decider.recorder.start_time()
+        ids = decider.replies.ids
+        self._admission = Admission(decider.limiter, request, self, ids.of(request) if ids else "")
 
     def start(self) -> None:
-        self._decision = self._decider.limiter.check(self._request, self._decided, None, self)
+        self._admission.start()
 
     def read_body(self, max_size: int, timeout: float, then: Callable[[Body], None]) -> None:
         then(NO_BODY)
@@ -128,44 +121,38 @@ class Question:
     def has_left(self) -> bool:
         return self._client.has_left()
 
-    def _decided(self, decision: Decision) -> None:
+    def on_decision(self, decision: Decision) -> None:
         decider, client, replies = self._decider, self._client, self._decider.replies
         try:
-            decider.stats.record_decision(decision)
-            if replies.ids:
-                decision.request_id = replies.ids.of(self._request)
+            decider.recorder.stats.record_decision(decision)
             error = decision.error
             if decision.route.reads_usage and not (error or decision.refused_by):
                 error = _NO_USAGE  # the router has let it past the checks of whatever route matches
 
+            self._admission.release()
             if client.disconnected and not decision.refused_by:
-                status, error, data = 0, None, b""
-                decision.finish(status, sent=False)
+                outcome, data = self._admission.finish(0, False), b""
             elif error or decision.refused_by:
-                status = error.status if error else 429
-                decision.finish(status, sent=False)
-                refusal = decider.for_proxy(replies.answer(decision, error))
+                status, cause = (error.status, error.error) if error else (429, "")
+                outcome = self._admission.finish(status, False, cause)
+                refusal = decider.for_proxy(replies.answer(outcome.decision, error))
                 data = frame(refusal, client.begin_response(), self._head_only)
             else:
-                status = 200
-                decision.finish(status, sent=True)
+                outcome, caller = self._admission.finish(200, True), decision.caller
                 fields = decision.limits.headers.render(decision.verdict)
                 if replies.ids:
                     fields += replies.ids.field(decision.request_id)
-                identity = decision.client.fields.encode() if decision.client else _NO_CLIENT
+                identity = caller.client.fields.encode() if caller.client else _NO_CLIENT
                 ending = client.begin_response()
                 data = _YES % (date_field(), decider.no_store, fields, identity, ending)
 
-            outcome = error.error if error else ""
-            decider.stats.record_response(decision, status, outcome, "")
-            if decider.logs_access:
-                access_log.write(decision, status, outcome, monotonic() - self._started_at)
+            decider.recorder.record(outcome, self._started_at)
             client.end_response(data)
         except Exception as fault:
             self.fail(as_http_error(fault))
 
     def on_disconnect(self) -> None:
-        self._decider.limiter.holds.withdraw(self._decision)
+        self._admission.withdraw()
 
     def fail(self, error: HttpError) -> None:
         self._client.end_response(self._decider.reject(error.reply))
@@ -185,10 +172,7 @@ def _for_heads_only(limiter: Limiter) -> Limiter:
     if limits == settings.limits and len(routes) == len(settings.routes):
         return limiter
     settings = settings.model_copy(update={"limits": limits, "routes": routes})
-    fewer = copy(limiter)  # it shares the keys, the bans and the held requests
-    fewer.config, fewer.settings = replace(limiter.config, settings=settings), settings
-    fewer.router = Router(fewer.config, limiter.changes)
-    return fewer
+    return limiter.with_rules(replace(limiter.config, settings=settings))
 
 
 def _described(call: RequestInfo) -> tuple[str, str, str]:

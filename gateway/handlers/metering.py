@@ -25,11 +25,11 @@ class MeteredExchange:
     def request(self, decision: Decision, head: bytes, body: bytes) -> bytes:
         """The bytes to send in place of these."""
         llm = decision.reservation and decision.reservation.llm
-        if not (llm and llm.call.withholds_usage and decision.body):
+        if not (llm and llm.call.withholds_usage and decision.caller.body):
             return head + body
         self._asked = True
-        body = asking_for_usage(decision.body.data, llm.call.has_stream_options)
-        if decision.request.body_length is None:
+        body = asking_for_usage(decision.caller.body.data, llm.call.has_stream_options)
+        if decision.caller.request.body_length is None:
             return head + chunk(body, True)
         return _LENGTH_LINE.sub(b"\nContent-Length: %d" % len(body), head, 1) + body
 

@@ -1,4 +1,4 @@
-"""A proxied request, top to bottom: check, queue, connect, send, relay, finish.
+"""A proxied request, top to bottom: admit, queue, connect, send, relay, finish.
 
 Each phase calls the next, or leaves a callback that will. An ordinary request makes no task and
 waits for no future. Every exit goes through `_finish`, once.
@@ -14,8 +14,10 @@ from typing import TypeVar, cast
 from gateway.downstream.connection import ClientConnection
 from gateway.handlers.bodies import BodyReader
 from gateway.handlers.metering import MeteredExchange
+from gateway.handlers.recorder import Recorder
 from gateway.handlers.replies import LocalReplies, as_http_error
 from gateway.handlers.response_head import interim_head, response_head
+from gateway.handlers.slot import Slot
 from gateway.handlers.tunnel import open_tunnel
 from gateway.http.body import Body
 from gateway.http.errors import (
@@ -26,18 +28,16 @@ from gateway.http.errors import (
 )
 from gateway.http.framing import chunk
 from gateway.http.request import RequestInfo
-from gateway.limiter.decision import Decision
+from gateway.limiter.admission import Admission
+from gateway.limiter.decision import Decision, Outcome
 from gateway.limiter.limiter import Limiter
 from gateway.limiter.usage import own_usage
-from gateway.telemetry import access_log
-from gateway.telemetry.stats import Stats
 from gateway.upstream.connection import UpstreamConnection
 from gateway.upstream.location import rewrite_location
 from gateway.upstream.request_head import signs_in_connection
 from gateway.upstream.response_head import ResponseHead
-from gateway.upstream.retry_after import pause_length
 from gateway.upstream.upstreams import Upstream
-from policies.queue.dispatcher import Permit
+from policies.waiting.queue import Permit
 
 Result = TypeVar("Result")
 
@@ -59,12 +59,14 @@ CHECKING, WAITING, SENT, RELAYING, TUNNEL, FINISHED = State  # a global is quick
 class Proxy:
     """Serves one configuration. A reload makes a new one, and open requests keep the old."""
 
-    def __init__(self, limiter: Limiter, upstreams: dict[str, Upstream], stats: Stats) -> None:
+    def __init__(
+        self, limiter: Limiter, upstreams: dict[str, Upstream], recorder: Recorder
+    ) -> None:
         self.limiter = limiter
         self.upstreams = upstreams
-        self.stats = stats
+        self.recorder = recorder
+        self.stats = recorder.stats
         self.replies = LocalReplies(limiter.settings)
-        self.logs_access = limiter.settings.log.access
 
     def handler(self, connection: ClientConnection, request: RequestInfo) -> "Exchange":
         return Exchange(self, connection, request)
@@ -77,12 +79,6 @@ class Proxy:
 class Exchange:
     """One request and its response."""
 
-    __slots__ = (
-        *("_proxy", "_client", "_request", "_state", "_decision", "_upstream", "_connection"),
-        *("_pending", "_permit", "_meter", "_status", "_started_at", "_sent_at", "_uploaded"),
-        *("_chunked", "_resent", "_reader", "_sticky", "_last_bytes"),
-    )
-
     _decision: Decision
     _chunked: bool  # whether the response goes to the client in chunks
 
@@ -94,20 +90,23 @@ class Exchange:
         self._upstream: Upstream | None = None
         self._connection: UpstreamConnection | None = None
         self._pending: asyncio.Task[None] | asyncio.TimerHandle | None = None
-        self._permit: Permit | None = None
+        self._slot: Slot | None = None
         self._meter: MeteredExchange | None = None
         self._reader: BodyReader | None = None
+        self._body_end: bytes | None = None  # while an upload waits to have its slot back
         self._last_bytes: bytes | None = None  # while they wait for a slot's release
         self._status = self._uploaded = 0
-        self._started_at = monotonic() if proxy.logs_access else 0.0
+        self._started_at = proxy.recorder.start_time()
         self._sent_at = 0.0  # stays so unless some of the request goes to an upstream
         self._resent = False
         self._sticky = ""  # the subject that picks the server
+        ids = proxy.replies.ids
+        self._admission = Admission(proxy.limiter, request, self, ids.of(request) if ids else "")
 
-    # 1. Check
+    # 1. Admit
 
     def start(self) -> None:
-        self._decision = self._proxy.limiter.check(self._request, self._decided, None, self)
+        self._admission.start()
 
     def read_body(self, max_size: int, timeout: float, then: Callable[[Body], None]) -> None:
         self._reader = BodyReader(self._client, self._request, max_size, then)
@@ -116,13 +115,11 @@ class Exchange:
     def has_left(self) -> bool:
         return self._client.has_left()
 
-    def _decided(self, decision: Decision) -> None:
+    def on_decision(self, decision: Decision) -> None:
         self._decision, self._state = decision, WAITING
         proxy = self._proxy
         try:
             proxy.stats.record_decision(decision)
-            if proxy.replies.ids:
-                decision.request_id = proxy.replies.ids.of(self._request)
             if decision.refused_by:
                 self._reply(proxy.replies.error(self._client, decision))
             elif decision.error:
@@ -130,15 +127,15 @@ class Exchange:
             elif self._client.disconnected:
                 self._finish()
             elif decision.route.reads_usage:
-                self._wait(partial(own_usage, proxy.limiter, decision), self._report_usage)
+                self._wait(partial(own_usage, proxy.limiter, decision.caller), self._report_usage)
             else:
                 self._upstream = upstream = proxy.upstreams[decision.route.upstream]
                 if decision.route.sticky:
-                    self._sticky = decision.route.sticky.subject(decision)
+                    self._sticky = decision.route.sticky.subject(decision.caller)
                 if upstream.queue is None:
                     self._connect(upstream)
                 else:
-                    self._wait(partial(self._take_turn, upstream), self._connect)
+                    self._admission.take_turn(upstream.queue, self._on_turn)
         except Exception as error:
             self.fail(as_http_error(error))
 
@@ -151,21 +148,30 @@ class Exchange:
 
     # 2. Queue
 
-    async def _take_turn(self, upstream: Upstream) -> Upstream:
-        assert upstream.queue is not None
-        joined = monotonic()
-        self._permit = await upstream.queue.enter(self._decision.subject, self._decision.tier)
-        self._proxy.stats.queue_waits[upstream.name].append(monotonic() - joined)
-        return upstream
+    def _on_turn(self, turn: Permit | ErrorReply) -> None:
+        upstream = self._upstream
+        assert upstream
+        try:
+            if not isinstance(turn, Permit):
+                if self._client.has_left():
+                    self._client.evict()
+                self._finish(error=None if self._client.has_left() else turn)
+                return
+            self._slot = Slot(turn)
+            if self._body_end is None:
+                self._proxy.stats.queue_waits[upstream.name].append(turn.waited)
+                self._connect(upstream)
+            elif self._connection:
+                self._connection.uploading = False
+                self._connection.write(self._body_end)
+        except Exception as error:
+            self.fail(as_http_error(error))
 
     # 3. Connect
 
     def _connect(self, upstream: Upstream) -> None:
         client, pool = self._client, upstream.pool
-        if self._permit and client.has_left():
-            client.evict()
-            self._finish()
-        elif client.pinned and (own := client.pinned.pop(pool, None)):
+        if client.pinned and (own := client.pinned.pop(pool, None)):
             self._send(pool.take_pinned(cast(UpstreamConnection, own), self._sticky))
         else:
             self._send(pool.take_idle(self._sticky))
@@ -186,7 +192,7 @@ class Exchange:
         route, server = decision.route, connection.backend.endpoint
         reads = decision.limits.reads_response_body
         data = upstream.heads.build(
-            request, decision.client, server, route.strip_prefix, reads, route.restore_prefix
+            request, decision.caller.client, server, route.strip_prefix, reads, route.restore_prefix
         )
         if decision.request_id and (ids := self._proxy.replies.ids):
             data = ids.added_to(data, request, decision.request_id)
@@ -195,6 +201,8 @@ class Exchange:
             data = self._meter.request(decision, data, body) if self._meter else data + body
         self._sent_at = monotonic()
         connection.send(data, self, upstream.read_timeout, request.method == "HEAD")
+        if connection.uploading:
+            self._time_client()
 
     def _take_body(self, connection: UpstreamConnection) -> bytes:
         data, done = self._client.take_body()
@@ -204,18 +212,30 @@ class Exchange:
         max_body = self._decision.route.max_body
         if max_body is not None and self._uploaded > max_body:
             raise HttpError(BODY_TOO_LARGE)
+        data = data if self._request.body_length else chunk(data, done)
+        if done and self._state is SENT and self._slot and self._slot.freed:
+            self._body_end = data  # which would set the upstream to work
+            self._admission.take_turn(self._slot.permit.queue, self._on_turn, resuming=True)
+            return b""
         connection.uploading = not done
-        return data if self._request.body_length else chunk(data, done)
+        return data
+
+    def _time_client(self) -> None:
+        """Call it when the request may have begun or ceased to wait on its client."""
+        if self._slot and (connection := self._connection):
+            awaits_body = connection.uploading and not connection.writing_paused
+            self._slot.set_waiting_on_client(awaits_body or self._client.writing_paused)
 
     def on_request_body(self) -> None:
         connection = self._connection
         try:
             if self._state is CHECKING and self._reader:
                 self._reader.read()
-            elif self._state is TUNNEL:
+            elif self._state is TUNNEL or self._body_end is not None:
                 return
             elif connection and connection.uploading and not connection.writing_paused:
                 connection.write(self._take_body(connection))
+                self._time_client()
         except Exception as error:
             self.fail(as_http_error(error))
 
@@ -231,13 +251,14 @@ class Exchange:
     def on_response(self, head: ResponseHead, body: bytes, done: bool) -> None:
         proxy, connection = self._proxy, self._connection
         assert connection and self._upstream
-        connection.backend.consecutive_failures = 0
         if self._reader:  # the response may take minutes
             self._reader.release()
-            self._decision.body = None
+            if sent_body := self._decision.caller.body:
+                sent_body.release()
         proxy.stats.upstream_latencies[self._upstream.name].append(monotonic() - self._sent_at)
-        if self._permit and head.status in self._upstream.pause_on:
-            self._permit.queue.pause(pause_length(head), self._decision.subject)
+        self._note_status(self._upstream, connection, head)
+        if self._slot and not done:
+            self._slot.on_response(self._request, head)
         if (route := self._decision.route).confined:
             prefix = route.strip_prefix if route.restore_prefix else ""
             server = connection.backend.endpoint
@@ -257,6 +278,14 @@ class Exchange:
         self._status, self._state = head.status, RELAYING
         self.on_response_body(body, done, data)
 
+    def _note_status(
+        self, upstream: Upstream, connection: UpstreamConnection, head: ResponseHead
+    ) -> None:
+        subject, pauses = self._decision.caller.subject, head.status in upstream.pause_on
+        pause = upstream.pool.on_response(connection.backend, head, pauses, subject)
+        if pause and self._slot:
+            self._slot.permit.queue.pause(pause, subject)
+
     def on_response_body(self, body: bytes, done: bool, head: bytes = b"") -> None:
         if self._meter:
             body = self._meter.relay(body, done)
@@ -270,10 +299,12 @@ class Exchange:
             client.write(data)
             if client.writing_paused and self._connection:
                 self._connection.set_reading(False)
+                self._time_client()
 
     def on_client_writable(self) -> None:
         if self._connection:
             self._connection.set_reading(True)
+            self._time_client()
 
     def _open_tunnel(
         self, connection: UpstreamConnection, head: ResponseHead, fields: bytes, tail: bytes
@@ -290,29 +321,28 @@ class Exchange:
     def on_disconnect(self) -> None:
         """The exchange ends too, unless the upstream's work still has to be followed."""
         state, connection, upstream = self._state, self._connection, self._upstream
-        if state is CHECKING:
-            self._proxy.limiter.holds.withdraw(self._decision)
+        self._admission.withdraw()
+        if self._state is CHECKING:
             self.on_request_body()
-        if state is CHECKING or state is FINISHED:
+        if state is CHECKING or self._state is FINISHED:
             return
         if not (connection and upstream) or connection.uploading:
             follows = False
         elif state is SENT:  # for its cost, or because it holds a slot for as long as it works
-            follows = bool(self._meter or (self._permit and self._permit.pace.in_flight))
+            follows = bool(self._meter or (self._slot and self._slot.held))
         else:
             follows = self._decision.limits.reads_response_body
         if not (follows and connection and upstream):
             self._finish()
         elif not self._pending:
             connection.set_reading(True)
+            self._time_client()
             loop = asyncio.get_running_loop()
             self._pending = loop.call_later(upstream.read_timeout, connection.time_out)
 
     def fail(self, error: HttpError) -> None:
         connection, upstream = self._connection, self._upstream
-        if self._state is CHECKING:  # the limiter itself failed
-            self._decision = self._proxy.limiter.undecided(self._request)
-        elif self._state is FINISHED:  # `_finish` itself failed, and may not have answered
+        if self._state is FINISHED:  # `_finish` itself failed, and may not have answered
             self._client.abort()
         if isinstance(error, UpstreamError) and connection and upstream:
             if error.unanswered and self._may_resend(upstream, connection):
@@ -354,8 +384,7 @@ class Exchange:
         state, self._state = self._state, FINISHED
         if state is FINISHED:
             return
-        proxy, client, decision = self._proxy, self._client, self._decision
-        upstream = self._upstream
+        proxy, client, upstream = self._proxy, self._client, self._upstream
         if self._pending:
             self._pending.cancel()
         if upstream and (connection := self._connection):
@@ -364,8 +393,8 @@ class Exchange:
             self._connection = None
             if upstream.pool.release(connection) and connection.pinned:
                 client.pin(upstream.pool, connection)
-        if self._permit:
-            self._permit.release()
+        if self._slot:
+            self._slot.free()
         if self._reader:
             self._reader.release()
 
@@ -373,14 +402,13 @@ class Exchange:
             error = None
         status = self._status or (error.status if error else 0)
         meter = self._meter.end() if self._meter else None
-        releasing = decision.finish(status, bool(self._sent_at), meter, self._released)
+        cause, name = error.error if error else "", upstream.name if upstream else ""
+        releasing = self._admission.release(self._released)
+        outcome = self._admission.finish(status, bool(self._sent_at), cause, name, meter)
         if error and not self._status:
-            status, last_bytes = proxy.replies.error(client, decision, error)
-
-        outcome = error.error if error else ""
-        proxy.stats.record_response(decision, status, outcome, upstream.name if upstream else "")
-        if proxy.logs_access:
-            access_log.write(decision, status, outcome, monotonic() - self._started_at)
+            status, last_bytes = proxy.replies.error(client, outcome.decision, error)
+            outcome = Outcome(outcome.decision, status, cause, name, outcome.costs)
+        proxy.recorder.record(outcome, self._started_at)
 
         if error and self._status:
             client.break_response()

@@ -7,7 +7,7 @@ from gateway.handlers.proxy import Proxy
 from gateway.http.errors import ClientError, ErrorReply, HttpError
 from gateway.http.fields import date_field, encode, host_name
 from gateway.http.request import RequestInfo
-from gateway.telemetry import access_log
+from gateway.limiter.decision import Outcome
 
 # A token and nothing more (RFC 8555, section 8.3), so that dot segments cannot lead elsewhere.
 _ACME_CHALLENGE = re.compile(r"/\.well-known/acme-challenge/[A-Za-z0-9_-][A-Za-z0-9_.-]*")
@@ -56,10 +56,8 @@ class _Redirect:
 
     def start(self) -> None:
         proxy, client = self._proxy, self._client
-        record = proxy.limiter.undecided(self._request)
-        proxy.stats.record_response(record, 308, "", "")
-        if proxy.logs_access:
-            access_log.write(record, 308, "", 0)
+        outcome = Outcome(proxy.limiter.undecided(self._request), 308)
+        proxy.recorder.record(outcome, proxy.recorder.start_time())
         client.end_response(_REDIRECT % (date_field(), client.begin_response(), encode(self._url)))
 
     def fail(self, error: HttpError) -> None:

@@ -17,7 +17,6 @@ from gateway.http.request import RequestInfo
 from gateway.limiter.decision import Decision
 from policies.cache import BoundedCache
 from policies.model import MILLISECOND, SECOND, Rule, StoreUnavailable
-from policies.queue.dispatcher import Shed
 
 Answer = tuple[int, bytes, bytes]  # the status, the fields and the body
 Reply = tuple[int, bytes]  # the status, and all the bytes
@@ -34,11 +33,6 @@ _FRAMES = {
     ).encode()
     for status in HTTPStatus
 }
-_SHED_MESSAGES = {
-    "queue_full": "too many requests are waiting for the upstream; retry later",
-    "queue_timeout": "the request waited too long in the upstream's queue; retry later",
-    "store_unavailable": STORE_AWAY.message,
-}
 
 log = structlog.get_logger()
 
@@ -47,9 +41,6 @@ def as_http_error(error: Exception) -> HttpError:
     """Call it while handling the error: one that nobody expected is logged."""
     if isinstance(error, HttpError):
         return error
-    if isinstance(error, Shed):
-        message = _SHED_MESSAGES[error.reason]
-        return HttpError(ErrorReply(503, error.reason, message, error.retry_after))
     if isinstance(error, StoreUnavailable):
         return HttpError(STORE_AWAY)
     log.exception("request_failed")
@@ -91,7 +82,7 @@ class LocalReplies:
 
     def answer(self, decision: Decision, error: ErrorReply | None = None) -> Answer:
         """To the error given, or else to the decision's own error or refusal."""
-        headers = decision.request.headers
+        headers = decision.caller.request.headers
         wants_page = "application/xhtml+xml" in headers.get(ACCEPT, "")
         if error := error or decision.error:
             status, wait = error.status, error.retry_after
@@ -107,7 +98,7 @@ class LocalReplies:
         if wait:
             fields += _wait_fields(wait)
         if status == 401:
-            detail = b' error="invalid_token"' if decision.token_rejected else b""
+            detail = b' error="invalid_token"' if decision.caller.token_rejected else b""
             fields += b"WWW-Authenticate: Bearer%b\r\n" % detail
         elif error.error == "quota_exceeded":
             fields += b"X-Should-Retry: false\r\n"
@@ -153,12 +144,12 @@ class LocalReplies:
         fields = decision.limits.headers.render(decision.verdict, first)
         if self.ids and decision.request_id:
             fields += self.ids.field(decision.request_id)
-        if self.origins and (permission := self._permission(decision.request)):
+        if self.origins and (permission := self._permission(decision.caller.request)):
             fields += permission + self._expose
         return fields
 
     def _reply(self, client: ClientConnection, decision: Decision, answer: Answer) -> Reply:
-        request = decision.request
+        request = decision.caller.request
         # A browser hides a refused preflight from the page. Once we approve it, the page sends
         # its real request, and can read the refusal of that.
         if (

@@ -73,6 +73,10 @@ class Body:
         self._known.pop("json", None)
         self._known.pop("form", None)
 
+    def release(self) -> None:
+        """It has been forwarded, and the response may take minutes."""
+        self.data, self._known = b"", {}
+
     def _once(self, key: object, work: Callable[[Any], Result], argument: object) -> Result:
         if key not in self._known:
             try:

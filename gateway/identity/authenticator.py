@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from multidict import istr
 
+from gateway.addresses import Address
 from gateway.config.advice import named_tiers
 from gateway.config.limits import DEFAULT_TIER
 from gateway.config.loading import Config
@@ -51,7 +52,12 @@ def _place(source: Source) -> _Place:
 
 
 class Authenticator:
-    def __init__(self, config: Config, previous: "Authenticator | None" = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        on_named: Callable[[Client], None],
+        previous: "Authenticator | None" = None,
+    ) -> None:
         """What `previous` has learnt is kept, where the settings that it came from are."""
         keys = self._keys = config.settings.keys
         self._config = config
@@ -72,13 +78,14 @@ class Authenticator:
         claims = frozenset(each.name for each in config.settings.sources if each.kind == "claim")
         for provider in self.providers:
             provider.keep_claims(claims)
+            provider.on_named = on_named
 
     @property
     def providers(self) -> list[IdentityProvider]:
         return [provider for provider in (self.tokens, self.lookup) if provider]
 
-    def identify(self, caller: Caller) -> None:
-        request = caller.request
+    def identify(self, request: RequestInfo, address: Address, client: Client | None) -> Caller:
+        caller = Caller(request, address, client)
         for header, find in self._places:
             lines = request.headers.getall(header, None) if header else []
             if lines is None:
@@ -86,12 +93,21 @@ class Authenticator:
             keys = find(request, lines) if find else lines
             if len(keys) > 1:
                 caller.client, caller.error, caller.unresolved = None, _REPEATED, ()
-                return
+                break
             answer = self._by_key[keys[0]] if keys else None
             if answer.__class__ is Client and not (caller.client or self.lookup):
                 caller.client = caller.credential = answer
             elif answer:
-                self.accept(caller, keys[0], answer)
+                self._accept(caller, keys[0], answer)
+        return caller
+
+    def resolved(self, asked: Caller, answers: list[Client | Unresolved | None]) -> Caller:
+        """With an answer about each of its unresolved keys."""
+        caller = asked.with_body(asked.body)
+        for key, answer in zip(asked.unresolved, answers, strict=True):
+            self._accept(caller, key, answer)
+        caller.unresolved = ()
+        return caller
 
     def keys(self, request: RequestInfo) -> Iterator[str]:
         """All that it carries, valid or not."""
@@ -99,7 +115,7 @@ class Authenticator:
             lines = request.headers.getall(header, []) if header else []
             yield from filter(None, find(request, lines) if find else lines)
 
-    def accept(
+    def _accept(
         self, caller: Caller, key: str, answer: Client | IdentityProvider | Unresolved | None
     ) -> None:
         if isinstance(answer, IdentityProvider):

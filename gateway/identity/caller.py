@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from gateway.addresses import Address
 from gateway.config.limits import OwnNumbers
-from gateway.http.body import Body
+from gateway.http.body import NO_BODY, Body
 from gateway.http.errors import ErrorReply
 from gateway.http.request import RequestInfo
 from gateway.subjects import client_subject, key_subject
@@ -61,23 +61,28 @@ class Client:
 
 
 class Caller:
-    """Filled in as the request is identified. Its one subclass is the limiter's Decision."""
+    """Only the Authenticator writes to one, and only before handing it on."""
 
-    __slots__ = (
-        *("address", "body", "client", "credential", "error", "key_unchecked", "request"),
-        *("token_rejected", "unresolved"),
-    )
-
-    request: RequestInfo
-    address: Address
-    body: Body | None  # None while it is unread
-    client: Client | None
-    credential: Client | None  # the client as this request's key or token names it
-    error: ErrorReply | None
-    unresolved: tuple[str, ...]  # keys about which a provider has yet to be asked
-    key_unchecked: bool  # that provider could not say
-    token_rejected: bool
+    def __init__(
+        self, request: RequestInfo, address: Address, client: Client | None = None
+    ) -> None:
+        self.request = request
+        self.address = address
+        self.body: Body | None = NO_BODY if request.body_length == 0 else None  # None while unread
+        self.client = client
+        self.credential = client  # the client as this request's key or token names it
+        self.error: ErrorReply | None = None  # about its keys
+        self.unresolved: tuple[str, ...] = ()  # keys about which a provider has yet to be asked
+        self.key_unchecked = False  # that provider could not say
+        self.token_rejected = False
 
     @property
     def subject(self) -> str:
-        return (self.client or self.address).subject
+        return self.client.subject if self.client else self.address.subject
+
+    def with_body(self, body: Body | None) -> "Caller":
+        caller = Caller(self.request, self.address, self.client)
+        caller.body, caller.credential, caller.error = body, self.credential, self.error
+        caller.unresolved, caller.key_unchecked = self.unresolved, self.key_unchecked
+        caller.token_rejected = self.token_rejected
+        return caller

@@ -82,16 +82,16 @@ class Bans:
         router: Router,
         authenticator: Authenticator,
         changes: Changes,
-        previous: "Bans | None" = None,
+        manual: ManualBans,
+        shadows: Changes,
     ) -> None:
-        self.manual: ManualBans = previous.manual if previous else ManualBans(changes)
+        self.manual = manual
         self._limits = settings.limits
         self._trusted = settings.server.trusted_proxies
         self._router = router
         self._authenticator = authenticator
         self._changes = changes
-        # A shadow limit's bans are kept apart, only so that each is logged once.
-        self._shadows: Changes = previous._shadows if previous else Changes(changes.now)
+        self._shadows = shadows
         # A limit's bans are in force only while it has `ban` in the file.
         self.automatic = {
             name: changes.tables["ban", name]
@@ -101,6 +101,8 @@ class Bans:
 
     def refusal(self, caller: Caller) -> ErrorReply | None:
         """While a key is unresolved, only manual bans: its client may turn out to be spared."""
+        if not self._changes.ban_count:
+            return None
         manual = self.manual
         if manual.by_subject:
             found = manual.on_address(caller.address)

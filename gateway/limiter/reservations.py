@@ -1,7 +1,7 @@
 """What a request reserves of the limits with `cost_from`, and what that is settled to."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,9 +11,9 @@ from gateway.limiter.prices import PricedCall, PriceList
 from gateway.metering.meter import Meter
 from gateway.rules.metered import MeteredLimit, MeteredLimits
 from policies import receipts
-from policies.model import MAX_UNITS, SECOND, Plan, Rule, StoreError, Verdict
+from policies.model import MAX_UNITS, SECOND, Plan, Rule, Verdict
 from policies.rates import DOLLAR
-from policies.stores import LimitStore, OnVerdict
+from policies.stores import LimitStore
 
 SHORT_WAIT = SECOND
 
@@ -52,23 +52,14 @@ class Reservation:
         most = self.llm.cost(self.llm.call.most, limit.in_dollars) or 0
         return min(most, limit.rule.ceiling, MAX_UNITS)
 
-    def around(self, check: Callable[..., None]) -> Callable[..., None]:
-        """Makes a store's `check` charge the companions too. Its caller sees nothing of them."""
+    def with_companions(self, subjects: tuple[str, ...]) -> tuple[Plan, tuple[str, ...]]:
+        """The plan and subjects to check, so that the companions are charged in the same step."""
+        refusing, costs = self._metered.refusing, [cost for _, cost in self.plan.charges]
+        costs += [costs[place] for place in refusing]
+        plan = self._metered.with_companions.with_costs(dict(enumerate(costs)))
+        return plan, (*subjects, *[subjects[place] for place in refusing])
 
-        def check_with_companions(plan: Plan, subjects: tuple[str, ...], then: OnVerdict) -> None:
-            refusing, costs = self._metered.refusing, [cost for _, cost in plan.charges]
-            costs += [costs[place] for place in refusing]
-            check(
-                self._metered.with_companions.with_costs(dict(enumerate(costs))),
-                (*subjects, *[subjects[place] for place in refusing]),
-                lambda outcome: then(self._without_companions(outcome)),
-            )
-
-        return check_with_companions
-
-    def _without_companions(self, full: Verdict | StoreError) -> Verdict | StoreError:
-        if not isinstance(full, Verdict):
-            return full
+    def without_companions(self, full: Verdict) -> Verdict:
         self._receipt, self.crowded, count = full, [], len(self.plan.charges)
         verdict = replace(full, plan=self.plan, subjects=full.subjects[:count])
         if full.allowed:

@@ -63,7 +63,10 @@ class LimitSet:
         self.refund_statuses = {status for limit in limits for status in limit.refund_status}
         self.counts_statuses = any(limit.count_status for limit in limits)
         self.bans = any(limit.ban for limit in limits)
-        self.holding = [i for i, limit in enumerate(limits) if limit.max_wait and not limit.shadow]
+        self.max_waits = [0.0 if limit.shadow else float(limit.max_wait) for limit in limits]
+        self.holds = any(self.max_waits)
+        # Whether a request that was sent may yet cost something else.
+        self.settles = bool(self.cost_sources or self.refund_statuses or self.counts_statuses)
         self._styles = styles
         self._extractors: list[Callable[[Caller], str]] = [each.extractor.subject for each in met]
         self._batch: tuple[LimitSet, Mapping[str, Uses]] | None = None
@@ -108,12 +111,6 @@ class LimitSet:
         met = [each for each, count in zip(self.met, counts, strict=True) for _ in range(count)]
         return LimitSet(met, self.tier, self._styles)
 
-    def with_plan(self, plan: Plan) -> "LimitSet":
-        """For one request, which has costs of its own."""
-        limits = copy(self)
-        limits.plan = plan
-        return limits
-
     def _only(self, wanted: Callable[[MetLimit], object]) -> "LimitSet":
         return LimitSet(list(filter(wanted, self.met)), self.tier, self._styles)
 
@@ -121,6 +118,17 @@ class LimitSet:
     def per_address(self) -> "LimitSet":
         """Only the limits that are per `ip` or `ip/N` alone."""
         return self._only(lambda each: each.limit.per_address)
+
+    @cached_property
+    def before_body(self) -> "LimitSet":
+        """Those per address that would refuse a request at once, whatever its body holds."""
+        return self._only(
+            lambda each: (
+                each.limit.per_address
+                and not (each.limit.shadow or each.limit.max_wait or each.limit.cost_from)
+                and not any(condition.json_body for condition in each.limit.conditions)
+            )
+        )
 
     @cached_property
     def on_error(self) -> "LimitSet":

@@ -25,6 +25,7 @@ from gateway.rules.routes import (
     UNCLEAR_HEADERS,
     UNCLEAR_PATH,
     BodyReader,
+    Match,
     RouteMatch,
 )
 from gateway.rules.sources import extractor, sticky_extractor
@@ -75,6 +76,15 @@ class Router:
             )
             for name, limit in settings.limits.items()
         }
+        # Each entry of a `priority` is a tier, or a condition's number.
+        self._priorities: dict[str, list[str | int]] = {
+            name: [
+                each if isinstance(each, str) else min(matcher.add([each]))
+                for each in upstream.queue.priority
+            ]
+            for name, upstream in settings.upstreams.items()
+            if upstream.queue
+        }
         self._limit_at = {number: each for each in self._limits.values() for number in each.match}
         self.extractors = {
             name: extractor(limit.per, settings.keys.places, _paths(limit.match), limit.shadow)
@@ -87,15 +97,12 @@ class Router:
         self._limit_sets = BoundedCache(size, self._bundle)
         self._rules = BoundedCache(size, self._rule)
 
-    def route(self, caller: Caller) -> tuple[RouteMatch, LimitSet | None]:
-        """Sets the caller's error, if there is one. The limits are those that it really meets.
-
-        If there are none, the caller must read the body and ask again.
-        """
-        request = caller.request
+    def route(self, caller: Caller) -> Match:
+        """If the match has no limits, read the body and ask again."""
+        request, error = caller.request, caller.error
         match = self._match(caller, request.method)
-        if match.plain and request.method != "OPTIONS" and not caller.error:
-            return match, match.limits
+        if match.plain and request.method != "OPTIONS" and not error:
+            return Match(match, match.limits)
         limits, preflight = match.limits, request.is_preflight
         if preflight:
             # It goes where the request that it asks about would, unless it has a route of its own.
@@ -103,13 +110,13 @@ class Router:
             if match.index is None or asked.reads_usage:
                 match = asked
         if match.reads_usage:
-            return match, limits.per_address
-        caller.error = caller.error or next(match.errors(caller), None)
+            return Match(match, limits.per_address, error)
+        error = error or next(match.errors(caller), None)
         if preflight:
-            return match, limits.per_address
-        if caller.error:
-            return match, limits.on_error
-        return match, None if match.reads_body and caller.body is None else limits
+            return Match(match, limits.per_address, error)
+        if error:
+            return Match(match, limits.on_error, error)
+        return Match(match, None if match.reads_body and caller.body is None else limits)
 
     def _match(self, caller: Caller, method: str) -> RouteMatch:
         tier, terms = self._standing(caller.client)
@@ -239,6 +246,11 @@ class Router:
             needs += [(source, not each.limit.shadow) for source in now]
             readers[each.name] = _reader([*now, *later, *each.limit.per], each.limit.shadow)
         readers = {name: reader for name, reader in readers.items() if reader.sources}
+        priority = self._priorities.get(match.upstream, [])
+        met = {tier, *set.intersection(*holding)}  # a priority grants, so it needs every reading
+        rank = next((at for at, each in enumerate(priority) if each in met), len(priority))
+        better = frozenset(each for each in priority[:rank] if isinstance(each, int))
+        needs += [(source, True) for source in _waited_for(better, undecided)]
         reading = [strict for source, strict in needs if source.kind == "json"]
         reading += [not limit.shadow for limit in limits.limits if limit.reads_body]
         sticky = match.sticky and self._settings.upstreams[match.upstream].sticky
@@ -248,6 +260,8 @@ class Router:
             match,
             passed=passed,
             exempt=exempt,
+            rank=rank,
+            has_priority=rank < len(priority),
             reads_usage=reads_usage,
             # The query comes first, since it may settle the matter with the body unread.
             next_test=max(needs, key=lambda need: (need[0].kind == "query", need[1]), default=None),

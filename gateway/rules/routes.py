@@ -57,6 +57,8 @@ class RouteMatch:
     confined: bool = False  # to a prefix or a base path, which dot segments could leave
     sticky: Extractor | None = None
     max_body: int | None = None
+    rank: int = 0  # its place in its upstream's `priority`; past the end if that does not list it
+    has_priority: bool = False
     # A source that a condition has yet to test, and whether more than a shadow limit depends on it.
     next_test: tuple[Source, bool] | None = None
     # By the limit's name; "" is for the routes. These go through a batch item by item.
@@ -81,6 +83,17 @@ class RouteMatch:
                 yield BAD_PREFIX
         if self.max_body is not None and (request.body_length or 0) > self.max_body:
             yield BODY_TOO_LARGE
+
+
+class Match:
+    """A request's route, the limits that it really meets, and the answer if those let it pass."""
+
+    def __init__(
+        self, route: RouteMatch, limits: LimitSet | None, error: ErrorReply | None = None
+    ) -> None:
+        self.route = route
+        self.limits = limits  # None until the body is read
+        self.error = error
 
 
 NO_MATCH = RouteMatch(NO_LIMITS)

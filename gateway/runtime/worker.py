@@ -25,8 +25,9 @@ from gateway.events.sender import EventSender
 from gateway.events.thresholds import Thresholds
 from gateway.handlers.decide import Decider
 from gateway.handlers.proxy import Proxy
+from gateway.handlers.recorder import Recorder
 from gateway.handlers.redirect import Redirector
-from gateway.limiter.limiter import Limiter
+from gateway.limiter.limiter import Limiter, LimiterState
 from gateway.net.watchdog import Watchdog
 from gateway.runtime.fleet import REFRESH_EVERY, Fleet
 from gateway.telemetry import logs
@@ -49,7 +50,7 @@ from policies.stores.redis.client import RedisClient
 
 USAGE_LOST = 1  # the exit status of a stop that could not save all quota usage
 
-# In a drain, those in a queue get this long for their turn; then a 503 sends them elsewhere.
+# In a drain, those who wait get this long for their turn; then a 503 sends them elsewhere.
 _QUEUE_GRACE = 2.0
 _DRAIN_POLL = 0.02
 # Shorter than the supervisor's wait for a call, so that the operator is told the true cause.
@@ -80,7 +81,8 @@ class Worker:
         members = self._store.members if isinstance(self._store, FleetStore) else None
         self._fleet = Fleet(members, os.getppid() if settings.server.workers > 1 else os.getpid())
         self._watchdog = Watchdog()
-        self._upstreams = Upstreams(self._store, self._watchdog)
+        self._state = LimiterState(self._store, self._follower.changes)
+        self._upstreams = Upstreams(self._state.room, self._store, self._watchdog)
         self._server = HttpServer(self._watchdog)
         self._listeners = Listeners(self._server, sockets)
         self._limiter: Limiter
@@ -141,20 +143,20 @@ class Worker:
             self._open_quota_file(settings)
         except (OSError, QuotaFileError) as error:
             raise ConfigError([str(error)]) from None
-        self._limiter = limiter = Limiter(config, self._store, previous, self._follower.changes)
+        self._limiter = limiter = Limiter(config, self._state, previous)
         self._fleet.configure(config.hash)
         self._listeners.tls = tls or self._listeners.tls
         self._upstreams.configure(settings, contexts)
         self._store.forget_refusals()
         self._events.configure(settings.events)
         notifies = self._thresholds.configure(settings.limits)
-        self._stats.on_finished = self._thresholds.on_finished if notifies else None
-        proxy = Proxy(limiter, self._upstreams.by_name, self._stats)
+        recorder = Recorder(settings, self._stats, self._thresholds if notifies else None)
+        proxy = Proxy(limiter, self._upstreams.by_name, recorder)
         redirects = settings.server.tls and settings.server.tls.redirect
         service = Redirector(proxy, self._listeners.tls_port) if redirects else proxy
         self._server.configure(settings.server, service)
         if settings.decide:
-            self._listeners.deciding.configure(settings.server, Decider(limiter, self._stats))
+            self._listeners.deciding.configure(settings.server, Decider(limiter, recorder))
         for provider in limiter.authenticator.providers:
             provider.start()
         for provider in previous.authenticator.providers if previous else ():
@@ -176,7 +178,7 @@ class Worker:
         while (server.clients or self._upstreams.open_requests) and monotonic() - started < timeout:
             await asyncio.sleep(_DRAIN_POLL)
             if monotonic() - started > min(_QUEUE_GRACE, timeout / 2):
-                self._upstreams.shed_waiting()
+                self._state.room.shed_all()
         if server.clients or self._upstreams.open_requests:
             log.warning("drain_timed_out", connections=len(server.clients))
             for connection in list(self._watchdog.watched):
@@ -238,6 +240,7 @@ class Worker:
         gauges["bans",] = self._follower.changes.ban_count
         gauges["overrides",] = sum(map(len, self._follower.changes.by_client.values()))
         gauges["fleet_configs",] = len({g["config"] for g in self._fleet.report()["gateways"]})
+        gauges["waiting_requests",] = len(self._state.room)
         gauges["store_up",] = int(self._store.available)
         gauges["client_connections",] = len(self._server.clients)
         if isinstance(self._store, MemoryStore):

@@ -13,12 +13,11 @@ from gateway.config.loading import Config
 from gateway.config.values import LLM, PRIVATE_NETWORKS
 from gateway.http.request import NO_HEADERS, Headers, describe_request
 from gateway.limiter.decision import Decision
-from gateway.limiter.limiter import OfflineLimiter
+from gateway.limiter.offline import OfflineLimiter
 from gateway.simulation import coverage
 from gateway.simulation.findings import Findings
 from gateway.simulation.formats import FORWARDED_FOR, Entry, LineReader
 from policies.model import Overloaded
-from policies.stores.memory import MemoryStore
 
 _SWEEP_EVERY = 4096
 _PRIVATE = Networks(map(span_of, PRIVATE_NETWORKS))
@@ -40,8 +39,7 @@ class Replay:
         self._trusted = settings.server.trusted_proxies
         self._forwarding_header = settings.server.client_ip_header.lower()
         self._now = 0
-        self._store = MemoryStore(lambda: self._now)
-        self._limiter = OfflineLimiter(config, self._store)
+        self._limiter = OfflineLimiter(config, lambda: self._now)
         self._findings = {name: Findings() for name in self._limits}
         self._requests = self._refused = self._late = 0
         self._addresses: Counter[str] = Counter()
@@ -57,7 +55,7 @@ class Replay:
             self._replay(entry)
             self._requests += 1
             if self._requests % _SWEEP_EVERY == 0:
-                self._store.sweep(1 / 32)
+                self._limiter.memory.sweep(1 / 32)
 
     def _replay(self, entry: Entry) -> None:
         _, peer, method, target, status, host, logged_headers, client = entry
@@ -66,18 +64,20 @@ class Replay:
         trusted = trusted and peer in self._trusted
         headers = self._headers(logged_headers) if logged_headers else NO_HEADERS
         # A tier that the file being tried states wins over the logged one.
-        decision = self._limiter.decide(
+        admission = self._limiter.admit(
             describe_request(method, target, host, headers, peer, trusted),
             self._limiter.authenticator.client(*client) if client else None,
         )
+        decision = admission.decision
         error, verdict = decision.error, decision.verdict
         if error and error.error == "overloaded":
             raise Overloaded(error.message)
-        self._count_address(decision.address)
+        self._count_address(decision.caller.address)
         if error or not verdict.allowed:
             status = error.status if error else 429
         self._record(decision, status)
-        decision.finish(status, sent=verdict.allowed and not error)
+        admission.release()
+        admission.finish(status, sent=verdict.allowed and not error)
 
     def _record(self, decision: Decision, status: int) -> None:
         verdict, error = decision.verdict, decision.error
@@ -92,7 +92,7 @@ class Replay:
                 findings.refused[subject] += 1
         if banned_by:
             findings = self._findings[banned_by]
-            subject = self._limiter.router.extractors[banned_by].subject(decision)
+            subject = self._limiter.router.extractors[banned_by].subject(decision.caller)
             findings.banned.add(subject)
             if not verdict.subjects:  # it met the ban, and so no limit
                 findings.requests += 1

@@ -3,8 +3,8 @@
 import time
 from json.encoder import encode_basestring_ascii as quoted
 
+from gateway.limiter.decision import Outcome
 from gateway.telemetry import logs
-from gateway.telemetry.record import Record
 from gateway.telemetry.stats import CLIENT_LEFT
 from policies.cache import BoundedCache
 
@@ -16,30 +16,31 @@ _LONGEST_PATH = 2048
 _LONGEST_USER_AGENT = 512
 
 
-def write(record: Record, status: int, error: str, seconds: float) -> None:
+def write(outcome: Outcome, seconds: float) -> None:
     """Stamped with when the request arrived, which is when the limits saw it."""
     second, millisecond = divmod(int((time.time() - seconds) * 1000), 1000)
-    request, client = record.request, record.client
+    decision, caller = outcome.decision, outcome.decision.caller
+    request, client = caller.request, caller.client
     # Formatted by hand: structlog's chain would cost a fifth of the throughput.
     line = (
         f'{{"event": "request", "level": "info",'
         f' "timestamp": "{_SECONDS[second]}.{millisecond:03}Z",'
-        f' "ip": "{record.address.text}", "method": "{request.method}",'
+        f' "ip": "{caller.address.text}", "method": "{request.method}",'
         f' "host": "{request.host[:_LONGEST_HOST]}",'
         f' "path": {quoted(request.path[:_LONGEST_PATH])},'
-        f' "status": {status or CLIENT_LEFT}, "ms": {seconds * 1000:.1f}'
+        f' "status": {outcome.status or CLIENT_LEFT}, "ms": {seconds * 1000:.1f}'
     )
-    if record.request_id:
-        line += f', "request_id": {quoted(record.request_id)}'
+    if decision.request_id:
+        line += f', "request_id": {quoted(decision.request_id)}'
     if user_agent := request.headers.get("User-Agent"):
         line += f', "user_agent": {quoted(user_agent[:_LONGEST_USER_AGENT])}'
     if client:
         line += f', "client": {quoted(client.name)}, "tier": {quoted(client.tier)}'
-    if record.costs_settled:
-        costs = ", ".join(f'"{limit}": {units}' for limit, units in record.costs_settled)
+    if outcome.costs:
+        costs = ", ".join(f'"{cost.limit}": {cost.units}' for cost in outcome.costs)
         line += f', "costs": {{{costs}}}'
-    if record.refused_by:
-        line += f', "limit": "{record.refused_by.limit}"'
-    if error:
-        line += f', "error": "{error}"'
+    if decision.refused_by:
+        line += f', "limit": "{decision.refused_by.limit}"'
+    if outcome.error:
+        line += f', "error": "{outcome.error}"'
     logs.write_json(line + "}")

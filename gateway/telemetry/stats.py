@@ -3,18 +3,18 @@
 from array import array
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, MutableSequence
+from collections.abc import Mapping, MutableSequence
 from operator import itemgetter
 from typing import NamedTuple
 
 import structlog
 
 from gateway.http.errors import ErrorReply
+from gateway.limiter.decision import Decision, Outcome
 from gateway.subjects import display
 from gateway.summed_log import SummedLog
-from gateway.telemetry.record import Record
 from gateway.telemetry.top import Top
-from policies.model import Plan, Rule, Verdict
+from policies.model import Plan, Rule
 
 FLUSH_EVERY = 0.2
 # Objects that outlive their request for long scatter the heap, which slows every request.
@@ -47,7 +47,6 @@ class Stats:
         self.queue_waits: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
         self.store_latencies = array("d")
         self.top: Top | None = None  # kept only if there is an admin listener to ask for it
-        self.on_finished: Callable[[Verdict, int], None] | None = None  # with the status
         self._decided: defaultdict[tuple[object, ...], Rows] = defaultdict(list)  # by _Decided
         self._finished: defaultdict[tuple[int, str, str], int] = defaultdict(int)
         # By event and error, and then by subject and client.
@@ -58,46 +57,46 @@ class Stats:
         self._series = Series()
         self._missing_logged: set[str] = set()
 
-    def record_decision(self, record: Record) -> None:
+    def record_decision(self, decision: Decision) -> None:
         """Before the request ends, which for a stream may be hours later."""
-        verdict = record.verdict
+        verdict, client = decision.verdict, decision.caller.client
         plan = verdict.plan.base or verdict.plan
         shadows: tuple[int, ...] = ()
         if plan.shadows and verdict.allowed:
             shadows = tuple(index for index in plan.shadows if not verdict.charged(index))
-        kind = plan, record.tier, record.refused_by, shadows
+        kind = plan, decision.tier, decision.refused_by, shadows
         rows = self._decided[kind]
-        if record.refused_by or shadows:
-            rows.append((*verdict.subjects, record.client.subject if record.client else ""))
+        if decision.refused_by or shadows:
+            rows.append((*verdict.subjects, client.subject if client else ""))
         else:
             rows.append(verdict.subjects)
         if len(rows) == _ROWS_HELD:
             self._count(_Decided(*kind), self._decided.pop(kind))
 
-    def record_response(self, record: Record, status: int, error: str, upstream: str) -> None:
-        self._finished[status, error, upstream] += 1
-        if self.on_finished:
-            self.on_finished(record.verdict, status)
+    def record_response(self, outcome: Outcome) -> None:
+        status, error = outcome.status, outcome.error
+        self._finished[status, error, outcome.upstream] += 1
         # A limit's refusal is counted already, and the other 5xx are failures.
-        if error and not record.refused_by and (status < 500 or status == 503):
-            client = record.client.subject if record.client else ""
+        if error and not outcome.decision.refused_by and (status < 500 or status == 503):
+            caller = outcome.decision.caller
+            client = caller.client.subject if caller.client else ""
             event = "shed" if status == 503 else "denied"
-            self._turned_away[event, error][client or record.address.subject, client] += 1
-        if record.costs_settled:
-            self._count_costs(record, status)
+            self._turned_away[event, error][caller.subject, client] += 1
+        if outcome.costs:
+            self._count_costs(outcome)
 
-    def _count_costs(self, record: Record, status: int) -> None:
-        for limit, units in record.costs_settled:
-            self._series["settled_units", limit, record.tier] += units
-        for limit in record.costs_missing:
+    def _count_costs(self, outcome: Outcome) -> None:
+        for cost in outcome.costs:
+            self._series["settled_units", cost.limit, outcome.decision.tier] += cost.units
+        for limit in [cost.limit for cost in outcome.costs if not cost.reported]:
             self._series["costs_missing", limit] += 1
             if limit not in self._missing_logged:
                 self._missing_logged.add(limit)
                 log.warning(
                     "cost_missing",
                     limit=limit,
-                    status=status or CLIENT_LEFT,
-                    path=record.request.path[:256],
+                    status=outcome.status or CLIENT_LEFT,
+                    path=outcome.decision.caller.request.path[:256],
                     effect="it costs its reservation or an estimate; later cases are only counted",
                 )
 

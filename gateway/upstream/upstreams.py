@@ -10,8 +10,9 @@ from gateway.summed_log import SummedLog
 from gateway.upstream import health
 from gateway.upstream.pool import Pool
 from gateway.upstream.request_head import RequestHeads
-from policies.queue.dispatcher import Queue
 from policies.stores import QueueStore
+from policies.waiting.queue import Queue
+from policies.waiting.room import WaitingRoom
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,8 +29,9 @@ class Upstream:
 
 
 class Upstreams:
-    def __init__(self, store: QueueStore, watchdog: Watchdog) -> None:
+    def __init__(self, room: WaitingRoom, store: QueueStore, watchdog: Watchdog) -> None:
         self.by_name: dict[str, Upstream] = {}
+        self._room = room
         self._store = store
         self._watchdog = watchdog
         self._watchers: dict[Pool, list[asyncio.Task[None]]] = {}
@@ -50,8 +52,10 @@ class Upstreams:
             queue = None
             if wanted := upstream.queue:
                 numbers = wanted.pace(name), wanted.size, wanted.max_wait
-                queue = old.queue if old and old.queue is not None else Queue(self._store, *numbers)
-                queue.configure(*numbers, wanted.priority)
+                queue = old.queue if old else None
+                if queue is None:
+                    queue = Queue(self._room, self._store, *numbers)
+                queue.configure(*numbers)
             heads = RequestHeads(upstream, settings.server.client_ip_header, counted)
             failures = SummedLog("upstream_failed", "cause", "warning", upstream=name)
             pause_on = wanted.pause_on if wanted else frozenset()
@@ -64,11 +68,6 @@ class Upstreams:
     @property
     def open_requests(self) -> int:
         return sum(pool.open for pool in (*self._watchers, *self._retired))
-
-    def shed_waiting(self) -> None:
-        for upstream in self.by_name.values():
-            if upstream.queue is not None:
-                upstream.queue.shed_all("queue_timeout")
 
     def close(self) -> None:
         self._retire(set(self._watchers))

@@ -23,6 +23,7 @@ class Changes:
         self.skew = 0  # how far the store's clock is ahead of ours
         self.tables: defaultdict[tuple[Kind, str], Table] = defaultdict(dict)  # by kind and limit
         self.ban_count = 0
+        self.bans_made = 0  # so far, here or elsewhere
         # Each client's overrides and grants. The tuple is replaced, so it can be a cache's key.
         self.by_client: dict[str, tuple[Change, ...]] = {}
         self.unstored: dict[str, Change] = {}  # by id
@@ -52,6 +53,7 @@ class Changes:
             table[subject] = change
         if kind == "ban":
             self.ban_count += bool(change) - bool(old)
+            self.bans_made += bool(change)
             if not limit:
                 self.on_manual_ban(subject, change)
             return

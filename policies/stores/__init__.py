@@ -69,12 +69,13 @@ class LimitStore(Protocol):
 
 class QueueStore(Protocol):
     async def claim(
-        self, pace: Pace, wanted: int, earliest: int, horizon: int, rank: int = 0
+        self, pace: Pace, wanted: int, earliest: int, horizon: int, rank: int = 0, load: int = 0
     ) -> Claim:
         """Reserve up to `wanted` departures, with their slots; none if the first is too far off.
 
         `earliest` and `horizon` bound the first departure, and count from when the store decides.
-        None is granted while another process waits with a lower `rank`.
+        None is granted while another process waits with a lower `rank`. One is left for each
+        process whose next subject has fewer requests open than `load`.
         """
 
     def pause(self, pace: Pace, length: int, caused_by: int) -> None:
@@ -85,6 +86,12 @@ class QueueStore(Protocol):
 
     def vacate(self, pace: Pace, ticket: str) -> None:
         """Free the slot of one departure."""
+
+    def note_served(self, subject: str, length: int) -> None:
+        """Have other processes remember for so long that this subject was served."""
+
+    def ask_served(self, subject: str, then: Callable[[int], None]) -> bool:
+        """False if there is nobody to ask. Otherwise `then` is told how much longer that is."""
 
 
 class Store(LimitStore, QueueStore, Protocol):

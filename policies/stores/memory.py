@@ -250,7 +250,7 @@ class MemoryStore:
         """Deciding is as cheap here as remembering would be."""
 
     async def claim(
-        self, pace: Pace, wanted: int, earliest: int, horizon: int, rank: int = 0
+        self, pace: Pace, wanted: int, earliest: int, horizon: int, rank: int = 0, load: int = 0
     ) -> Claim:
         now = self.clock()
         if pace.in_flight:
@@ -282,3 +282,9 @@ class MemoryStore:
 
     def vacate(self, pace: Pace, ticket: str) -> None:
         self._in_flight[pace.name].discard(ticket)
+
+    def note_served(self, subject: str, length: int) -> None:
+        """The waiting room remembers for this process."""
+
+    def ask_served(self, subject: str, then: Callable[[int], None]) -> bool:
+        return False

@@ -13,8 +13,9 @@ from gateway.config.loading import load
 from gateway.config.problems import ConfigError
 from gateway.downstream.request_head import parse_head
 from gateway.handlers.decide import Decider
+from gateway.handlers.recorder import Recorder
 from gateway.http.errors import ClientError
-from gateway.limiter.limiter import OfflineLimiter
+from gateway.limiter.offline import OfflineLimiter
 from gateway.telemetry.stats import Stats
 from tests.support.gateway import ADMIN, command
 from tests.support.origin import always, response_bytes
@@ -131,7 +132,8 @@ async def test_a_refused_preflight_is_never_a_yes(start_decider):
 )
 def test_only_loopback_or_a_trusted_proxy_may_ask(tmp_path, peer, trusted, may_ask):
     (tmp_path / "gateway.toml").write_text(decide("envoy"))
-    decider = Decider(OfflineLimiter(load(tmp_path / "gateway.toml")), Stats())
+    limiter = OfflineLimiter(load(tmp_path / "gateway.toml"))
+    decider = Decider(limiter, Recorder(limiter.settings, Stats(), None))
     call = parse_head(request_bytes(), parse_address(peer), trusted, False)
     with nullcontext() if may_ask else pytest.raises(ClientError) as raised:
         decider.handler(None, call)

@@ -38,7 +38,7 @@ async def start_faulty(origin, tmp_path):
     ("module", "step"),
     [
         ("gateway.downstream.connection", "parse_head"),
-        ("gateway.limiter.limiter", "Limiter.check"),
+        ("gateway.limiter.limiter", "Limiter.identify"),
         ("gateway.upstream.pool", "Pool.take_idle"),
         ("gateway.upstream.connection", "ResponseHead"),
     ],

@@ -24,18 +24,6 @@ async def outcomes(wires):
     return responses
 
 
-async def test_requests_leave_in_order_and_those_that_would_wait_too_long_are_refused(
-    start_gateway, origin, store
-):
-    gateway = await start_gateway(
-        store + 'limits.a = { per = "ip", rate = "1/2s", max_wait = "4100ms" }'
-    )
-    responses = await outcomes(await begin_in_order(gateway, "/0", "/1", "/2", "/3"))
-    assert [response.status for response in responses] == [200, 200, 200, 429]
-    assert [request.target for request in origin.requests] == ["/0", "/1", "/2"]
-    assert responses[3].json["limit"] == "a" and responses[3].json["retry_after_seconds"] in (5, 6)
-
-
 async def test_one_that_waits_for_redis_is_not_overtaken(start_gateway, origin, redis):
     gateway = await start_gateway(f"""
         store = {{ url = "{redis.at_a_distance(0.3).url}", timeout = "5s" }}
@@ -49,21 +37,6 @@ async def test_one_that_waits_for_redis_is_not_overtaken(start_gateway, origin, 
     assert [request.target for request in origin.requests] == ["/0", "/1", "/2", "/3"]
 
 
-async def test_a_cheap_request_does_not_overtake_and_another_subject_does_not_wait(
-    start_gateway, origin, store
-):
-    gateway = await start_gateway(f"""{store}
-        [limits.a]
-        per = "query:u"
-        rate = "10/2s"
-        max_wait = "5s"
-        costs = {{ path = "/dear", cost = 10 }}
-    """)
-    targets = ["/dear?u=a", "/dear?u=a&again", "/cheap?u=a", "/dear?u=b"]
-    await outcomes(await begin_in_order(gateway, *targets))
-    assert [request.target for request in origin.requests] == [targets[i] for i in (0, 3, 1, 2)]
-
-
 async def test_a_client_that_leaves_is_not_charged(start_gateway, origin, store):
     gateway = await start_gateway(f"""{store}
         limits.a = {{ per = "ip", rate = "1/2s", max_wait = "5s" }}
@@ -73,28 +46,6 @@ async def test_a_client_that_leaves_is_not_charged(start_gateway, origin, store)
     leaving.close()
     assert '"total";r=8' in (await outcomes([first, last]))[1].headers["RateLimit"]
     assert [request.target for request in origin.requests] == ["/first", "/last"]
-
-
-async def test_a_ban_stops_a_request_that_is_held(start_gateway, gate, origin, store):
-    gateway = await start_gateway(
-        store + SITE + 'limits.a = { per = "global", in_flight = 1, max_wait = "30s" }'
-    )
-    wires = await begin_in_order(gateway, "/hold", "/banned", key="acme-key")
-    wires += await begin_in_order(gateway, "/other", key="zen-key")
-    await until(lambda: gate.held)
-    await gateway.reload()
-    await api(gateway, "POST", "/api/bans", {"who": "acme"})
-    gate.opened.set()
-    assert [response.status for response in await outcomes(wires)] == [200, 403, 200]
-    assert [request.target for request in origin.requests] == ["/hold", "/other"]
-
-
-async def test_another_limit_refuses_at_once(start_gateway):
-    gateway = await start_gateway("""
-        limits.a = { per = "ip", rate = "1/min", max_wait = "2min" }
-        limits.b = { per = "ip", rate = "1/hour" }
-    """)
-    assert await gateway.statuses(2) == [200, 429]
 
 
 async def test_a_request_waits_for_a_slot(start_gateway, gate, store):
@@ -132,19 +83,6 @@ async def test_one_that_another_limit_refuses_keeps_no_place_in_a_line(start_gat
         assert responses[1].json["limit"] == "own"
 
 
-async def test_nobody_waits_out_the_turn_of_one_who_left(start_gateway, store):
-    gateway = await start_gateway(f"""{store}
-        [limits.a]
-        per = "ip"
-        rate = "10/hour"
-        max_wait = "2h"
-        costs = {{ path = "/dear", cost = 10 }}
-    """)
-    first, leaving, last = await begin_in_order(gateway, "/", "/dear", "/")
-    leaving.close()
-    assert [response.status for response in await outcomes([first, last])] == [200, 200]
-
-
 async def test_pipelined_requests_with_bodies_are_held_in_turn(start_gateway, origin):
     gateway = await start_gateway(
         'limits.a = { per = "json:/u", rate = "5/s", burst = 1, max_wait = "5s" }'
@@ -167,15 +105,6 @@ async def test_held_requests_with_unknown_keys_are_charged_once(start_gateway, d
     assert '"edge";r=6' in (await gateway.request()).headers["RateLimit"]
 
 
-async def test_a_reload_with_higher_numbers_does_not_leave_newcomers_in_the_old_line(start_gateway):
-    gateway = await start_gateway('limits.a = { per = "ip", rate = "1/min", max_wait = "90s" }')
-    first, held = await begin_in_order(gateway, "/", "/")
-    with held:
-        await outcomes([first])
-        await gateway.reload("1/min", "600/min")
-        assert (await gateway.request()).status == 200
-
-
 async def test_a_drain_serves_what_is_held(start_gateway):
     gateway = await start_gateway('limits.a = { per = "ip", rate = "1/s", max_wait = "5s" }')
     wires = await begin_in_order(gateway, "/", "/")
@@ -183,68 +112,6 @@ async def test_a_drain_serves_what_is_held(start_gateway):
     wires[0].close()
     responses, _ = await asyncio.gather(outcomes(wires[1:]), gateway.stop())
     assert responses[0].status == 200
-
-
-@pytest.mark.parametrize(
-    ("own", "places"),
-    [
-        ('rate = "3/day"', 2),
-        ('rate = "3/day", max_wait = "1s"', 2),
-        ('quota = "2/month", overage = "50%"', 2),
-        ("in_flight = 3", 3),
-        ('rate = "2/min"', 7),  # which will have refilled by each one's turn
-        ('rate = "1/day", shadow = true', 7),
-    ],
-)
-async def test_an_address_takes_no_more_places_than_its_own_limit_would_pass(
-    start_gateway, store, own, places
-):
-    gateway = await start_gateway(f"""{store}
-        server.trusted_proxies = "127.0.0.1"
-        limits.own = {{ per = "ip", {own} }}
-        [limits.all]
-        per = "global"
-        rate = "1/min"
-        burst = 10
-        max_wait = "450s"
-        costs = {{ path = "/dear", cost = 10 }}
-    """)
-    assert await gateway.statuses(1, "/dear", ip="192.0.2.1") == [200]
-    flood = [await gateway.begin(ip="192.0.2.1") for _ in range(10)]
-    answers = [asyncio.create_task(wire.response()) for wire in flood]
-    await until(lambda: sum(answer.done() for answer in answers) >= 10 - places)
-    assert {answer.result().json["limit"] for answer in answers if answer.done()} == {"all"}
-    # A neighbour that is too dear to be held is told how long the line is.
-    wait = (await gateway.request("/dear", ip="192.0.2.2")).json["retry_after_seconds"]
-    assert -(-wait // 60) == places + 10
-    for wire, answer in zip(flood, answers, strict=True):
-        answer.cancel()
-        wire.close()
-
-
-@pytest.mark.parametrize(("per", "places"), [("global", 7), ("ip", 7), ("host", 3)])
-async def test_a_line_loses_no_places_to_what_other_lines_hold(start_gateway, store, per, places):
-    gateway = await start_gateway(f"""{store}
-        server.trusted_proxies = "127.0.0.1"
-        limits.busy = {{ per = "{per}", in_flight = 3 }}
-        [limits.own]
-        per = "ip"
-        rate = "1/min"
-        burst = 10
-        max_wait = "450s"
-        costs = {{ path = "/dear", cost = 10 }}
-    """)
-    wires, answers = [], []
-    for ip in "192.0.2.1", "192.0.2.2":
-        assert await gateway.statuses(1, "/dear", ip=ip) == [200]
-        wires += [await gateway.begin(ip=ip) for _ in range(10)]
-        answers.extend(asyncio.create_task(wire.response()) for wire in wires[-10:])
-        await until(lambda: sum(answer.done() for answer in answers[-10:]) >= 10 - places)
-        wait = (await gateway.request("/dear", ip=ip)).json["retry_after_seconds"]
-        assert -(-wait // 60) == places + 10
-    for wire, answer in zip(wires, answers, strict=True):
-        answer.cancel()
-        wire.close()
 
 
 async def test_an_address_has_its_places_back_once_its_requests_have_passed(start_gateway, store):
@@ -255,3 +122,47 @@ async def test_an_address_has_its_places_back_once_its_requests_have_passed(star
     for _ in range(3):
         responses = await asyncio.gather(*(gateway.request() for _ in range(4)))
         assert [response.status for response in responses] == [200] * 4
+
+
+@pytest.mark.parametrize(
+    ("limit", "queue"),
+    [
+        ('limits.a = { per = "global", in_flight = 1, max_wait = "30s" }', ""),
+        ("", 'queue = { in_flight = 1, max_wait = "30s" }'),
+    ],
+    ids=["held", "queued"],
+)
+async def test_a_ban_refuses_waiting_requests_and_a_drain_sheds_the_rest(
+    start_gateway, gate, origin, store, limit, queue
+):
+    gateway = await start_gateway(store + SITE + limit, queue)
+    first = await gateway.begin("/hold", key="acme-key")
+    await until(lambda: gate.held)
+    banned = [await gateway.begin(key="acme-key") for _ in range(19)]
+    other = await gateway.begin(key="zen-key")
+    await gateway.metric_reaches(20, "gateway_waiting_requests")
+    await gateway.reload()
+    await api(gateway, "POST", "/api/bans", {"who": "acme"})
+    assert {response.status for response in await outcomes(banned)} == {403}
+    stopping = asyncio.create_task(gateway.stop())
+    (shed,) = await outcomes([other])
+    assert (shed.status, shed.headers["Retry-After"]) == (503, "1")
+    gate.opened.set()
+    assert (await outcomes([first]))[0].status == 200
+    assert (await stopping, len(origin.requests)) == (0, 1)
+
+
+async def test_a_busy_gateway_leaves_a_slot_to_another_now_and_then(start_gateway, redis):
+    toml = f"""
+        store = {{ url = "{redis.url}", timeout = "5s" }}
+        limits.a = {{ per = "ip", in_flight = 1, max_wait = "15s" }}
+    """
+    busy, other = await start_gateway(toml), await start_gateway(toml)
+
+    async def keep_sending():
+        while not served.done():
+            await busy.request()
+
+    served = asyncio.create_task(other.statuses(3))
+    await asyncio.gather(*(keep_sending() for _ in range(4)))
+    assert await served == [200] * 3

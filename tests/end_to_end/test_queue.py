@@ -224,3 +224,20 @@ async def test_a_429_pauses_every_gateway_and_who_caused_it_goes_last(start_gate
     assert {(await wire.response()).status for wire in wires} == {200}
     assert [request.target for request in origin.requests[1:]] == ["/free"] * 3 + ["/again"] * 2
     assert arrivals[1] - arrivals[0] > 1.99
+
+
+async def test_a_reader_served_by_one_gateway_is_no_newcomer_at_another(
+    start_gateway, store, origin, gate
+):
+    toml, queue = 'server.trusted_proxies = "127.0.0.1"\n', "queue = { in_flight = 1, size = 10 }"
+    one, other = await start_gateways(start_gateway, store, toml, queue)
+    assert await one.statuses(1, "/page", ip="192.0.2.1") == [200]
+    crawler = [await other.begin("/hold", ip="198.51.100.200")]
+    await until(lambda: gate.held)
+    crawler += [await other.begin("/crawl", ip=f"198.51.100.{number}") for number in range(10)]
+    await other.metric_reaches(10, "gateway_queue_depth")
+    assets = [await other.begin("/asset", ip="192.0.2.1") for _ in range(4)]
+    assert [(await wire.response()).status for wire in crawler[-4:]] == [503] * 4
+    gate.opened.set()
+    assert {(await wire.response()).status for wire in (*assets, *crawler[:-4])} == {200}
+    assert [request.target for request in origin.requests[2:10]].count("/asset") == 4

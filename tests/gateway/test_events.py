@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from gateway.config.events import Events
 from gateway.events.sender import MAX_BACKLOG, EventSender
-from tests.policies.test_queue import JumpingLoop
+from tests.support.jumping import JumpingLoop
 
 
 class DeadReceiver(EventSender):

@@ -8,7 +8,7 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from gateway.addresses import parse_address
 from gateway.config.loading import load
 from gateway.http.request import describe_request
-from gateway.limiter.limiter import OfflineLimiter
+from gateway.limiter.offline import OfflineLimiter
 from gateway.rules import paths, readings
 
 

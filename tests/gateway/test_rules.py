@@ -8,7 +8,7 @@ from gateway.addresses import parse_address
 from gateway.config.advice import warnings
 from gateway.config.loading import load
 from gateway.downstream.request_head import parse_head
-from gateway.limiter.limiter import OfflineLimiter
+from gateway.limiter.offline import OfflineLimiter
 from tests.support.wire import request_bytes
 
 ADDRESS = parse_address("192.0.2.1")
@@ -247,4 +247,4 @@ def test_any_item_restricts_a_batch_and_only_all_exempt_it(rules):
     assert costs(send("ping", "send")) == {"calls": 2}
     assert [send(*m).route.upstream for m in (["ping", "send"], ["send", "ping"])] == ["a", "b"]
     mixed = send("send", "ping")
-    assert mixed.route.sticky.subject(mixed).endswith("send")
+    assert mixed.route.sticky.subject(mixed.caller).endswith("send")

@@ -1,37 +1,24 @@
 """Scheduling, on an event loop whose clock jumps to the next timer."""
 
 import asyncio
-import functools
-import inspect
 import random
-import selectors
 from bisect import bisect_left
-from itertools import pairwise
+from collections import Counter
+from itertools import count, pairwise
 
 import pytest
 
 from policies.algorithms.pace import GRANT_AHEAD
 from policies.model import SECOND, Pace
-from policies.queue.dispatcher import Queue, Shed
-from policies.queue.fair_queue import FairQueue
 from policies.stores.memory import MemoryStore
-from tests.support.stores import EPOCH, claim
+from policies.waiting.line import Line
+from policies.waiting.queue import Place, Queue
+from policies.waiting.room import RESUMING, WaitingRoom
+from policies.waiting.waiter import Shed, Waiter
+from tests.support.jumping import on_a_jumping_loop
+from tests.support.stores import claim
 
-
-class JumpingLoop(asyncio.SelectorEventLoop):
-    def __init__(self):
-        self.now = 0.0
-        selector = selectors.SelectSelector()
-        selector.select = self._jump
-        super().__init__(selector)
-
-    def _jump(self, timeout):
-        assert timeout is not None, "everything waits for something else"
-        self.now += timeout
-        return []
-
-    def time(self):
-        return self.now
+RANKS = {"upload": RESUMING, "pro": 0, "team": 1}
 
 
 class DistantStore(MemoryStore):
@@ -51,33 +38,66 @@ class DistantStore(MemoryStore):
             await asyncio.sleep(self.round_trip / 2 * (1 + self.rng.random() * self.jitter))
 
 
+class Request:
+    """A subject's name gives its rank. One that begins with "ip" has no key."""
+
+    def __init__(self, scene, queue, subject, gives_way=True):
+        self.scene = scene
+        self.turn = scene.loop.create_future()
+        rank = RANKS.get(subject.partition("-")[0], 2)
+        self.place = Place(self, subject, rank, not subject.startswith("ip"))
+        self.place.gives_way = gives_way
+        self.turn.add_done_callback(lambda _: scene.room.leave(self.place))
+        self.on_shed = self.on_permit = self.turn.set_result
+        queue.enter(self.place)
+
+    def may_wait(self):
+        if self.place.subject in self.scene.banned and self.scene.room.leave(self.place):
+            self.turn.set_result("banned")
+        return not self.turn.done()
+
+
 class Scene:
     def __init__(self, loop):
         self.loop = loop
-        self.store = DistantStore(lambda: EPOCH + round(loop.now * SECOND))
+        self.store = DistantStore(loop.wall_clock)
+        self.banned = set()
+        self.room = WaitingRoom(self.store, self.banned.__len__, loop.time)
         self.departures = []
         self.open = self.most_open = 0
 
     def queue(self, rate=0, in_flight=0, size=100, max_wait=1000):
         pace = Pace("upstream", SECOND // rate if rate else 0, in_flight)
-        queue = Queue(self.store, pace, size, max_wait, self.loop.time)
-        queue.configure(pace, size, max_wait, ["pro", "team"])
-        return queue
+        return Queue(self.room, self.store, pace, size, max_wait)
 
-    def send(self, queue, client="a", count=1, takes=0):
-        return [asyncio.create_task(self._request(queue, client, takes)) for _ in range(count)]
+    def send(self, queue, client="a", count=1, takes=0, **options):
+        return [
+            asyncio.create_task(self.request(queue, client, takes, **options)) for _ in range(count)
+        ]
 
-    async def _request(self, queue, client, takes):
-        try:
-            turn = await queue.enter(client, tier=client.partition("-")[0])
-        except Shed as shed:
-            return shed
+    async def request(self, queue, client, takes=0, **options):
+        turn = await Request(self, queue, client, **options).turn
+        if isinstance(turn, Shed | str):
+            return turn
         self.departures.append((round(self.loop.now, 3), client))
         self.open += 1
         self.most_open = max(self.most_open, self.open)
         await asyncio.sleep(takes)
         self.open -= 1
         turn.release()
+
+    async def keep_sending(self, queue, client, takes, until):
+        while self.loop.now < until:
+            await self.request(queue, client, takes)
+
+    async def crawl(self, queue, rate, takes, until):
+        """With a new address for each request. Returns their tasks."""
+        sent = []
+        for number in count():
+            if self.loop.now >= until:
+                return sent
+            sent += self.send(queue, f"ip-crawler-{number}", takes=takes)
+            await asyncio.sleep(1 / rate)
 
     @property
     def times(self):
@@ -88,13 +108,7 @@ class Scene:
         return [client for _, client in self.departures]
 
 
-def on_a_fake_clock(test):
-    def run(**parameters):
-        with asyncio.Runner(loop_factory=JumpingLoop) as runner:
-            runner.run(test(Scene(runner.get_loop()), **parameters))
-
-    run.__signature__ = inspect.signature(functools.partial(test, None))
-    return run
+on_a_fake_clock = on_a_jumping_loop(Scene)
 
 
 @on_a_fake_clock
@@ -175,11 +189,10 @@ async def test_an_idle_queue_of_no_size_sheds_nothing_when_the_store_speeds_up(s
 @on_a_fake_clock
 async def test_a_slot_that_has_just_come_free_is_not_taken_for_a_full_queue(scene):
     queue = scene.queue(in_flight=1, size=0)
-    permit = await queue.enter("a")
-    with pytest.raises(Shed):
-        await queue.enter("a")
+    permit = await Request(scene, queue, "a").turn
+    assert (await scene.request(queue, "a")).reason == "queue_full"
     permit.release()
-    assert await queue.enter("a")
+    assert await scene.request(queue, "a") is None
 
 
 @on_a_fake_clock
@@ -227,7 +240,7 @@ async def test_max_wait_bounds_the_waiting_only(scene):
 
 @on_a_fake_clock
 async def test_a_new_rate_applies_to_those_already_waiting(scene):
-    queue = Queue(scene.store, Pace("upstream", 3600 * SECOND, 0), 10, 9999, scene.loop.time)
+    queue = Queue(scene.room, scene.store, Pace("upstream", 3600 * SECOND, 0), 10, 9999)
     sent = scene.send(queue, count=3)
     await asyncio.sleep(1)
     queue.configure(Pace("upstream", SECOND // 2, 0), 10, 9999)
@@ -236,11 +249,147 @@ async def test_a_new_rate_applies_to_those_already_waiting(scene):
 
 
 def test_turns_go_round_and_excess_comes_from_the_longest_line():
-    turns = FairQueue()
-    for waiter in ("a1", "a2", "a3", "b1", "b2", "c1"):
-        turns.add(waiter[0], waiter)
-    assert [turns.pop_excess(), turns.pop_excess()] == ["a3", "a2"]
-    assert [turns.pop_next() for _ in range(len(turns))] == ["a1", "b1", "c1", "b2"]
+    line = Line()
+    for name in ("a1", "a2", "a3", "b1", "b2", "c1"):
+        line.add(Waiter(name, name[0], 0, True))
+    for name in "a3", "a2":
+        assert line.excess().applicant == name
+        line.discard(line.excess())
+    assert [line.pop().applicant for _ in range(len(line))] == ["a1", "b1", "c1", "b2"]
+
+
+# Slow requests
+
+
+@pytest.mark.parametrize("rate", [0, 1000])
+@on_a_fake_clock
+async def test_slow_requests_buy_no_larger_share_of_the_slots(scene, rate):
+    queue, times = scene.queue(rate, in_flight=4), {"slow": 1, "quick": 0.05}
+    senders = [
+        scene.keep_sending(queue, *each, until=30) for each in times.items() for _ in range(8)
+    ]
+    await asyncio.gather(*senders)
+    served = Counter(client for time, client in scene.departures if time < 30)
+    assert served["quick"] * 0.05 / (4 * 30) == pytest.approx(0.5, abs=0.04)
+
+
+@on_a_fake_clock
+async def test_slow_requests_lose_no_turns_where_the_rate_is_what_binds(scene):
+    queue, times = scene.queue(10, in_flight=100), {"slow": 2, "quick": 0.01}
+    senders = [scene.keep_sending(queue, *each, 20) for each in times.items() for _ in range(30)]
+    await asyncio.gather(*senders)
+    assert scene.order[:200].count("slow") == pytest.approx(100, abs=5)
+
+
+async def test_a_freed_slot_goes_to_the_process_whose_subject_has_fewest_open(join):
+    slow, quick, pace = await join(), await join(), Pace("upstream", 0, 4)
+
+    async def granted(store, load):
+        return len((await store.claim(pace, 1, 0, GRANT_AHEAD, 0, load)).tickets)
+
+    held = await claim(slow, pace, 4)
+    assert [await granted(slow, 4), await granted(quick, 0)] == [0, 0]
+    slow.vacate(pace, held.tickets[0])
+    assert [await granted(slow, 3), await granted(quick, 0)] == [0, 1]
+
+
+# Newcomers
+
+
+@pytest.mark.parametrize("numbers", [{"in_flight": 4}, {"rate": 40}])
+@on_a_fake_clock
+async def test_beside_a_crawler_each_page_that_begins_is_whole(scene, numbers):
+    queue = scene.queue(**numbers, max_wait=10)
+
+    async def read(number):
+        await asyncio.sleep(3 + 0.713 * number)
+        if await scene.request(queue, f"ip-{number}", 0.1):
+            return None
+        return not any(await asyncio.gather(*scene.send(queue, f"ip-{number}", 20, 0.1)))
+
+    crawled, *pages = await asyncio.gather(scene.crawl(queue, 120, 0.1, 40), *map(read, range(50)))
+    await asyncio.gather(*crawled)
+    assert pages.count(True) >= 5 and False not in pages
+
+
+@on_a_fake_clock
+async def test_newcomers_get_a_tenth_of_the_turns_among_many_subjects(scene):
+    queue = scene.queue(in_flight=2, size=9999)
+    sent = [task for n in range(100) for task in scene.send(queue, f"key-{n}", 5, takes=0.1)]
+    sent += [scene.send(queue, f"ip-{number}", takes=0.1)[0] for number in range(500)]
+    await asyncio.gather(*sent)
+    assert sum(client.startswith("ip") for client in scene.order[:300]) == 30
+
+
+@on_a_fake_clock
+async def test_a_new_flood_sheds_and_delays_no_other_newcomer(scene):
+    queue = scene.queue(in_flight=1, size=10)
+    sent = scene.send(queue, "first", takes=0.5)
+    await asyncio.sleep(0.1)
+    sent += scene.send(queue, "ip-flood", 30) + scene.send(queue, "ip-other")
+    await asyncio.gather(*sent)
+    assert scene.order[:3] == ["first", "ip-flood", "ip-other"]
+
+
+@on_a_fake_clock
+async def test_while_the_queue_sheds_a_newcomers_read_waits_for_a_second_at_most(scene):
+    queue = scene.queue(in_flight=1, max_wait=3)
+    await scene.request(queue, "ip-known")
+    holder = scene.send(queue, takes=100)
+
+    async def waits(client, **options):
+        began = scene.loop.now
+        assert (await scene.request(queue, client, **options)).reason == "queue_timeout"
+        return round(scene.loop.now - began, 2)
+
+    await asyncio.sleep(1)
+    assert [await waits("ip-1"), await waits("ip-2"), await waits("ip-known")] == [3, 1, 3]
+    assert [await waits("key"), await waits("ip-3", gives_way=False)] == [3, 3]
+    await asyncio.sleep(10)
+    assert await waits("ip-4") == 3
+    await asyncio.sleep(40)
+    assert [await waits("key"), await waits("ip-known")] == [3, 1]  # its minute is over
+    await asyncio.gather(*holder)
+
+
+async def test_another_process_knows_who_was_served(join):
+    one, other = await join(), await join()
+
+    async def remembered(subject):
+        answer = asyncio.get_running_loop().create_future()
+        assert other.ask_served(subject, answer.set_result)
+        return await answer
+
+    one.note_served("192.0.2.1", 60 * SECOND)
+    await claim(one, Pace("upstream", 0, 1), 1)  # calls run in order
+    assert 30 * SECOND < await remembered("192.0.2.1") <= 60 * SECOND
+    assert await remembered("192.0.2.2") == 0
+
+
+# Bans, drains and uploads
+
+
+@on_a_fake_clock
+async def test_a_ban_refuses_its_subjects_waiting_requests_at_once(scene):
+    queue = scene.queue(in_flight=1, size=9999)
+    first, *waiting = scene.send(queue, "a", 3001, takes=5)
+    other = scene.send(queue, "b")
+    await asyncio.sleep(1)
+    scene.banned.add("a")
+    assert set(await asyncio.gather(*waiting)) == {"banned"} and scene.loop.now < 1.1
+    assert await asyncio.gather(first, *other) == [None, None]
+
+
+@on_a_fake_clock
+async def test_an_upload_resumes_first_and_outlasts_a_full_queue_and_a_drain(scene):
+    queue = scene.queue(in_flight=1, size=1)
+    sent = scene.send(queue, "first", takes=1)
+    await asyncio.sleep(0.1)
+    sent += scene.send(queue, "pro") + scene.send(queue, "upload", 2)
+    await asyncio.sleep(0.1)
+    scene.room.shed_all()
+    assert [bool(shed) for shed in await asyncio.gather(*sent)] == [False, True, False, False]
+    assert len(scene.room) == 0
 
 
 # Priority

@@ -262,7 +262,7 @@ class FleetStore:
     # Queues
 
     async def claim(
-        self, pace: Pace, wanted: int, earliest: int, horizon: int, rank: int = 0
+        self, pace: Pace, wanted: int, earliest: int, horizon: int, rank: int = 0, load: int = 0
     ) -> Claim:
         claim = None
         if self.available and self._regrouping:
@@ -273,7 +273,7 @@ class FleetStore:
             wanted, earliest = 1, share.delay
         if self.available:
             with contextlib.suppress(StoreUnavailable):
-                claim = await self._redis.claim(pace, wanted, earliest, horizon, rank)
+                claim = await self._redis.claim(pace, wanted, earliest, horizon, rank, load)
                 self._local.note_claim(claim)
         if not claim:
             if self._on_failure == "deny":
@@ -299,6 +299,15 @@ class FleetStore:
         if pace.in_flight:
             self._local.vacate(pace, ticket)
             self._leases.end(ticket, self.available)
+
+    def note_served(self, subject: str, length: int) -> None:
+        if self.available:
+            self._redis.note_served(subject, length)
+
+    def ask_served(self, subject: str, then: Callable[[int], None]) -> bool:
+        if self.available:
+            self._redis.ask_served(subject, then)
+        return self.available
 
     # Losing Redis, and finding it again
 

@@ -3,12 +3,22 @@
 import asyncio
 import json
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from policies.cache import BoundedCache
 from policies.model import SECOND, WIDTH, Claim, LimitStatus, Pace, Plan, Rule
 from policies.stores import Clock, new_ticket
-from policies.stores.redis.channel import Channel, Numbers, OnReply, Operation, Reply, Request
+from policies.stores.redis.channel import (
+    UNPACK,
+    Channel,
+    NoReply,
+    Numbers,
+    OnReply,
+    Operation,
+    Reply,
+    Request,
+)
 from policies.stores.redis.members import Members
 
 # Encoded operations hold a calendar's next boundaries, so they are not kept for long.
@@ -36,11 +46,16 @@ def encode(
 _HEARTBEAT = encode("heartbeat", keys=2, answers=4, ticketed=True)
 _LEAVE = encode("leave", keys=2, ticketed=True)
 _RENEW = encode("renew", ticketed=True)
+_SERVED = encode("served", answers=1, ticketed=True)
 _RELEASE = encode("release", ticketed=True)
 
 
 def _ignore(reply: Reply, context: object) -> None:
     pass
+
+
+def _tell_served(reply: Reply, then: Callable[[int], None]) -> None:
+    then(0 if isinstance(reply, NoReply) else UNPACK[len(reply)](reply)[0])
 
 
 class RedisStore:
@@ -171,9 +186,11 @@ class RedisStore:
     def queue_key(self, pace: Pace, part: str) -> str:
         return f"{self._prefix}{pace.name}:queue:{part}"
 
-    async def claim(self, pace: Pace, wanted: int, earliest: int, horizon: int, rank: int) -> Claim:
+    async def claim(
+        self, pace: Pace, wanted: int, earliest: int, horizon: int, rank: int, load: int
+    ) -> Claim:
         granted, delay, first, previous, pause, paused_by, _ = await self._ask_claim(
-            pace, ticket := new_ticket(), wanted, earliest, horizon, rank
+            pace, ticket := new_ticket(), wanted, earliest, horizon, rank, load
         )
         tickets = [f"{ticket}.{number}" for number in range(granted)]
         return Claim(pace, tickets, delay, first, previous, True, pause, paused_by)
@@ -186,6 +203,7 @@ class RedisStore:
         earliest: int = 0,
         horizon: int = 0,
         rank: int = 0,
+        load: int = 0,
     ) -> Answer:
         operation = encode(
             "claim",
@@ -198,6 +216,7 @@ class RedisStore:
             earliest=earliest,
             horizon=horizon,
             rank=rank,
+            load=load,
             process=self._process,
         )
         keys = [self.queue_key(pace, part) for part in ("pace", "slots", "line", "pause")]
@@ -218,3 +237,12 @@ class RedisStore:
             last_used=claim.last_of(used),
         )
         return self._channel.ask(operation, [self.queue_key(pace, "pace")], "")
+
+    def note_served(self, subject: str, length: int) -> None:
+        self._channel.submit(_SERVED, (self._served_key(subject),), str(length), _ignore, None)
+
+    def ask_served(self, subject: str, then: Callable[[int], None]) -> None:
+        self._channel.submit(_SERVED, (self._served_key(subject),), "0", _tell_served, then)
+
+    def _served_key(self, subject: str) -> str:
+        return f"{self._prefix}!served:{subject}"

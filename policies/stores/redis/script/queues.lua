@@ -1,23 +1,24 @@
 -- The operations on an upstream's queue.
 
 -- Processes that were granted nothing stand in a line, so that a busy one cannot take each turn
--- or slot as it comes free. A place is a process, when it last asked, and the rank of its next
--- waiter. It lapses unless the process keeps asking.
+-- or slot as it comes free. A place is a process, when it last asked, and the rank and open requests
+-- of its next waiter. It lapses unless the process keeps asking.
 local PLACE_LAPSES = 600000
 
--- Returns the line; how many of this process's rank stand before it; its own index, if it stands
+-- Returns the line; how many of this process's rank go before it; its own index, if it stands
 -- there; and whether any has a better rank.
-local function read_line(stored, process, rank)
+local function read_line(stored, process, rank, load)
   local line, ahead, standing, outranked = {}, 0, nil, false
   for _, place in ipairs(stored and cmsgpack.unpack(stored) or {}) do
     if place[1] == process then
       standing = #line + 1
-      line[standing] = { process, now, rank }
+      line[standing] = { process, now, rank, load }
     elseif math.abs(now - place[2]) < PLACE_LAPSES then
       line[#line + 1] = place
-      local its_rank = place[3] or 0
+      local its_rank, its_load = place[3] or 0, place[4] or load
       if its_rank < rank then outranked = true end
-      if its_rank == rank and not standing then ahead = ahead + 1 end
+      local goes_first = its_load < load or (its_load == load and not standing)
+      if its_rank == rank and goes_first then ahead = ahead + 1 end
     end
   end
   return line, ahead, standing, outranked
@@ -47,7 +48,8 @@ local function grant(claim, ticket)
   if pause > 0 then first = max(first, now + pause) end
 
   -- Each process ahead in the line keeps a turn and a slot for itself.
-  local line, ahead, standing, outranked = read_line(stored_line, claim.process, claim.rank)
+  local line, ahead, standing, outranked =
+    read_line(stored_line, claim.process, claim.rank, claim.load)
   local granted = first + ahead * claim.interval - now <= claim.horizon and claim.wanted or 0
   if outranked or pause > 0 then granted = 0 end
   if claim.in_flight > 0 then
@@ -55,7 +57,7 @@ local function grant(claim, ticket)
     for number = 0, granted - 1 do lease(slots_key, ticket .. '.' .. number, now) end
   end
   if granted == 0 and claim.wanted > 0 then
-    if not standing then line[#line + 1] = { claim.process, now, claim.rank } end
+    if not standing then line[#line + 1] = { claim.process, now, claim.rank, claim.load } end
   elseif standing then
     table.remove(line, standing)
   end
@@ -91,5 +93,15 @@ function operations.give_back(claim)
     if departure and unpack_state('<d', departure) == claim.last then
       set_departure(key, claim.last_used, claim.interval)
     end
+  end
+end
+
+-- Answers for how much longer a subject counts as served. The ticket is a new length, or 0.
+function operations.served()
+  return function(ticket)
+    local key, length = own_key(1), tonumber(ticket)
+    if length > 0 then call('SET', key, pack('<d', now + length), 'PXAT', deadline(length)) end
+    local stored = call('GET', key)
+    answer(0, stored and max(0, unpack_state('<d', stored) - now) or 0)
   end
 end

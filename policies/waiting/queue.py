@@ -1,6 +1,6 @@
 """Lets waiting requests leave at the upstream's pace.
 
-The dispatcher claims departure times from the store, and picks a waiter only when a time
+The queue claims departure times from the store, and picks a waiter only when a time
 comes. A time reserved for each request would rule out both fairness and giving up a turn.
 It claims the next times a round trip before it runs out, so a distant store costs no throughput.
 """
@@ -8,16 +8,16 @@ It claims the next times a round trip before it runs out, so a distant store cos
 import asyncio
 import contextlib
 import math
-import time
 from collections import deque
-from collections.abc import Callable, Sequence
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import NamedTuple, Protocol
 
 from policies.algorithms.pace import GRANT_AHEAD
 from policies.model import SECOND, Claim, Pace, StoreUnavailable
-from policies.queue.priority_queue import PriorityQueue, fingerprint
 from policies.stores import QueueStore
+from policies.waiting.line import Line, fingerprint
+from policies.waiting.room import RESUMING, WaitingRoom
+from policies.waiting.waiter import Applicant, Gate, Reason, Shed, Waiter
 
 # A claim covers this long plus the round trip, so that a fast queue claims in batches.
 _CLAIM_SPAN = 0.004
@@ -36,28 +36,40 @@ _POLL = 0.01
 _LONGEST_SLEEP = 0.2
 # The loop's timers count whole milliseconds; a shorter sleep would spin.
 _SHORTEST_SLEEP = 0.001
-# In the fleet's line, the rank of a process where only demoted clients wait.
+# In the fleet's line, the rank of a process where only demoted subjects wait.
 _LAST_RANK = 1 << 16
-
-Reason = Literal["queue_full", "queue_timeout", "store_unavailable"]
-
-
-class Shed(Exception):
-    def __init__(self, reason: Reason, retry_after: int) -> None:
-        self.reason = reason
-        self.retry_after = retry_after
+# For this long after it has shed a request, a queue counts as overloaded.
+_SHEDDING_FOR = 10.0
+# For this long after a turn found no slot, slots count as scarcer than turns.
+_SHORT_FOR = 1.0
 
 
-class Permit(NamedTuple):
-    """Lets one request go to the upstream. It must be released when the request ends."""
+class QueuedRequest(Applicant, Protocol):
+    def on_permit(self, permit: "Permit") -> None: ...
 
-    queue: "Queue"
-    pace: Pace
-    ticket: str
+
+class Place(Waiter):
+    """A request's place in a queue."""
+
+    def __init__(self, request: QueuedRequest, subject: str, rank: int, has_key: bool) -> None:
+        super().__init__(request, subject, rank, has_key)
+        self.request = request
+
+
+class Permit:
+    """Lets one request go to the upstream. Release it when the upstream stops working on that."""
+
+    def __init__(self, queue: "Queue", waiter: Waiter, pace: Pace, slot: str) -> None:
+        self.queue = queue
+        self.waiter = waiter
+        self.pace = pace
+        self.slot = slot if pace.in_flight else ""  # its name in the store, while it holds one
+        self.waited = queue.clock() - waiter.arrived
 
     def release(self) -> None:
-        if self.pace.in_flight:
-            self.queue.vacate(self.pace, self.ticket)
+        if self.slot:
+            self.queue.vacate(self)
+            self.slot = ""
 
 
 class _Departure(NamedTuple):
@@ -66,106 +78,105 @@ class _Departure(NamedTuple):
     number: int  # within the claim
 
 
-class Queue:
+class Queue(Gate):
     def __init__(
-        self,
-        store: QueueStore,
-        pace: Pace,
-        size: int,
-        max_wait: float,
-        clock: Callable[[], float] = time.monotonic,
+        self, room: WaitingRoom, store: QueueStore, pace: Pace, size: int, max_wait: float
     ) -> None:
+        self.clock = room.clock
+        self._room = room
         self._store = store
-        self._clock = clock
-        self._waiters: PriorityQueue[asyncio.Future[Permit | Shed]] = PriorityQueue()
+        self._line = Line()
         self._departures: deque[_Departure] = deque()
         self._round_trips: deque[float] = deque(maxlen=_ROUND_TRIPS_KEPT)
         self._claimer: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._nudged = asyncio.Event()
         self._denied = False  # whether the store granted nothing when it was last asked
-        self._last_due = self._last_departure = self._paused_until = -math.inf
+        self._last_due = self._last_departure = self._paused_until = self._last_shed = -math.inf
+        self._short_of_slots_at = -math.inf
         self._usual_gap = 0.0
-        self.configure(pace, size, max_wait)
+        self._pace = pace
+        self._size = size
+        self._max_wait = max_wait
 
     def __len__(self) -> int:
-        return len(self._waiters)
+        return len(self._line)
 
-    def configure(
-        self, pace: Pace, size: int, max_wait: float, priority: Sequence[str] = ()
-    ) -> None:
-        """`priority` lists tiers, first served first. Those already waiting keep their ranks."""
-        self._ranks = {tier: rank for rank, tier in enumerate(dict.fromkeys(priority))}
+    def configure(self, pace: Pace, size: int, max_wait: float) -> None:
         self._pace = pace
         self._size = size
         self._max_wait = max_wait
         self._nudged.set()
 
-    async def enter(self, client: str, tier: str = "") -> Permit:
-        """Wait for a turn. Raises Shed."""
-        loop = asyncio.get_running_loop()
-        waiter: asyncio.Future[Permit | Shed] = loop.create_future()
-        self._waiters.add(client, self._ranks.get(tier, len(self._ranks)), waiter)
-        if self._denied or self._departures:  # otherwise the next claim may serve them all
-            self._trim()
+    def enter(self, place: Place) -> None:
+        """Its request gets a permit, or is shed."""
+        place.arrived = self.clock()
+        place.deadline = place.arrived + self._max_wait
+        place.newcomer = place.rank != RESUMING and self._room.is_newcomer(place)
+        self._room.enter(place, self)
+
+    def add(self, waiter: Waiter) -> None:
+        self._line.add(waiter)
         if not self._claimer:
             self._claimer = asyncio.create_task(self._claim_while_needed())
-        timer = loop.call_later(self._max_wait, self._shed, waiter, "queue_timeout")
-        try:
-            outcome = await waiter
-        except asyncio.CancelledError:
-            if not waiter.cancelled() and isinstance(unused := waiter.result(), Permit):
-                unused.release()
-            raise
-        finally:
-            timer.cancel()
-            self._waiters.discard(waiter)
-        if isinstance(outcome, Shed):
-            raise outcome
-        return outcome
+        if self._denied or self._departures:  # otherwise the next claim may serve them all
+            self._trim()
 
-    def vacate(self, pace: Pace, ticket: str) -> None:
-        self._store.vacate(pace, ticket)
+    def discard(self, waiter: Waiter) -> None:
+        self._line.discard(waiter)
+
+    def promote(self, waiter: Waiter) -> None:
+        self._line.promote(waiter)
+
+    def time_out(self, waiter: Waiter) -> None:
+        self._shed(waiter, "queue_timeout")
+
+    def is_shedding(self) -> bool:
+        return self.clock() - self._last_shed < _SHEDDING_FOR
+
+    def vacate(self, permit: Permit) -> None:
+        self._line.count_open(permit.waiter, -1)
+        self._free(permit.pace, permit.slot)
+
+    def _free(self, pace: Pace, slot: str) -> None:
+        self._store.vacate(pace, slot)
         self._denied = False
         self._nudged.set()
 
-    def pause(self, seconds: float, client: str) -> None:
-        """Hold the whole fleet's queue. Afterwards this client, which caused it, goes last."""
+    def pause(self, seconds: float, subject: str) -> None:
+        """Hold the whole fleet's queue. Afterwards this subject, which caused it, goes last."""
         if seconds > 0:
-            self._hold(seconds, fingerprint(client))
-            self._store.pause(self._pace, round(seconds * SECOND), fingerprint(client))
+            self._hold(seconds, fingerprint(subject))
+            self._store.pause(self._pace, round(seconds * SECOND), fingerprint(subject))
 
     def _hold(self, seconds: float, caused_by: int) -> None:
-        self._paused_until = max(self._paused_until, self._clock() + seconds)
+        self._paused_until = max(self._paused_until, self.clock() + seconds)
         self._last_departure = -math.inf  # a pause says nothing about the usual gap
-        self._waiters.demote(caused_by)
+        self._line.demote(caused_by)
         self._give_back()
-
-    def shed_all(self, reason: Reason) -> None:
-        while self._waiters:
-            self._shed(self._waiters.pop_excess(), reason)
 
     def _trim(self) -> None:
         """Shed those past the queue's size. One who leaves within a round trip does not count."""
-        soon = self._clock() + _CATCH_UP + max(self._round_trips, default=0)
-        excess = len(self._waiters) - self._size
+        soon = self.clock() + _CATCH_UP + max(self._round_trips, default=0)
+        excess = len(self._line) - self._size
         leaving = sum(each.due <= soon for each in islice(self._departures, max(excess, 0)))
         for _ in range(excess - leaving):
-            self._shed(self._waiters.pop_excess(), "queue_full")
+            if (waiter := self._line.excess()).rank != RESUMING:
+                self._shed(waiter, "queue_full")
 
-    def _shed(self, waiter: asyncio.Future[Permit | Shed], reason: Reason) -> None:
-        if not waiter.done():
-            gap = max(self._pace.interval, int(self._usual_gap * SECOND))
-            pause = int(max(0, self._paused_until - self._clock()) * SECOND)
-            wait = pause + gap * max(1, len(self._waiters))
-            waiter.set_result(Shed(reason, max(SECOND, wait)))
+    def _shed(self, waiter: Waiter, reason: Reason) -> None:
+        self._room.leave(waiter)
+        self._last_shed = now = self.clock()
+        gap = max(self._pace.interval, int(self._usual_gap * SECOND))
+        wait = int(max(0.0, self._paused_until - now) * SECOND) + gap * max(1, len(self._line))
+        waiter.applicant.on_shed(Shed(reason, max(SECOND, wait)))
 
     # Claiming departures
 
     async def _claim_while_needed(self) -> None:
         last: Claim | None = None
         try:
-            while self._waiters:
+            while self._line:
                 self._nudged.clear()
                 lead = _ROUND_TRIP_MARGIN * max(self._round_trips, default=0)
                 if (spare := self._time_until_next_claim(lead)) > 0:
@@ -178,18 +189,19 @@ class Queue:
             if last and not last.tickets:
                 self._store.give_back(last, 0)
         except StoreUnavailable:
-            self.shed_all("store_unavailable")
+            while self._line:
+                self._shed(self._line.excess(), "store_unavailable")
         finally:
             self._claimer, self._denied = None, False
 
     def _time_until_next_claim(self, lead: float) -> float:
         if not self._departures:
             return 0
-        spare = self._schedule_end() - lead - self._clock()
-        return spare if len(self._waiters) > len(self._departures) else max(spare, _SHORTEST_SLEEP)
+        spare = self._schedule_end() - lead - self.clock()
+        return spare if len(self._line) > len(self._departures) else max(spare, _SHORTEST_SLEEP)
 
     async def _claim(self, lead: float, last: Claim | None) -> Claim:
-        pace, asked, one_way = self._pace, self._clock(), min(self._round_trips, default=0) / 2
+        pace, asked, one_way = self._pace, self.clock(), min(self._round_trips, default=0) / 2
         interval = pace.interval / SECOND
         wanted = int((_CLAIM_SPAN + lead) / interval) + 1 if interval else _MAX_CLAIM
         # No sooner than the answer can be here, nor than an interval after the last one granted.
@@ -197,14 +209,16 @@ class Queue:
         next_due = self._schedule_end() + interval
         earliest = max(next_due - _CATCH_UP - asked - one_way, one_way - _CATCH_UP * backlog)
         paused_until, (rank, waiting) = self._paused_until, self._next_in_line()
+        horizon = GRANT_AHEAD + round(2 * lead * SECOND)
         claim = await self._store.claim(
             pace,
             min(wanted, _MAX_CLAIM, waiting),
             round(max(earliest, paused_until - asked - one_way) * SECOND),
-            GRANT_AHEAD + round(2 * lead * SECOND),
+            horizon,
             rank,
+            self._line.load_of_first(),
         )
-        self._round_trips.append(self._clock() - asked)
+        self._round_trips.append(self.clock() - asked)
         first = asked + min(self._round_trips) / 2 + claim.delay / SECOND
         if last and backlog and claim.first == last.last_of(len(last.tickets)) + pace.interval:
             first = next_due  # it continues the last claim, whatever the network's jitter
@@ -217,6 +231,10 @@ class Queue:
         elif self._paused_until != paused_until:  # it began while the store was answering
             self._give_back()
         self._denied = not claim.tickets
+        if self._denied and claim.delay <= 0 and pace.in_flight:
+            self._short_of_slots_at = asked
+        # Where the rate is what binds, a subject with slow requests keeps its share of the turns.
+        self._line.by_load = not interval or asked - self._short_of_slots_at < _SHORT_FOR
         self._send_due()
         if self._denied or self._departures:
             self._trim()
@@ -224,10 +242,10 @@ class Queue:
 
     def _next_in_line(self) -> tuple[int, int]:
         """This process's rank in the fleet's line, and how many departures it may ask for at it."""
-        (demoted, rank), waiting = self._waiters.next_group()
-        # Demoted clients give way for half of max_wait only, or a busy fleet would starve them.
-        gives_way = demoted and self._clock() < self._paused_until + self._max_wait / 2
-        return _LAST_RANK if gives_way else rank, waiting
+        demoted, rank = group = self._line.next_group()
+        # Demoted subjects give way for half of max_wait only, or a busy fleet would starve them.
+        gives_way = demoted and self.clock() < self._paused_until + self._max_wait / 2
+        return _LAST_RANK if gives_way else rank, self._line.size_of(group)
 
     def _schedule_end(self) -> float:
         """When the last departure that has been granted leaves, or left."""
@@ -248,34 +266,41 @@ class Queue:
         if self._timer:
             self._timer.cancel()
         while self._departures:
-            now, (due, claim, number) = self._clock(), self._departures[0]
+            now, (due, claim, number) = self.clock(), self._departures[0]
             if now - due > _TOO_LATE and claim.pace.interval and len(self._departures) > 1:
                 self._departures.popleft()
-                Permit(self, claim.pace, claim.tickets[number]).release()
+                self._free(claim.pace, claim.tickets[number])
                 continue
             # One that left late pushes the rest back, so that none bunch.
             due = max(due, self._last_due + claim.pace.interval / SECOND, self._paused_until)
-            if due > now:
+            if due > now + 1 / SECOND:
                 delay = max(due - now, _SHORTEST_SLEEP)
                 self._timer = asyncio.get_running_loop().call_later(delay, self._send_due)
                 return
-            if not self._send_next(Permit(self, claim.pace, claim.tickets[number])):
+            if not (place := self._next_place()):
                 self._give_back()
                 return
             self._departures.popleft()
             self._last_due = max(due, now - _CATCH_UP)
+            self._send(place, Permit(self, place, claim.pace, claim.tickets[number]), now)
 
-    def _send_next(self, permit: Permit) -> bool:
-        while self._waiters:
-            waiter = self._waiters.pop_next()
-            if not waiter.done():
-                waiter.set_result(permit)
-                now = self._clock()
-                if self._waiters and now - self._last_departure < self._max_wait:
-                    self._usual_gap += (now - self._last_departure - self._usual_gap) / 8
-                self._last_departure = now
-                return True
-        return False
+    def _next_place(self) -> Place | None:
+        while self._line:
+            place = self._line.pop()
+            assert isinstance(place, Place)
+            if place.request.may_wait():
+                return place
+        return None
+
+    def _send(self, place: Place, permit: Permit, now: float) -> None:
+        self._room.leave(place)
+        if permit.slot:
+            self._line.count_open(place, 1)
+        self._room.note_served(place)
+        if self._line and now - self._last_departure < self._max_wait:
+            self._usual_gap += (now - self._last_departure - self._usual_gap) / 8
+        self._last_departure = now
+        place.request.on_permit(permit)
 
     def _give_back(self) -> None:
         """The latest claim first, since the store takes back only the last that it granted."""
