@@ -139,6 +139,7 @@ def _forms(size: int) -> dict[str, tuple[bytes, bytes]]:
         "form, accents": (b"user=" + _marks(_MARKS, min(size - 5, 256 * KIB)), _FORM),
         "form, other marks": (b"user=" + _marks(_KEPT_MARKS, min(size - 5, 256 * KIB)), _FORM),
         "form, stray %": (b"user=" + _fill(b"%", min(size - 5, 256 * KIB)), _FORM),
+        "form, escapes": (b"user=" + _fill(b"%e9", min(size - 5, 256 * KIB)), _FORM),
         "form, odd names": (_distinct(b"%%\xff%b&", size, 9999), _FORM),
         "form, ligature names": (_distinct(b"%b" + _LIGATURE * 300 + b"&", size), _FORM),
         "form, semicolons in its type": (bytes(size), _MULTIPART + b'; a="' + b";" * 30_000),

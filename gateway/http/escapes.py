@@ -5,7 +5,7 @@ from binascii import a2b_qp
 
 from gateway.http.fields import encode
 
-_STRAY_PERCENT = re.compile(rb"%(?![0-9A-Fa-f]{2})")
+_ESCAPE = re.compile(rb"%(?=[0-9A-Fa-f]{2})")
 
 
 def percent_decoded(text: bytes) -> bytes:
@@ -13,7 +13,7 @@ def percent_decoded(text: bytes) -> bytes:
     if b"%" not in text:
         return text
     # Quoted-printable has the same escapes, with "=" for "%", and a decoder in C.
-    return a2b_qp(_STRAY_PERCENT.sub(b"%25", text).replace(b"=", b"=3D").replace(b"%", b"="))
+    return a2b_qp(_ESCAPE.sub(b"=", text.replace(b"=", b"=3D")))
 
 
 def unquoted(text: str, errors: str = "replace") -> str:

@@ -49,8 +49,16 @@ def fold_case(text: str) -> str:
 def fold_value(text: str) -> str:
     """Also as a number or a UUID, since `007` and `7` name the same row."""
     text = fold_case(text)
-    if "@" in text:  # no e-mail address has a space, and some apps drop any
-        text = "".join(text.split())
+    # No e-mail address has a space, and some apps drop any.
+    return _as_identifier("".join(text.split()) if "@" in text else text)
+
+
+def fold_account(text: str) -> str:
+    """As `fold_value`, and without any space, as some apps read a user name or a phone number."""
+    return _as_identifier("".join(fold_case(text).split()))
+
+
+def _as_identifier(text: str) -> str:
     if len(text) >= 32 and (uuid := _UUID.fullmatch(_AROUND_UUID.sub("", text))):
         return "-".join(uuid.groups())
     if not _NUMBER.fullmatch(text) or (text.isdigit() and text.isascii() and text[0] != "0"):
@@ -58,11 +66,6 @@ def fold_value(text: str) -> str:
     number = Decimal(text.replace("_", ""))
     digits = f"{number:f}" if number else "0"
     return digits.rstrip("0").rstrip(".") if "." in digits else digits
-
-
-def fold_account(text: str) -> str:
-    """Also without any space, as some apps read a user name or a phone number."""
-    return fold_value("".join(fold_case(text).split()))
 
 
 def fold_name(name: str) -> str:

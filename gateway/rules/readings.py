@@ -8,8 +8,7 @@ import re
 from collections.abc import Callable
 from functools import lru_cache
 
-from gateway.http.escapes import percent_decoded
-from gateway.http.fields import encode
+from gateway.http.escapes import unquoted
 
 # Each reading is matched against the file's patterns, so these bound the work for one path.
 MAX_READINGS = 64
@@ -29,7 +28,7 @@ def is_plain(path: str) -> bool:
 
 
 def decode(text: str) -> str:
-    return percent_decoded(encode(text)).decode(errors="surrogateescape") if "%" in text else text
+    return unquoted(text, "surrogateescape")
 
 
 def normalise(path: str) -> str:

@@ -87,7 +87,13 @@ class Router:
         }
         self._limit_at = {number: each for each in self._limits.values() for number in each.match}
         self.extractors = {
-            name: extractor(limit.per, settings.keys.places, _paths(limit.match), limit.shadow)
+            name: extractor(
+                limit.per,
+                settings.keys.places,
+                _paths(limit.match),
+                limit.shadow,
+                bool(limit.quota),
+            )
             for name, limit in settings.limits.items()
         }
         # Tiers from tokens and lookups are outside text: those that we do not know share one name.

@@ -1,6 +1,6 @@
 """What a limit counts by: one extractor for each kind of `per`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice, product
 from typing import Protocol
 
@@ -13,7 +13,7 @@ from gateway.http.body import CONTAINER, NO_BODY, NULL
 from gateway.http.errors import ClientError, HttpError
 from gateway.http.fields import host_name
 from gateway.http.parameters import cookie_values, query_values
-from gateway.http.spelling import FIELD_NAMES, fold_value
+from gateway.http.spelling import FIELD_NAMES, fold_account, fold_value
 from gateway.identity.caller import Caller, Client
 from gateway.rules import paths
 from gateway.rules.readings import decode, is_plain, normalise, readings
@@ -137,14 +137,16 @@ class _Global:
 class _Value:
     """Text from the request. A request without it counts by its address."""
 
-    def __init__(self, source: Source, secret: bool) -> None:
+    def __init__(self, source: Source, secret: bool, keeps_spaces: bool) -> None:
+        self._keeps_spaces = keeps_spaces
         self._source = source
         self._secret = secret
 
     def _values(self, caller: Caller) -> Sequence[str]:
         raise NotImplementedError
 
-    _fold: Callable[[str], str] = staticmethod(fold_value)
+    def _fold(self, text: str) -> str:
+        return fold_value(text) if self._keeps_spaces else fold_account(text)
 
     def subject(self, caller: Caller) -> str:
         values = self._values(caller)
@@ -185,10 +187,11 @@ class _Value:
 
 
 class _Header(_Value):
-    _fold: Callable[[str], str] = staticmethod(str)
+    def _fold(self, text: str) -> str:
+        return text
 
-    def __init__(self, source: Source, secret: bool) -> None:
-        super().__init__(source, secret)
+    def __init__(self, source: Source, secret: bool, keeps_spaces: bool) -> None:
+        super().__init__(source, secret, keeps_spaces)
         self._name = istr(source.name)
 
     def _values(self, caller: Caller) -> Sequence[str]:
@@ -199,7 +202,8 @@ class _Header(_Value):
 
 
 class _ForwardedHost(_Header):
-    _fold = staticmethod(host_name)
+    def _fold(self, text: str) -> str:
+        return host_name(text)
 
     def _values(self, caller: Caller) -> Sequence[str]:
         """The origin gets ours, unless a trusted proxy sent one."""
@@ -208,7 +212,8 @@ class _ForwardedHost(_Header):
 
 
 class _Host(_Value):
-    _fold = staticmethod(host_name)
+    def _fold(self, text: str) -> str:
+        return host_name(text)
 
     def _values(self, caller: Caller) -> Sequence[str]:
         return [caller.request.host]  # a target in absolute form overrides the header
@@ -221,7 +226,8 @@ class _Claim(_Header):
 
 
 class _Cookie(_Value):
-    _fold: Callable[[str], str] = staticmethod(str)
+    def _fold(self, text: str) -> str:
+        return text
 
     def _values(self, caller: Caller) -> Sequence[str]:
         lines = caller.request.headers.getall(_COOKIE, None)
@@ -249,8 +255,10 @@ class _Form(_Query):
 
 
 class _Path(_Value):
-    def __init__(self, source: Source, secret: bool, patterns: Sequence[str]) -> None:
-        super().__init__(source, secret)
+    def __init__(
+        self, source: Source, secret: bool, keeps_spaces: bool, patterns: Sequence[str]
+    ) -> None:
+        super().__init__(source, secret, keeps_spaces)
         naming = [pattern for pattern in patterns if f"{{{source.name}}}" in pattern]
         self._patterns = [each for p in naming for each in paths.capturing(p, source.name)]
 
@@ -344,14 +352,16 @@ _VALUES: dict[str, type[_Value]] = {
 }
 
 
-def _part(source: Source, key_places: Sequence[Source], patterns: Sequence[str]) -> Extractor:
+def _part(
+    source: Source, key_places: Sequence[Source], patterns: Sequence[str], keeps_spaces: bool
+) -> Extractor:
     if source.kind in _PLAIN:
         return _Network(int(source.name)) if source.name else _PLAIN[source.kind]
     holds_key = source._replace(kind=source.kind.replace("form", "query")) in key_places
     secret = holds_key or source.kind == "cookie" or looks_secret(source.name.lower())
     if source.kind == "path":
-        return _Path(source, secret, patterns)
-    return (_VALUES.get(str(source)) or _VALUES[source.kind])(source, secret)
+        return _Path(source, secret, keeps_spaces, patterns)
+    return (_VALUES.get(str(source)) or _VALUES[source.kind])(source, secret, keeps_spaces)
 
 
 def extractor(
@@ -359,9 +369,13 @@ def extractor(
     key_places: Sequence[Source],
     patterns: Sequence[str] = (),
     lenient: bool = False,
+    keeps_spaces: bool = True,
 ) -> Extractor:
-    """`patterns` are the paths in which a `path:` source finds its segment."""
-    parts = [_part(source, key_places, patterns) for source in per]
+    """`patterns` are the paths in which a `path:` source finds its segment.
+
+    A quota `keeps_spaces` within a value, since its usage is stored and billed under that name.
+    """
+    parts = [_part(source, key_places, patterns, keeps_spaces) for source in per]
     if lenient:
         parts = [_Lenient(part) if isinstance(part, _Value) else part for part in parts]
     if len(parts) == 1:

@@ -164,6 +164,17 @@ async def test_no_spelling_earns_a_fresh_allowance(start_gateway, app_url):
     assert len(served) >= 14 and statuses[429] > 500
 
 
+async def test_spaces_earn_no_fresh_allowance_and_rename_no_quota(start_gateway):
+    gateway = await start_gateway("""
+        limits.logins = { per = "form:user", rate = "1/day", match.path = "/rate" }
+        limits.teams = { per = "form:user", quota = "1/month", match.path = "/quota" }
+    """)
+    users = b"a@b.example", b"a@b.+example", b"team+a", b"teama"
+    for path, expected in ("/rate", [200, 429, 200, 429]), ("/quota", [200, 429, 200, 200]):
+        answers = [await gateway.request(path, "POST", body=b"user=" + user) for user in users]
+        assert [answer.status for answer in answers] == expected
+
+
 def cookies(*values):
     return {"Cookie": "; ".join(f"sid={value}" for value in values)}
 
