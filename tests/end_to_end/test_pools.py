@@ -1,6 +1,7 @@
 """Servers with their own headers, and servers that fail."""
 
-from tests.support.gateway import ADMIN
+from tests.support.gateway import ADMIN, ANY_KEY
+from tests.support.origin import always, response_bytes
 from tests.support.waiting import until
 
 
@@ -33,3 +34,39 @@ async def test_each_server_gets_its_own_headers_and_none_is_shown(start_gateway,
     assert shown[0].json["upstreams"]["api"]["healthy"] == 3
     assert "secret-" not in gateway.log + str([answer.body for answer in shown])
     assert 'url[0].set_header: unknown key; did you mean \\"set_headers' in gateway.log
+
+
+async def test_a_server_that_answers_503_at_once_is_taken_out(start_gateway, start_origin, origin):
+    async def answer(request, wire):
+        return response_bytes(status="200 OK" if request.target == "/up" else "503 Busy")
+
+    broken = await start_origin(answer)
+    servers = f'"{broken.url}"', f'"{origin.url}"'
+    gateway = await start_gateway(pool(*servers, more='health_path = "/up"'))
+    assert (await gateway.statuses(20)).count(503) == 5
+    checks = len(broken.requests)
+    await until(lambda: len(broken.requests) > checks)
+    await gateway.reload("[upstreams.api]", "[upstreams.api]\nread_timeout = '9s'")
+    assert await gateway.statuses(4) == [200] * 4
+    assert await gateway.samples("gateway_upstream_up") in ([0, 1], [1, 0])
+    assert [event["url"] for event in gateway.events("upstream_down")] == [broken.url]
+
+
+async def test_one_clients_errors_take_no_server_out(start_gateway, origin):
+    async def answer(request, wire):
+        return response_bytes(status="503 Busy" if request.target == "/poison" else "200 OK")
+
+    origin.answer = answer
+    gateway = await start_gateway(ANY_KEY + pool(f'"{origin.url}"', f'"{origin.url}"'))
+    await gateway.statuses(2, key="reader")
+    assert await gateway.statuses(12, "/poison", key="other") == [503] * 12
+    assert await gateway.samples("gateway_upstream_up") == [1, 1]
+
+
+async def test_a_pause_holds_only_the_server_that_asked(start_gateway, start_origin, origin, store):
+    full = await start_origin(always(response_bytes(b"", "429 Full", {"Retry-After": 60})))
+    queue = 'queue = { in_flight = 4, pause_on = [429], max_wait = "1s" }'
+    gateway = await start_gateway(store + pool(f'"{full.url}"', f'"{origin.url}"', more=queue))
+    assert await gateway.statuses(6) == [429] + [200] * 5
+    origin.answer = full.answer
+    assert await gateway.statuses(2) == [429, 503]
