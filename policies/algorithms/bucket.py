@@ -12,6 +12,10 @@ class Bucket(Protocol):
     used: int  # whole units; above the capacity when in debt
     stale: bool  # the stored state needs rewriting even if nothing is charged
 
+    @property
+    def remembers(self) -> int:
+        """How long the state must be kept, even with nothing in use."""
+
     def until(self, level: int) -> int:
         """How long until no more than `level` units are in use."""
 

@@ -10,6 +10,7 @@ STATE = Struct(f"<{LABEL_SIZE}s3q")  # label, stamp, end, used
 
 class FixedWindow:
     __slots__ = ("end", "last_end", "now", "rule", "stale", "stamp", "used")
+    remembers = 0
 
     def __init__(self, rule: Rule, state: State | None, now: int) -> None:
         self.rule = rule

@@ -20,6 +20,7 @@ class SlidingLog:
     """Works on the state in place, so that a charge costs the same however long the log is."""
 
     __slots__ = ("first", "head", "log", "now", "period", "stale", "tail", "used")
+    remembers = 0
 
     def __init__(self, rule: Rule, state: State | None, now: int) -> None:
         self.now = now

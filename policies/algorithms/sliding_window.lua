@@ -1,13 +1,18 @@
--- The twin of sliding_window.py.
+-- The twin of sliding_window.py. Here `overrun` follows the counts, and only if it is set.
 function algorithms.sliding_window(rule, room, now)
   local capacity, length, size = rule.capacity, ceil(rule.period / rule.slices), rule.slices + 1
   local layout = '<dd' .. string.rep('d', size)
-  local counts = {} -- of the bucket in hand
+  local counts, overrun = {}, 0 -- of the bucket in hand
+
+  local function carried(count)
+    return (count <= capacity or 0 < overrun and overrun <= capacity) and count or capacity
+  end
 
   local function weigh(stamp)
-    local total = 0
-    for index = 1, size do total = total + counts[index] end
-    return total - muldiv(counts[1], stamp % length, length)
+    local oldest = carried(counts[1])
+    local total = oldest - muldiv(oldest, stamp % length, length)
+    for index = 2, size do total = total + counts[index] end
+    return total
   end
 
   local function wait_for(level, stamp)
@@ -16,11 +21,12 @@ function algorithms.sliding_window(rule, room, now)
       level, index = level - counts[index], index - 1
     end
     local gone_at = stamp - stamp % length + index * length
-    return gone_at - muldiv(level, length, counts[index]) - now
+    return gone_at - muldiv(level, length, carried(counts[index])) - now
   end
 
   return function(state, units, charged_at)
     local expires, stamp, kept = 0, now, 0
+    overrun = #state > 8 * size + 16 and unpack_state('<d', state, 8 * size + 17) or 0
     if state ~= FRESH then
       local stored
       expires, stored = unpack_state('<dd', state)
@@ -36,6 +42,11 @@ function algorithms.sliding_window(rule, room, now)
       wait, units = wait_for(room, stamp), nil
     elseif units and units >= 0 then
       counts[size], used = counts[size] + units, used + units
+      local overran = counts[size] > capacity
+      if units > 0 and (overran or 0 < overrun and overrun < capacity) then
+        overrun = overran and capacity or 0
+        used = weigh(stamp)
+      end
     elseif units then
       local index = size - (floor(stamp / length) - floor(charged_at / length))
       if counts[index] then counts[index] = max(0, counts[index] + units) end
@@ -47,6 +58,7 @@ function algorithms.sliding_window(rule, room, now)
     if not units then return wait, remaining, reset, state, 0 end
     local ttl = 0
     if expires < now + reset then expires, ttl = now + reset, reset end
-    return wait, remaining, reset, pack(layout, expires, stamp, unpack(counts)), ttl
+    state = pack(layout, expires, stamp, unpack(counts))
+    return wait, remaining, reset, overrun > 0 and state .. pack('<d', overrun) or state, ttl
   end
 end

@@ -11,6 +11,7 @@ _STATE = Struct(f"<{LABEL_SIZE}sq")
 class Slots:
     __slots__ = ("used",)
     stale = False
+    remembers = 0
 
     def __init__(self, rule: Rule, state: State | None, now: int) -> None:
         self.used: int = _STATE.unpack(state)[1] if state else 0

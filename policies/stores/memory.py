@@ -133,7 +133,9 @@ class MemoryStore:
         """Store the bucket, or drop it if it is as good as fresh. Returns its reset."""
         before = len(states)
         reset = bucket.until(0)
-        if not reset:
+        if bucket.remembers > reset:
+            states[subject] = bucket.dump(label(now + bucket.remembers, PINNED))
+        elif not reset:
             states.pop(subject, None)
         elif rule.algorithm == "slots":
             states[subject] = bucket.dump(label(NEVER, PINNED))
