@@ -191,6 +191,8 @@ def bodies() -> Iterator[tuple[str, Case]]:
             yield f"{name}, {label}", Case(_post(b"/json", body))
         for name, body in _calls(size).items():
             yield f"{name}, {label}", Case(_post(b"/completions", body))
+    accents = _post(b"/form", *_forms(64 * KIB)["form, accents"])
+    yield "form, accents, 64 KiB, 80 at once", Case(accents, senders=80)
     target = b"/form?" + _distinct(b"%%c3%%a9%b[]&", LINE, 1999)
     body = _forms(64 * KIB)["form, odd names"][0]
     yield "form and query, odd names", Case(_post(target, body, _FORM))

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import os
 import resource
+import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from ssl import SSLContext
@@ -59,6 +60,8 @@ _CHANGE_DEADLINE = 6.0
 _LAST_CHANGES = 2.0
 # Requests make little cyclic garbage, so collecting after every 700 objects is wasted work.
 _GC_THRESHOLDS = (20_000, 5, 20)
+# While a thread parses a body, the loop waits this long for the interpreter at each callback.
+_SWITCH_INTERVAL = 0.0005
 
 log = structlog.get_logger()
 
@@ -130,6 +133,7 @@ class Worker:
         gc.collect()
         gc.freeze()
         gc.set_threshold(*_GC_THRESHOLDS)
+        sys.setswitchinterval(_SWITCH_INTERVAL)
         self._listeners.start()
 
     async def apply(self, config: Config) -> None:
