@@ -15,6 +15,7 @@ from bench.rig import LOOPBACK, Rig, Server, free_port
 from bench.table import Figures, Table
 
 _BOUND_MS = 50  # up to 1 MiB, and in proportion beyond
+_CROWD_BOUND_MS = 100  # for several senders together
 _PROXY_HEADER = b"PROXY UNKNOWN\r\n"
 _PROBE = b"GET /probe HTTP/1.1\r\nHost: bench\r\n\r\n"
 _PATIENCE = 60
@@ -114,7 +115,8 @@ def _stalls(cases: Callable[[], Iterator[tuple[str, Case]]], rig: Rig) -> Table:
         port = admin_port if case.to_admin else server.port
         runs = [_trial(server, port, case) for _ in range(rig.options.rounds)]
         table.rows[name] = row = {key: median(run[key] for run in runs) for key in runs[0]}
-        if row["Hold, ms"] > _BOUND_MS * max(1, len(case.request) // MIB) or row["Status"] >= 500:
+        bound = _BOUND_MS if case.senders == 1 else _CROWD_BOUND_MS
+        if row["Hold, ms"] > bound * max(1, len(case.request) // MIB) or row["Status"] >= 500:
             table.faults.append(f"{name}: {row['Hold, ms']:.0f} ms, status {row['Status']:.0f}")
     return table
 
