@@ -49,6 +49,8 @@ def combine(matched: Matched, limits: LimitSet, readers: Mapping[str, BodyReader
         exempt=all(match.exempt for match in matches),
         requires_key=any(match.requires_key for match in matches),
         max_body=min((m.max_body for m in matches if m.max_body is not None), default=None),
+        rank=max(match.rank for match in matches),
+        has_priority=all(match.has_priority for match in matches),
         sticky=first.sticky and OfItem(first.sticky, item),
         reads_body=True,
         plain=False,

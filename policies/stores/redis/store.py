@@ -25,6 +25,8 @@ from policies.stores.redis.members import Members
 _REENCODE_AFTER = 60 * SECOND
 
 _MAX_ENCODED = 16_384
+# Of the plans with costs of their own. Batches can make thousands of longer ones.
+_LONGEST_KEPT = 32
 ADJUST_ANSWERS = 2  # what remains, and the reset
 
 # Their states grow with the traffic, so they cannot be a field of the subject's hash.
@@ -81,7 +83,7 @@ class RedisStore:
         repeats = Counter[str]()  # a rule that comes again has another subject
         for index, (rule, cost) in enumerate(plan.charges):
             repeats[rule.family] += 1
-            name = rule.family if rule.algorithm in _OWN_KEY else rule.per
+            name = rule.family if rule.algorithm in _OWN_KEY or rule.own_subjects else rule.per
             group = groups.setdefault((name, repeats[rule.family]), [])
             group.append({**self._describe(rule, cost), "index": index})
         operation = encode(
@@ -137,8 +139,12 @@ class RedisStore:
         context: object,
     ) -> None:
         """Replies with each wait, remaining and reset; then the time, negated if refused."""
-        operation, prefixes = self._admissions[plan.base or plan]
-        if plan.base:
+        if not plan.base:
+            operation, prefixes = self._admissions[plan]
+        elif len(plan.charges) > _LONGEST_KEPT:
+            operation, prefixes = self._encode_admission(plan)
+        else:
+            operation, prefixes = self._admissions[plan.base]
             costs = ",".join([str(cost) for _, cost in plan.charges]).encode()
             operation = Operation(
                 b'{"costs":[%b],%b' % (costs, operation.text[1:]), operation.width
