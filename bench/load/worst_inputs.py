@@ -25,6 +25,8 @@ path = { per = "path:id", rate = "9999/s", match.path = "/path/{id}/**" }
 form = { per = ["form:user", "form:app"], rate = "9999/s", match.path = "/form" }
 json = { per = "json:/user", rate = "9999/s", match.path = "/json" }
 glob = { per = "ip", rate = "9999/s", match = { path = "/json", json."/user" = "*a*b" } }
+scan = { per = "ip", rate = "9999/s", match.path = ["/**/*.php", "/**/.git/**", "/**/*old*/**"] }
+bots = { per = "ip", rate = "9999/s", match.user_agent = ["*abot*", "*bbot*", "*cbot*"] }
 llm = { per = "ip", rate = "999999999/s", cost_from = "llm", match.path = "/completions" }
 cost = { per = "ip", rate = "9999/s", cost_from = "json:/cost", match.path = "/cost" }
 """
@@ -108,6 +110,9 @@ def heads() -> Iterator[tuple[str, Case]]:
         "long path of many readings": _get(b"/path/" + _fill(b"%61/..;/\\%2e//", LINE)),
         "path of segments": _get(b"/path/" + _fill(b"a;/", LINE)),
         "path of ligatures": _get(b"/path/" + _fill(_LIGATURE, LINE)),
+        "path of too many readings": _get(b"/path/" + _fill(b"%61;b//%2e\\%2f/../", 2 * KIB)),
+        "path of near matches": _get(b"/path" + _fill(b"/.gi/ol", LINE) + b"/%61/"),
+        "User-Agent of near matches": _get(b"/", *twice(b"User-Agent", _fill(b"bot", LINE))),
         "query of empty fields": _get(b"/query?" + _fill(b"%&", LINE)),
         "query of odd fields": _get(b"/query?" + _distinct(b"%%%b&", LINE)),
         "query of escaped names": _get(b"/query?" + _distinct(b"%%c3%%a9%b[]&", LINE, 1999)),
@@ -164,6 +169,8 @@ def _documents(size: int) -> dict[str, bytes]:
         "JSON, strings": b'{"a":[%b0]}' % _fill(b'"",', size),
         "JSON, arrays": b'{"a":[%b0]}' % _fill(b"[],", min(size, 297_000)),
         "JSON, long integers": b'{"a":[%b0]}' % _fill(b"9" * 4300 + b",", size),
+        "JSON, a batch of like items": b"[%b{}]" % _fill(b'{"user":1},', min(size, 540_000)),
+        "JSON, a batch of numbers": b"[%b0]" % _fill(b"0,", min(size, 990_000)),
         "JSON, escapes": b'{"a":"%b"}' % _fill(b'\\\\\\"', size),
     }
 

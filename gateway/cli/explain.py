@@ -20,7 +20,7 @@ from gateway.identity.caller import Client
 from gateway.limiter.decision import Decision
 from gateway.limiter.limiter import Limiter
 from gateway.limiter.offline import OfflineLimiter
-from gateway.rules.readings import normalise
+from gateway.rules.readings import normalise, readings
 from gateway.rules.routes import RouteMatch
 from gateway.subjects import display
 from policies.rates import Dollars
@@ -64,6 +64,8 @@ def explain(
     }
     if facts["read as"] == request.path:
         del facts["read as"]
+    if others_read := _other_readings(request.path):
+        facts["note"] = f"servers may also read the path as {others_read}; rules on those apply too"
     click.echo("\n".join(f"{name:8} {fact}" for name, fact in facts.items()) + "\n")
 
     charges = zip(met.met, decision.verdict.plan.charges, decision.verdict.subjects, strict=False)
@@ -91,6 +93,13 @@ def explain(
     if others:
         click.echo()
         print_table(["not limit", "because"], others)
+
+
+def _other_readings(path: str) -> str:
+    shown = ("", path.lower(), normalise(path))
+    return " or ".join(
+        each for each in readings(path) or () if each not in shown and each.isprintable()
+    )
 
 
 def _body(data: str) -> bytes:

@@ -10,7 +10,8 @@ from unicodedata import normalize
 
 from policies.cache import BoundedCache
 
-_LONGEST = 64 * 1024  # what follows is ignored
+_LONGEST = 64 * 1024
+CUT = "\U0010ffff"  # stands for what follows that
 # Java and PHP trim control characters too.
 _PADDING = "".join(c for c in map(chr, range(0x3001)) if c <= " " or c.isspace())
 # Accents, which MySQL's default collation ignores, and characters that have no width.
@@ -34,7 +35,7 @@ def _decomposed(text: str) -> str:
 def fold_case(text: str) -> str:
     text = text.strip(_PADDING)
     if text.isascii():
-        return text[:_LONGEST].lower()
+        return text.lower() if len(text) <= _LONGEST else text[:_LONGEST].lower() + CUT
     if len(text) <= _PIECE and len(letters := _decomposed(text)) <= _PIECE:
         return normalize("NFC", letters).strip(_PADDING)
     letters = ""
@@ -43,19 +44,24 @@ def fold_case(text: str) -> str:
         if len(letters) >= _LONGEST:
             break
     pieces = _COMPOSABLE.findall(letters, 0, _LONGEST)
-    return "".join([normalize("NFC", piece) for piece in pieces]).strip(_PADDING)
+    folded = "".join([normalize("NFC", piece) for piece in pieces]).strip(_PADDING)
+    return folded if len(letters) < _LONGEST else folded + CUT
 
 
 def fold_value(text: str) -> str:
     """Also as a number or a UUID, since `007` and `7` name the same row."""
-    text = fold_case(text)
+    text = _uncut(text)
     # No e-mail address has a space, and some apps drop any.
     return _as_identifier("".join(text.split()) if "@" in text else text)
 
 
 def fold_account(text: str) -> str:
     """As `fold_value`, and without any space, as some apps read a user name or a phone number."""
-    return _as_identifier("".join(fold_case(text).split()))
+    return _as_identifier("".join(_uncut(text).split()))
+
+
+def _uncut(text: str) -> str:
+    return fold_case(text.removesuffix(CUT)).removesuffix(CUT)
 
 
 def _as_identifier(text: str) -> str:

@@ -8,7 +8,7 @@ from gateway.http.batch import Item
 from gateway.http.body import NO_BODY, NULL
 from gateway.http.errors import ClientError
 from gateway.http.parameters import query_values
-from gateway.http.spelling import FIELD_NAMES, fold_case, fold_value
+from gateway.http.spelling import CUT, FIELD_NAMES, fold_case, fold_value
 from gateway.identity.caller import Caller
 from gateway.rules import paths
 from gateway.rules.paths import NONE, Tests
@@ -34,6 +34,9 @@ class _Glob:
 
     def __init__(self, pattern: str) -> None:
         self._first, *self._inner, self._last = pattern.split("*")
+
+    def may_match(self, start: str) -> bool:
+        return start.startswith(self._first)
 
     def matches(self, text: str) -> bool:
         at, end = len(self._first), len(text) - len(self._last)
@@ -86,8 +89,8 @@ class DeferredPatterns(Patterns):
         self._by_value = BoundedCache(4096, self._in_either_spelling)
         self.made = frozenset([next(numbers)])  # passed by every request that has been tested
 
-    def passed_by(self, caller: Caller, item: Item) -> Tests:
-        """Raises HttpError if that is unclear."""
+    def passed_by(self, caller: Caller, item: Item) -> tuple[Tests, Tests]:
+        """And those that the unread end of a long value may pass. Raises HttpError if unclear."""
         source = self._source
         values: Sequence[str]
         if source.kind == "query":
@@ -99,13 +102,18 @@ class DeferredPatterns(Patterns):
         results = {self._by_value[value] for value in distinct}
         if len(results) > 1:  # a name may be repeated, so long as it does not matter which counts
             raise ClientError(f"{source} has two different values; send it once")
-        return results.pop() if results else NONE
+        return results.pop() if results else (NONE, NONE)
 
-    def _in_either_spelling(self, value: str) -> Tests:
+    def _in_either_spelling(self, value: str) -> tuple[Tests, Tests]:
         if value == NULL:
-            return NONE
+            return NONE, NONE
         text = fold_case(value) if self._source.kind == "query" else value  # a body's is folded
-        return NONE.union(*map(self._evaluate, {text, fold_value(text)}))
+        passed = NONE.union(*map(self._evaluate, {text, fold_value(text)}))
+        if not text.endswith(CUT):
+            return passed, NONE
+        possible = passed.union(test for test, glob in self._globs.items() if glob.may_match(text))
+        certain = self._evaluate(text)
+        return certain, possible - certain
 
 
 class PathPatterns:

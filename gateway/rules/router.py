@@ -38,8 +38,8 @@ _STRANGER = Terms()
 # In place of a test: this is one item of a batch, which is exempt only if all its items are.
 _IN_BATCH = frozenset([-3])
 _Undecided = dict[int, list[Source]]
-# The tests that a source passes, with an item's values or without, and why that may be unclear.
-_Results = dict[tuple[Source, object], tuple[Tests, ErrorReply | None]]
+# By source and item: the tests that are passed, those that may be, and why that is unclear.
+_Results = dict[tuple[Source, object], tuple[tuple[Tests, Tests], ErrorReply | None]]
 
 
 class _LimitConditions(NamedTuple):
@@ -150,12 +150,12 @@ class Router:
             patterns, key = self._matcher.deferred[source], (source, item.get(source))
             if key not in results:
                 try:
-                    results[key] = patterns.passed_by(caller, item) | patterns.made, None
+                    results[key] = patterns.passed_by(caller, item), None
                 except HttpError as error:
-                    results[key] = patterns.made, error.reply
-            tests, reply = results[key]
+                    results[key] = (NONE, NONE), error.reply
+            (tests, possible), reply = results[key]
             unclear = unclear or (reply if strict else None)
-            match = self._matches[_with(match.passed, tests), tier, terms]
+            match = self._matches[_with(match.passed, tests | patterns.made, possible), tier, terms]
         return replace(match, error=unclear, plain=False) if unclear else match
 
     def _match_batch(
@@ -364,8 +364,11 @@ class Router:
         return limit.rule(name, numbers, terms.billing_day, tier, terms.verified)
 
 
-def _with(passed: Passed, tests: Tests) -> Passed:
-    return passed[0], passed[1], passed[2] | tests
+def _with(passed: Passed, tests: Tests, possible: Tests = NONE) -> Passed:
+    usual, others, common = passed
+    if possible:
+        others = others.union([reading | possible for reading in (usual, *others)])
+    return usual, others, common | tests
 
 
 def _waited_for(conditions: frozenset[int], undecided: _Undecided) -> list[Source]:

@@ -136,6 +136,18 @@ def test_the_cookie_condition(rules, cookies, met):
     assert costs(decide(headers={"Cookie": cookies})).keys() == met
 
 
+@pytest.mark.parametrize("padding", [" ", "\u00e9"])
+def test_no_padding_hides_the_end_of_a_value(rules, padding):
+    long = f"query{padding * 70_000}mutation"
+    for pattern, met in [
+        ("*mutation*", {"match", "unless"}),
+        ("query*", {"match"}),
+        ("other*", {"unless"}),
+    ]:
+        decide = rules(both_ways(f'{{ json."/q" = "{pattern}" }}'))
+        assert costs(decide(document={"q": long})).keys() == met
+
+
 def test_a_route_is_passed_over_where_its_unless_holds(rules):
     decide = rules("""
         [[routes]]

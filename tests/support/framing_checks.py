@@ -67,8 +67,8 @@ def request_head(data, places):
     except ClientError:
         pass
     else:
-        fields = head.partition(b"\r\n")[2][:-2]
-        assert re.fullmatch(_FIELDS, fields)
+        assert re.fullmatch(_FIELDS, head.partition(b"\r\n")[2][:-2])
+        fields = request.head.partition(b"\r\n")[2][:-2]  # without those that Connection names
         names = [line.partition(b":")[0].decode().lower() for line in fields.splitlines()]
         assert [name.lower() for name, _ in request.headers.items()] == names
         framing = names.count("content-length") + names.count("transfer-encoding")
