@@ -4,12 +4,12 @@ It is a script, so that nothing of pytest's is in those processes. `forking.py` 
 """
 
 import atexit
+import contextlib
 import gc
 import importlib
 import json
 import os
 import pkgutil
-import signal
 import socket
 import sys
 
@@ -22,14 +22,15 @@ def import_product():
 
 def fork_on_request(requests):
     """Returns only in a new process, with the descriptors that came with its request."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies
     while descriptors := socket.recv_fds(requests, 1, 4)[1]:
         if os.fork() == 0:
             requests.close()
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             return descriptors
         for descriptor in descriptors:
             os.close(descriptor)
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
     os._exit(0)
 
 
