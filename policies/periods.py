@@ -26,6 +26,17 @@ class Calendar(NamedTuple):
         """The start and end of the period that holds `time`."""
         return _period(self, time // _MICROSECONDS // _QUARTER_HOUR)
 
+    def possible_ends(self, time: int) -> tuple[int, int]:
+        """The earliest and latest end of the period that holds `time`, if the day is unknown."""
+        if self.billing_day == UNKNOWN_DAY:
+            return _ends_on_any_day(self, time // _MICROSECONDS // _QUARTER_HOUR)
+        end = self.period_at(time)[1]
+        return end, end
+
+    def latest_end(self, time: int) -> int:
+        """Whatever its billing day, a period that ends after this had not begun by `time`."""
+        return self._replace(billing_day=UNKNOWN_DAY).possible_ends(time)[1]
+
     def start_before(self, end: int) -> int:
         """The start of the period that ends then, even if it has another billing day."""
         start, own_end = self.period_at(end - 1)
@@ -33,6 +44,11 @@ class Calendar(NamedTuple):
             return start
         day = datetime.fromtimestamp(end // _MICROSECONDS, ZoneInfo(self.timezone)).day
         return self._replace(billing_day=day).period_at(end - 1)[0]
+
+
+def crosses_midnight(one: int, other: int) -> bool:
+    """Whether it may be midnight somewhere between these times."""
+    return one // _MICROSECONDS // _QUARTER_HOUR != other // _MICROSECONDS // _QUARTER_HOUR
 
 
 @lru_cache(maxsize=4096)
@@ -51,6 +67,12 @@ def _period(calendar: Calendar, quarter: int) -> tuple[int, int]:
         first = _billing_date(month, calendar.billing_day)
         following = _billing_date(month + 1, calendar.billing_day)
     return _midnight(first, zone), _midnight(following, zone)
+
+
+@lru_cache(maxsize=1024)
+def _ends_on_any_day(calendar: Calendar, quarter: int) -> tuple[int, int]:
+    ends = [_period(calendar._replace(billing_day=day), quarter)[1] for day in range(1, 32)]
+    return min(ends), max(ends)
 
 
 def _billing_date(months_since_year_zero: int, day: int) -> date:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import NamedTuple, cast
@@ -18,10 +17,10 @@ from policies.changes.model import Change
 from policies.model import SECOND, QuotaTerms, Rule, StoreUnavailable
 from policies.periods import Calendar, Unit
 from policies.stores import wall_clock
-from policies.stores.ledger import FOREVER, Cursor, Entry, Ledger, Origins
+from policies.stores.ledger import FOREVER, Cursor, Entry, Ledger, Origins, decode_terms
 
 _DAY = 86_400 * SECOND
-# Taking over an older gateway's usage reads every key, so it leaves Redis mostly to requests.
+# Completing the record reads every key, so it leaves Redis mostly to requests.
 _PAUSE_AFTER_PAGE = 0.01
 _PAUSE_AFTER_ALL = 3.0
 
@@ -69,7 +68,7 @@ async def read_rows(
         # An open period follows the file and the overrides as they are now.
         if entry.end > now and (rule := _rule_now(limiter, entry, terms)):
             terms = rule.terms
-        if terms:
+        if terms and (not entry.terms or entry.has_begun(now)):
             start, end = _period(entry.family.rpartition("-")[2], *terms[3:], entry.end)
             if start.startswith(wanted):
                 tier, allowance, in_dollars = terms[:3]
@@ -81,11 +80,6 @@ async def read_rows(
 def _is_usage(entry: Entry) -> bool:
     """A name with "!" is not a limit's: it notes that an event has been sent."""
     return entry.total > 0 and "!" not in entry.limit
-
-
-@lru_cache(maxsize=1024)
-def decode_terms(text: str) -> QuotaTerms:
-    return QuotaTerms(*json.loads(text))
 
 
 @lru_cache(maxsize=1024)
@@ -128,26 +122,34 @@ def _may_be_vouched_for(limiter: Limiter, name: str) -> bool:
 
 
 async def record_older_usage(limiter: Limiter) -> None:
-    """Put on record what has only been counted for verified clients, as by an older gateway."""
+    """Put on record what has only been counted for verified clients.
+
+    This runs once for each store, as the migration from 0.1.0, and again if a write is missed.
+    """
     ledger = limiter.store.ledger
-    billable = any(limit.billable for limit in limiter.settings.limits.values())
-    if not (ledger and ledger.is_behind and billable):
+    if not (ledger and any(limit.billable for limit in limiter.settings.limits.values())):
         return
-    ledger.is_behind, cursor, finished = False, None, False
     with contextlib.suppress(StoreUnavailable):
-        while not finished:
-            entries, cursor = await ledger.read(*_ends(None), cursor)
-            await ledger.merge(
-                [
-                    entry._replace(used=0, extra=0, terms=rule.recorded_terms)
-                    for entry in entries
-                    if not entry.terms and (rule := _rule_now(limiter, entry, None))
-                    if rule.recorded
-                ]
-            )
-            finished = cursor is None
-            await asyncio.sleep(_PAUSE_AFTER_ALL if finished else _PAUSE_AFTER_PAGE)
-    ledger.is_behind |= not finished
+        if await ledger.is_behind():
+            cursor = await _record_page(limiter, ledger, None)
+            while cursor:
+                await asyncio.sleep(_PAUSE_AFTER_PAGE)
+                cursor = await _record_page(limiter, ledger, cursor)
+            await ledger.mark_caught_up()
+            await asyncio.sleep(_PAUSE_AFTER_ALL)
+
+
+async def _record_page(limiter: Limiter, ledger: Ledger, cursor: Cursor) -> Cursor:
+    entries, cursor = await ledger.read(*_ends(None), cursor)
+    await ledger.merge(
+        [
+            entry._replace(used=0, extra=0, terms=rule.recorded_terms)
+            for entry in entries
+            if not entry.terms and (rule := _rule_now(limiter, entry, None))
+            if rule.recorded
+        ]
+    )
+    return cursor
 
 
 # For backups

@@ -4,13 +4,24 @@ import json
 import os
 import secrets
 import sqlite3
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from policies.rates import DAY
+from policies.stores import row_bound
 from policies.stores.journal import Journal, Period
-from policies.stores.ledger import KEPT_FOR, PAGE_SIZE, TIER_KEPT_FOR, Entry, Origins
+from policies.stores.ledger import (
+    KEPT_FOR,
+    PAGE_SIZE,
+    SETTLES_BY,
+    SMALL_STEP,
+    TIER_KEPT_FOR,
+    Entry,
+    Origins,
+)
 from policies.stores.sqlite import (
     APPLICATION_ID,
     ForeignFile,
@@ -43,11 +54,17 @@ _SCHEMA = """
     CREATE TABLE tiers (subject TEXT PRIMARY KEY, tier TEXT, seen_us INTEGER) WITHOUT ROWID;
     CREATE INDEX tiers_by_age ON tiers (seen_us);
 """
+# 0.2.0 does not know these, and can still open the file.
+_ADDED = f"""
+    CREATE TABLE IF NOT EXISTS marks (name TEXT PRIMARY KEY, time_us INTEGER) WITHOUT ROWID;
+    {row_bound.SCHEMA}
+"""
 _FROM_FORMAT_1 = """
     INSERT INTO usage (ends_us, family, subject, updated_us, used)
     SELECT ends_us, family, subject, updated_us, used FROM quotas;
     DROP TABLE quotas;
 """
+_EMPTY = "used + extra = 0 AND (used = 0 OR ends_us <= ?)"
 _PERIOD = "ends_us, family, subject"
 _ENTRY = "family, subject, ends_us, used, extra, terms"
 # A table's rows for the periods in a JSON array. CROSS JOIN has SQLite look each one up.
@@ -62,26 +79,25 @@ class QuotaFileError(Exception):
 
 
 class Database:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, now: int) -> None:
         """Open and lock the file, and bring it to the present format."""
-        self.upgraded = False
         self._lock: int | None = None
         self._path = path
         try:
             with write_lock(path):
                 self._connection = connect(path)
                 self._execute = self._connection.execute
-                self._open()
+                self._open(now)
         except (sqlite3.Error, ValueError, OSError) as error:
             raise _explain(path, error) from None
 
-    def _open(self) -> None:
+    def _open(self, now: int) -> None:
         try:
             version = self._check()
             self._lock = os.open(f"{self._path.resolve()}-lock", os.O_RDONLY | os.O_CREAT, 0o666)
             if not try_lock(self._lock):
                 raise ValueError(_IN_USE)
-            self._prepare(version)
+            self._prepare(version, now)
         except BaseException:
             self.close()
             raise
@@ -105,20 +121,23 @@ class Database:
             raise ValueError(f"has format {version}, from a newer gateway; upgrade this one")
         return version
 
-    def _prepare(self, version: int) -> None:
+    def _prepare(self, version: int, now: int) -> None:
         self._execute("PRAGMA journal_mode = WAL")
         steps = ""
         if version < FORMAT_VERSION:
             steps = f"{_SCHEMA} INSERT INTO origins VALUES ('{secrets.token_hex(8)}', 'self');"
-        self.upgraded = version == 1
         self._connection.executescript(f"""
             BEGIN EXCLUSIVE;
             PRAGMA application_id = {APPLICATION_ID};
             PRAGMA user_version = {FORMAT_VERSION};
-            {steps} {_FROM_FORMAT_1 if self.upgraded else ""}
+            {steps} {_FROM_FORMAT_1 if version == 1 else ""} {_ADDED}
+            INSERT OR IGNORE INTO marks VALUES ('settled', {now});
             COMMIT;
             PRAGMA wal_checkpoint;
         """)
+        marks = dict(self._execute("SELECT name, time_us FROM marks"))
+        self.settled: int = marks["settled"]
+        self.migrated = "migrated" in marks
 
     def close(self) -> None:
         self._connection.close()
@@ -129,11 +148,21 @@ class Database:
         self._execute("PRAGMA wal_checkpoint")
 
     def live(self, now: int) -> Iterator[tuple[int, str, str, int, int]]:
+        """The quotas in use, but for those that `ahead` gives."""
         query = f"SELECT {_PERIOD}, updated_us, used FROM usage WHERE ends_us > ? AND used > 0"
-        return self._execute(query, (now,))
+        return self._execute(
+            f"{query} AND updated_us <= ? ORDER BY ends_us", (now, now + SMALL_STEP)
+        )
 
-    def write(self, journal: Journal, now: int) -> None:
+    def ahead(self, now: int) -> list[Entry]:
+        """Those that were last used at a time that has yet to come, earliest period first."""
+        query = f"SELECT {_ENTRY} FROM usage WHERE ends_us > ? AND updated_us > ? ORDER BY ends_us"
+        return [Entry(*row) for row in self._execute(query, (now, now + SMALL_STEP))]
+
+    def write(self, changes: Journal, now: int) -> None:
+        """Empties the journal, so that nothing is written twice."""
         with self._connection:
+            journal = self._bounded(changes, now)
             self._insert(
                 f"INSERT INTO usage ({_PERIOD}, updated_us, used, terms) VALUES {{}}"
                 f" ON CONFLICT ({_PERIOD}) DO UPDATE SET updated_us = excluded.updated_us,"
@@ -148,6 +177,37 @@ class Database:
             restored = [(*key, units) for key, units in journal.restored.items()]
             self._insert("REPLACE INTO restored VALUES {}", restored)
             self._insert("REPLACE INTO tiers VALUES {}", [(*t, now) for t in journal.tiers.items()])
+            emptied = [period for period, (_, used, _) in journal.counts.items() if not used]
+            self._delete("usage", [*emptied, *journal.extras], _EMPTY, now)
+        changes.clear()
+
+    def _bounded(self, journal: Journal, now: int) -> Journal:
+        periods = [p for p in {**journal.counts, **journal.extras} if row_bound.is_bounded(p[2])]
+        if not periods:
+            return journal
+        rows = self._row_counts(periods)
+        journal = row_bound.bound(journal, self.entries(periods), rows, now)
+        self._insert("REPLACE INTO row_counts VALUES {}", [(*p, n) for p, n in rows.items() if n])
+        self._delete("row_counts", [owner for owner, count in rows.items() if not count])
+        return journal
+
+    def _row_counts(self, periods: list[Period]) -> Counter[Period]:
+        """By their owners."""
+        owners = json.dumps(list(set(map(row_bound.owner_of, periods))))
+        rows = self._rows(f"{_PERIOD}, rows", _FOR_PERIODS.format("row_counts"), owners)
+        return Counter({(end, family, owner): count for end, family, owner, count in rows})
+
+    def _delete(self, table: str, periods: list[Period], where: str = "1", *values: int) -> None:
+        rows = f"SELECT {_PERIOD} FROM ({_FOR_PERIODS.format(table)}) WHERE {where}"
+        for start in range(0, len(periods), _ROWS_AT_ONCE):
+            some = json.dumps(periods[start : start + _ROWS_AT_ONCE])
+            self._execute(f"DELETE FROM {table} WHERE ({_PERIOD}) IN ({rows})", (some, *values))
+
+    def mark_migrated(self, now: int) -> None:
+        with self._connection:
+            self._execute(f"DELETE FROM usage WHERE {_EMPTY}", (now,))  # which 0.2.0 kept
+            self._execute("REPLACE INTO marks VALUES ('migrated', ?)", (now,))
+        self.migrated = True
 
     def _insert(self, statement: str, rows: Sequence[Sequence[object]]) -> None:
         for start in range(0, len(rows), _ROWS_AT_ONCE):
@@ -155,12 +215,26 @@ class Database:
             places = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
             self._execute(statement.format(places), [value for row in some for value in row])
 
+    def settle(self, now: int) -> None:
+        settled = max(self.settled, min(now, self.settled + SETTLES_BY))
+        with self._connection:
+            self._execute("REPLACE INTO marks VALUES ('settled', ?)", (settled,))
+        self.settled = settled
+
     def sweep(self, now: int) -> bool:
         """Delete some of what is no longer kept. Returns whether there was any."""
+        now = min(now, self.settled)
         lapsed = [
-            ("usage", _PERIOD, "INDEXED BY unrecorded WHERE terms = '' AND ends_us <= ?", now),
+            # Not at once, in case the clock steps back into the period.
+            (
+                "usage",
+                _PERIOD,
+                "INDEXED BY unrecorded WHERE terms = '' AND ends_us <= ?",
+                now - DAY,
+            ),
             ("usage", _PERIOD, "WHERE ends_us <= ?", now - KEPT_FOR),
             ("restored", f"{_PERIOD}, origin", "WHERE ends_us <= ?", now - KEPT_FOR),
+            ("row_counts", _PERIOD, "WHERE ends_us <= ?", now - KEPT_FOR),
             ("tiers", "subject", "WHERE seen_us <= ?", now - TIER_KEPT_FOR),
         ]
         deleted = 0
@@ -188,6 +262,13 @@ class Database:
         )
         entries = [Entry(*row) for row in self._rows(_ENTRY, query, *after, until)]
         return sorted(entries, key=period_of)
+
+    def reportable(self, entries: list[Entry], now: int) -> list[Entry]:
+        """One with no terms is left out once it has ended, or if an "(other)" row has its units."""
+        unrecorded = [period_of(e) for e in entries if not e.terms and "|" in e.subject]
+        rows = self._row_counts(unrecorded)
+        folded = {p for p in unrecorded if rows[row_bound.owner_of(p)] >= row_bound.MAX_ROWS}
+        return [e for e in entries if e.terms or (e.end > now and period_of(e) not in folded)]
 
     def entries(self, periods: list[Period]) -> dict[Period, Entry]:
         query = _FOR_PERIODS.format("usage")

@@ -12,12 +12,18 @@ class Journal:
     extras: Counter[Period] = field(default_factory=Counter)  # to be added
     restored: dict[tuple[int, str, str, str], int] = field(default_factory=dict)  # with the origin
     tiers: dict[str, str] = field(default_factory=dict)
+    merged: set[Period] = field(default_factory=set)  # those whose counts a merge has set
 
     def __bool__(self) -> bool:
         return bool(self.counts or self.extras or self.restored or self.tiers)
+
+    def clear(self) -> None:
+        for part in self.counts, self.extras, self.restored, self.tiers, self.merged:
+            part.clear()
 
     def extend(self, later: "Journal") -> None:
         self.counts |= later.counts
         self.extras.update(later.extras)
         self.restored |= later.restored
         self.tiers |= later.tiers
+        self.merged |= later.merged

@@ -1,7 +1,11 @@
 """The record of what each quota has used, period by period, as both stores offer it."""
 
-from typing import Any, Literal, NamedTuple, Protocol
+import json
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple, Protocol, cast
 
+from policies.model import SECOND, QuotaTerms
+from policies.periods import Calendar, Unit
 from policies.rates import DAY
 
 # From a period's end: 13 months at their longest.
@@ -9,6 +13,11 @@ KEPT_FOR = 397 * DAY
 FOREVER = 2**53  # later than any period ends
 # A tier that a token or the lookup gave is remembered for longer than any period lasts.
 TIER_KEPT_FOR = 62 * DAY
+# A clock that steps back by less than this leaves each quota in the period that it has reached.
+SMALL_STEP = 60 * SECOND
+# A store's settled time follows the clock, but gains at most this much at each minute's sweep. It
+# decides what is old enough to delete, so a clock that jumps ahead does not take the history along.
+SETTLES_BY = 3600 * SECOND
 # Reading or merging this many holds Redis, or the event loop, for a few milliseconds.
 PAGE_SIZE = 250
 
@@ -37,11 +46,29 @@ class Entry(NamedTuple):
     def total(self) -> int:
         return max(0, self.used + self.extra)
 
+    @property
+    def calendar(self) -> Calendar:
+        """Only an entry with terms has one."""
+        unit = cast(Unit, self.family.rpartition("-")[2])
+        return Calendar(unit, *decode_terms(self.terms)[3:])
+
+    def has_begun(self, time: int) -> bool:
+        """Only a clock that has stepped back finds usage in a period that has not."""
+        calendar = self.calendar
+        return self.end <= calendar.latest_end(time) or calendar.start_before(self.end) <= time
+
+
+@lru_cache(maxsize=1024)
+def decode_terms(text: str) -> QuotaTerms:
+    return QuotaTerms(*json.loads(text))
+
 
 class Ledger(Protocol):
-    # Whether usage may have been counted but not recorded, as by an older gateway. Whoever
-    # records it clears this.
-    is_behind: bool
+    async def is_behind(self) -> bool:
+        """Whether usage may have been counted but not recorded, as all of 0.1.0's was."""
+
+    async def mark_caught_up(self) -> None:
+        """All that was missing when `is_behind` last said so is now on record."""
 
     async def count(self, after: int, until: int) -> int:
         """About how many entries `read` will give."""
@@ -58,6 +85,11 @@ class Ledger(Protocol):
     def note_tier(self, subject: str, tier: str) -> None: ...
 
     async def tier_of(self, subject: str) -> str | None: ...
+
+
+class LocalLedger(Ledger, Protocol):
+    def reload(self, now: int) -> None:
+        """Give the memory store the quotas of the periods that hold this time."""
 
 
 def merged(ours: Entry, theirs: Entry, unseen: int) -> tuple[int, int]:

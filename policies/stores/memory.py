@@ -11,10 +11,11 @@ from policies.algorithms.pace import first_departure
 from policies.background import repeat
 from policies.batching import soon
 from policies.model import Claim, LimitStatus, Overloaded, Pace, Plan, Rule, Verdict
+from policies.periods import crosses_midnight
 from policies.stores import Clock, OnAdded, OnVerdict, ignore_added, new_ticket, wall_clock
 from policies.stores.faults import Faults
 from policies.stores.journal import Journal
-from policies.stores.ledger import Cursor, Ledger
+from policies.stores.ledger import FOREVER, Cursor, LocalLedger
 from policies.stores.table import NEVER, PINNED, Table, label
 
 # Two buckets for each of a million addresses, with room to spare.
@@ -45,7 +46,8 @@ class MemoryStore:
         self.quotas = Table("quotas", MAX_QUOTAS)
         # A quota file sets both.
         self.journal: Journal | None = None
-        self.ledger: Ledger | None = None
+        self.ledger: LocalLedger | None = None
+        self.reload_at = FOREVER  # when a period begins for which the file already has usage
         self._departures: dict[str, tuple[int, int]] = {}
         self._in_flight: defaultdict[str, set[str]] = defaultdict(set)
         self._sweeper: asyncio.Task[None] | None = None
@@ -65,9 +67,13 @@ class MemoryStore:
 
     def _read_clock(self) -> int:
         wall = self.clock()
-        if wall < self._last_reading:
-            self._skew += self._last_reading - wall
-        self._last_reading = wall
+        last, self._last_reading = self._last_reading, wall
+        if wall < last:
+            self._skew += last - wall
+            if self.ledger and crosses_midnight(wall, last):
+                self.ledger.reload(wall)
+        elif wall >= self.reload_at and self.ledger:
+            self.ledger.reload(wall)
         return wall
 
     def _on_clock_of(self, rule: Rule, wall: int) -> int:
@@ -161,6 +167,12 @@ class MemoryStore:
         _, _, end, used = STATE.unpack(state) if state else (b"", 0, 0, 0)
         return (end, used) if end > self.clock() else (0, 0)
 
+    def forget_quotas(self) -> None:
+        """For the quota file, which then sets them afresh."""
+        self.quotas = Table("quotas", self.quotas.capacity)
+        self.reload_at = FOREVER
+        self._last_reading = self._last_reading or self.clock()
+
     def set_quota(self, family: str, subject: str, stamp: int, end: int, used: int) -> None:
         """For the quota file, so the journal is left alone."""
         states = self.quotas.states(family, subject)
@@ -179,15 +191,13 @@ class MemoryStore:
         else:
             before = bucket.used
             bucket.refund(-units, self._on_clock_of(rule, charged_at))
-            # After a reset or the period's end only the billing record can take the refund.
+            # After a reset only the billing record can take the refund.
             if (
                 rule.recorded
                 and self.journal is not None
                 and (rest := units + before - bucket.used)
             ):
-                end = rule.window_end(charged_at)
-                if rule.keeps_end or end > now:
-                    end = self.quota(rule.family, subject)[0] or rule.window_end(now)
+                end = self.quota(rule.family, subject)[0] or rule.window_end(now)
                 self.journal.extras[end, rule.family, subject] += rest
         reset = self._save(rule, subject, states, bucket, now)
         if rule.calendar and units > 0:
@@ -204,10 +214,14 @@ class MemoryStore:
         self._save(rule, subject, self._states(rule, subject), bucket, now)
 
     def settle(self, verdict: Verdict, corrections: Sequence[int]) -> None:
-        for (rule, _), subject, units in zip(
-            verdict.plan.charges, verdict.subjects, corrections, strict=True
+        for index, ((rule, _), subject, units) in enumerate(
+            zip(verdict.plan.charges, verdict.subjects, corrections, strict=True)
         ):
-            if units:
+            # Only the verdict knows when its period ends, if the billing day is not known here.
+            end = verdict.at + verdict.reset(index) if units < 0 and rule.recorded else 0
+            if verdict.at < end <= self.clock() and self.journal is not None:
+                self.journal.extras[end, rule.family, subject] += units
+            elif units:
                 self.correct(rule, subject, units, verdict.at)
 
     def release(self, verdict: Verdict, then: Callable[[], None] | None = None) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from time import monotonic
 
-from policies.model import StoreUnavailable
+from policies.model import SECOND, StoreUnavailable
 from policies.stores.database import Database, period_of
 from policies.stores.database import QuotaFileError as QuotaFileError
 from policies.stores.journal import Journal, Period
@@ -19,6 +19,7 @@ _SAVE_EVERY = 0.25
 # Saves go to SQLite's write-ahead log. People copy only the main file, so it is updated often.
 _CHECKPOINT_EVERY = 2.0
 _SWEEP_EVERY = 60.0
+_RELOAD_AGAIN_AFTER = 10 * SECOND
 
 
 class QuotaFile:
@@ -28,15 +29,15 @@ class QuotaFile:
         """Open and lock the file, and load its quotas into the store."""
         self._path = path
         self._store = store
-        self._database = Database(path)
+        self._database = Database(path, store.clock())
         self._in_use = asyncio.Lock()
         self._closing = asyncio.Event()
         self._checkpoint_due: float | None = None
         self._sweep_due = 0.0
-        self.is_behind = self._database.upgraded
-        for end, family, subject, stamp, used in self._database.live(store.clock()):
-            store.set_quota(family, subject, stamp, end, used)
+        self._settle_due = 0.0
+        self._writing = Journal()  # what a thread has been given
         store.journal = self._journal = Journal()
+        self._load(store.clock())
         store.ledger = self
         self._saver = asyncio.create_task(self._save_until_closed())
 
@@ -52,6 +53,45 @@ class QuotaFile:
                 for (_, family, subject), (_, used, _) in unsaved.items()
             ]
             self._store.faults.report_lost("used", counts, f"{self._path} could not be written")
+
+    # Loading
+
+    def reload(self, now: int) -> None:
+        """It blocks, as a start does: no request may be counted on another period's figures."""
+        try:
+            for journal in self._writing, self._journal:
+                self._database.locked(self._database.write, journal, now)
+            self._load(now)
+        except sqlite3.Error as error:
+            self._store.reload_at = now + _RELOAD_AGAIN_AFTER
+            self._report(error)
+
+    def _load(self, now: int) -> None:
+        store, live, ahead = self._store, self._database.live(now), self._database.ahead(now)
+        store.forget_quotas()
+        for end, family, subject, stamp, used in live:
+            store.set_quota(family, subject, stamp, end, used)
+        for entry in ahead:
+            self._load_ahead(entry, now)
+
+    def _load_ahead(self, entry: Entry, now: int) -> None:
+        """The clock has stepped back since this quota was last used."""
+        store, (family, subject, end, used, extra, terms) = self._store, entry
+        open_end, open_used = store.quota(family, subject)
+        if entry.has_begun(now) if terms else not open_end:
+            if used:  # its next request moves its end, if that is wrong
+                store.set_quota(family, subject, now, end, used)
+        elif terms and entry.has_begun(
+            self._database.settled
+        ):  # it is the present time that is wrong
+            store.reload_at = min(store.reload_at, entry.calendar.start_before(end))
+        else:  # the clock had jumped ahead, and these units belong to the present period
+            present = open_end or entry.calendar.period_at(now)[1], family, subject
+            self._journal.counts[period_of(entry)] = now, 0, terms
+            self._journal.counts[present] = now, open_used + used, terms
+            self._journal.extras.update({period_of(entry): -extra, present: extra})
+            if open_used + used:
+                store.set_quota(family, subject, now, present[0], open_used + used)
 
     # Saving
 
@@ -70,6 +110,9 @@ class QuotaFile:
         try:
             async with self._in_use:
                 await self._write()
+                if monotonic() >= self._settle_due:
+                    await self._as_writer(self._database.settle, store.clock())
+                    self._settle_due = monotonic() + _SWEEP_EVERY
                 if monotonic() >= self._sweep_due:
                     swept = await self._as_writer(self._database.sweep, store.clock())
                     self._sweep_due = 0 if swept else monotonic() + _SWEEP_EVERY
@@ -77,15 +120,19 @@ class QuotaFile:
                     await self._as_writer(self._database.checkpoint)
                     self._checkpoint_due = None
         except sqlite3.Error as error:
-            store.available = False
-            store.faults.report("quota_file_unwritable", file=str(self._path), cause=str(error))
+            self._report(error)
         else:
             store.available = True
+
+    def _report(self, error: sqlite3.Error) -> None:
+        self._store.available = False
+        self._store.faults.report("quota_file_unwritable", file=str(self._path), cause=str(error))
 
     async def _write(self) -> None:
         if not (changes := self._journal):
             return
         self._store.journal = self._journal = Journal()
+        self._writing = changes
         try:
             await self._as_writer(self._database.write, changes, self._store.clock())
         except sqlite3.Error:
@@ -105,6 +152,13 @@ class QuotaFile:
         except sqlite3.Error as error:
             raise StoreUnavailable(f"the quota file {self._path} failed: {error}") from None
 
+    async def is_behind(self) -> bool:
+        return not self._database.migrated
+
+    async def mark_caught_up(self) -> None:
+        async with self._up_to_date() as database:
+            await self._as_writer(database.mark_migrated, self._store.clock())
+
     async def count(self, after: int, until: int) -> int:
         async with self._up_to_date() as database:
             return await asyncio.to_thread(database.count, after, until)
@@ -112,8 +166,7 @@ class QuotaFile:
     async def read(self, after: int, until: int, cursor: Cursor) -> tuple[list[Entry], Cursor]:
         async with self._up_to_date() as database:
             entries = await asyncio.to_thread(database.read, cursor or (after + 1, "", ""), until)
-        now = self._store.clock()
-        kept = [entry for entry in entries if entry.terms or entry.end > now]
+            kept = await asyncio.to_thread(database.reportable, entries, self._store.clock())
         return kept, period_of(entries[-1]) if len(entries) == PAGE_SIZE else None
 
     async def merge(self, entries: list[Entry], origin: str = "") -> None:
@@ -144,6 +197,7 @@ class QuotaFile:
             ours = ours._replace(used=store.quota(ours.family, ours.subject)[1], extra=extra)
         used, extra = merged(ours, theirs, unseen)
         self._journal.counts[period] = now, used, ours.terms or theirs.terms
+        self._journal.merged.add(period)
         if extra != ours.extra:
             self._journal.extras[period] += extra - ours.extra
         if is_open and used:

@@ -1,24 +1,16 @@
-"""Backups, and state that the first release wrote."""
+"""Backups."""
 
 import gzip
 import json
-import sqlite3
-import subprocess
-import sys
-from contextlib import closing
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 import aiohttp
-import pytest
 
 from tests.end_to_end.test_changes import api
 from tests.end_to_end.test_identity import SECRET, token
-from tests.support import gateway as support
 from tests.support.billing import PLANS, ask, exported, used
 from tests.support.waiting import free_port, until
 
-RELEASE = "54d68ff"
 RUN = "run", "--listen", "127.0.0.1:0"
 
 
@@ -109,6 +101,17 @@ async def test_usage_is_never_added_twice_by_any_way(start_gateway, store):
         assert await used(target, "bigco") == total
 
 
+async def test_a_restore_adds_to_what_an_emptied_redis_has_counted_since(start_gateway, redis):
+    gateway = await start_gateway(on(redis))
+    await gateway.statuses(10, key="b")
+    saved = await backup(gateway)
+    redis.call("FLUSHALL")
+    await gateway.statuses(6, key="b")
+    for _ in range(2):
+        await restore(gateway, saved)
+        assert await exported(gateway) == {"bigco": 16}
+
+
 async def test_history_is_restored_and_exported_by_its_month(start_gateway, store):
     gateway = await start_gateway(store + PLANS)
     end = datetime.now(UTC).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
@@ -189,71 +192,3 @@ async def test_an_answer_that_is_cut_short_is_an_error(start_gateway, redis, tmp
     for arguments in ("backup", file), ("usage", "--all", "--csv"):
         assert "cut short" in (await ask(gateway, *arguments, succeeds=False)).stderr
     assert file.read_bytes() == whole and not list(tmp_path.glob(".backup*"))
-
-
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    """The first release's command, from this repository's history."""
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(
-        ["git", "archive", RELEASE, "gateway", "policies"],
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-    )
-    if archive.returncode:
-        pytest.skip(f"this checkout lacks commit {RELEASE}")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
-    script = folder / "run"
-    script.write_text(
-        f"#!{sys.executable}\nfrom gateway.cli import main\n"
-        "import policies.stores.fleet.debts  # only the release has this\n"
-        "if __name__ == '__main__': main()\n"
-    )
-    script.chmod(0o755)
-    return script
-
-
-@pytest.fixture
-def start_release(release, start_gateway, monkeypatch):
-    async def start(toml):
-        with monkeypatch.context() as patch:
-            patch.setattr(support, "COMMAND", str(release))
-            return await start_gateway(toml)
-
-    return start
-
-
-async def test_the_releases_quota_file_opens_whole_and_goes_on_record(start_release):
-    gateway = await start_release(PLANS)
-    await gateway.statuses(4, key="a"), await gateway.statuses(2)
-    await gateway.stop()
-    await gateway.start(*RUN)
-    assert await exported(gateway) == {"acme": 4, "127.0.0.1": 2}
-
-    def recorded():
-        with closing(sqlite3.connect(gateway.folder / "gateway.db")) as file:
-            return file.execute("SELECT subject, used FROM usage WHERE terms != ''").fetchall()
-
-    assert await until(recorded) == [("@acme", 4)]
-    assert await gateway.statuses(2, key="a") == [200, 429]
-
-
-async def test_the_release_shares_a_quota_through_a_rolling_upgrade(
-    start_release, start_gateway, redis
-):
-    toml = on(redis).replace("[limits", 'clients.late.keys = "c"\n[limits')
-    old = await start_release(toml)
-    await old.statuses(2, key="a")
-    new = await start_gateway(toml)
-    assert await new.statuses(1, key="a") + await old.statuses(1, key="a") == [200, 200]
-    assert await new.statuses(2, key="a") + await old.statuses(1, key="a") == [200, 429, 429]
-    await old.statuses(3, key="c")  # whom no new gateway has seen
-    await old.stop()
-
-    def both_are_recorded():
-        return [redis.call("HLEN", key) for key in redis.call("KEYS", "*:ledger:*")] == [2]
-
-    await until(both_are_recorded)
-    redis.call("DEL", *redis.call("KEYS", "*:v1:@*"))  # as eviction would
-    assert await exported(new) == {"acme": 5, "late": 3}
-    assert await new.statuses(3, key="c") == [200, 200, 429]

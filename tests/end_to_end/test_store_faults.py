@@ -3,6 +3,7 @@
 import asyncio
 import resource
 import shutil
+import signal
 import sqlite3
 import sys
 from contextlib import closing, suppress
@@ -72,6 +73,20 @@ async def test_usage_from_an_outage_outlives_a_stop(start_gateway, redis, worker
         await until(lambda: not list(gateway.folder.glob("gateway.db*")))
         await gateway.metric_reaches(1, "gateway_store_up")
         assert await used(gateway) == 30 and await gateway.stop() == 0
+
+
+@pytest.mark.outage
+async def test_usage_from_an_outage_outlives_a_kill(start_gateway, redis):
+    gateway = await start_gateway(f'{MONTHLY}store.url = "{redis.url}"')
+    redis.freeze()
+    assert await gateway.statuses(30) == [200] * 30
+    await until(lambda: any(": 30}" in f.read_text() for f in gateway.folder.glob("*.jsonl")))
+    await gateway.stop(signal.SIGKILL)
+    redis.thaw()
+    await gateway.start(*RUN)
+    await until(lambda: gateway.events("pending_usage_added"))
+    await gateway.metric_reaches(1, "gateway_store_up")
+    assert await used(gateway) == 30
 
 
 @pytest.mark.outage

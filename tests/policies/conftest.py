@@ -2,6 +2,7 @@ import pytest
 
 from policies.stores import wall_clock
 from policies.stores.memory import MemoryStore
+from policies.stores.quota_file import QuotaFile
 from tests.support.redis import RedisServer
 from tests.support.stores import Clock, fleet_store
 
@@ -34,6 +35,19 @@ async def shared(shared_redis, clock):
 @pytest.fixture(params=["memory", "redis"])
 def store(request, memory, shared):
     return memory if request.param == "memory" else shared
+
+
+@pytest.fixture
+async def filed(memory, tmp_path):
+    file = QuotaFile(tmp_path / "gateway.db", memory)
+    yield memory
+    await file.close()
+
+
+@pytest.fixture(params=["file", "redis"])
+def recording(request, filed, shared):
+    """A store with a ledger."""
+    return filed if request.param == "file" else shared
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Each unit reaches Redis exactly once, whatever happens to Redis or the way to it."""
 
 import asyncio
-import json
 import random
 import shutil
 
@@ -158,7 +157,9 @@ async def test_usage_past_the_bound_is_reported(join, redis, monkeypatch):
     redis.stop()
     for subject in "abca":
         await admit(store, MONTHLY, subject=subject)
-    assert {subject: units for _, subject, units, _ in store.adjustments} == {"a": 2, "b": 1}
+    await admit(store, quota("5/month", recorded=True), subject="@billed")
+    pending = {subject: units for _, subject, units, _ in store.adjustments}
+    assert pending == {"a": 2, "b": 1, "@billed": 1}
     assert store.faults.counts["quota_use_unrecorded"] == 1
 
 
@@ -186,7 +187,7 @@ async def test_saved_usage_is_added_once_however_often_it_is_read(join, spooled,
     ("edit", "errors"),
     [
         (lambda text: text[:50], 1),
-        (lambda text: json.dumps(json.loads(text) | {"format": 2}), 1),
+        (lambda text: text.replace('"format": 2', '"format": 3'), 1),
         (lambda text: text.replace("{test}", "{other}"), 0),
     ],
     ids=["cut", "newer", "another-fleet"],
@@ -197,6 +198,31 @@ async def test_saved_usage_that_is_not_ours_to_add_is_left(join, spooled, used, 
         store = await join(spool_beside=spooled.with_name("gateway.db"))
     assert [line["event"] for line in lines] == ["pending_usage_unreadable"] * errors
     assert store.available and spooled.exists() and await used() == 1
+
+
+@pytest.mark.parametrize("sent", ["", "a", "ab"])
+async def test_a_kill_loses_no_saved_usage_and_doubles_none(join, network, used, tmp_path, sent):
+    """The copy of the folder is what a kill would leave, however much had reached Redis by then."""
+    (folder := tmp_path / "live").mkdir()
+    store = await join(url=network.url, timeout=0.5, spool_beside=folder / "gateway.db")
+    network.swallowed = "replies"
+    for subject in "aaabb":
+        await admit(store, MONTHLY, subject=subject)
+    await store.save_pending()
+    shutil.copytree(folder, tmp_path / "killed")
+    await join(spool_beside=folder / "gateway.db")
+    assert await used() == 1  # a living process's file is left to it
+    network.restore()
+    await until(lambda: not network.swallowed)
+    await store.heartbeat()
+    for subject in sent:
+        await store.peek(plan(MONTHLY), (subject,))
+    await join(spool_beside=tmp_path / "killed" / "gateway.db")
+    assert [await used(subject) for subject in "ab"] == [3, 2]
+    await caught_up(store)
+    await store.save_pending()
+    assert [await used(subject) for subject in "ab"] == [3, 2]
+    assert not list(tmp_path.glob("*/*-pending-*"))
 
 
 async def test_usage_that_cannot_be_saved_is_listed(join, redis, tmp_path):

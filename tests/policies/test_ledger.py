@@ -8,42 +8,19 @@ import pytest
 
 from policies import receipts
 from policies.model import SECOND
-from policies.stores.ledger import FOREVER, PAGE_SIZE, Entry
-from policies.stores.quota_file import QuotaFile
+from policies.periods import UNKNOWN_DAY
+from policies.stores.ledger import PAGE_SIZE, Entry
+from policies.stores.row_bound import MAX_ROWS
+from tests.support.ledger import DAY, end, entries, stored_rows, sweep, totals
 from tests.support.stores import EPOCH, admit, fleet_store, passes, plan, quota, rate
 
-DAY = 86_400
 DAILY = quota("10/day", recorded=True, tier="pro")
 STRANGERS = quota("10/day")
 
 
-def end(day):
-    return EPOCH + day * DAY * SECOND
-
-
 @pytest.fixture
-async def filed(memory, tmp_path):
-    file = QuotaFile(tmp_path / "gateway.db", memory)
-    yield memory
-    await file.close()
-
-
-@pytest.fixture(params=["file", "redis"])
-def store(request, filed, shared):
-    return filed if request.param == "file" else shared
-
-
-async def entries(store, after=0, until=FOREVER):
-    await store.peek(plan(DAILY), ("nobody",))  # which follows every adjustment sent so far
-    found, cursor = await store.ledger.read(after, until, None)
-    while cursor:
-        more, cursor = await store.ledger.read(after, until, cursor)
-        found += more
-    return sorted(entry for entry in found if entry.total)
-
-
-async def totals(store, *ends):
-    return {(entry.subject, entry.end): entry.total for entry in await entries(store, *ends)}
+def store(recording):
+    return recording
 
 
 async def move(store, clock, seconds):
@@ -91,12 +68,8 @@ async def test_a_period_whose_end_moves_is_recorded_once(store):
 async def test_closed_periods_are_swept_after_13_months(store, clock):
     await admit(store, DAILY)
     for days, kept in (1 + 396, 1), (1 + 398, 0):
-        await move(store, clock, days * DAY)
-        if hasattr(store, "keep_up"):
-            await store.keep_up()
-        else:
-            store.ledger._sweep_due = 0
-            await store.ledger._save()
+        clock.set(days * DAY)
+        await sweep(store, settled=clock.now - 60 * SECOND)
         assert len(await entries(store)) == kept
 
 
@@ -190,23 +163,82 @@ async def test_only_a_recorded_quota_leaves_a_key_without_an_expiry(shared, shar
     assert all(shared_redis.call("PTTL", key) > 0 for key in shared_redis.call("KEYS", "*"))
 
 
-async def test_use_during_an_outage_reaches_a_period_that_has_ended(shared_redis, clock):
+@pytest.mark.parametrize("known_day", [True, False])
+@pytest.mark.parametrize(("day", "ends", "back"), [(1, 31, 32), (1, 31, 100), (15, 14, 15)])
+async def test_use_during_an_outage_reaches_a_period_that_has_ended(
+    shared_redis, clock, day, ends, back, known_day
+):
     shared_redis.call("FLUSHALL")
     store = await fleet_store(shared_redis.url, clock, clock)
+    known, unknown = (quota("99/month", billing_day=d, recorded=True) for d in (day, UNKNOWN_DAY))
+    await admit(store, known)
+    await move(store, clock, ends * DAY - 60)
     store.available = False
-    await passes(store, 3, DAILY)
-    await move(store, clock, DAY + 60)
+    await passes(store, 20, known if known_day else unknown)
+    clock.set(back * DAY)
+    await passes(store, 2, known)
+    await store.heartbeat()
     await store.catch_up()
-    assert await totals(store) == {("a", end(1)): 3}
-    assert await passes(store, 11, DAILY) == 10
+    assert await totals(store) == {("a", end(ends)): 21, ("a", known.window_end(clock.now)): 2}
     await store.close()
+
+
+async def test_a_late_refund_finds_its_period_without_the_billing_day(store, clock):
+    known, unknown = (quota("99/month", billing_day=d, recorded=True) for d in (15, UNKNOWN_DAY))
+    await admit(store, known)
+    verdict = await admit(store, (unknown, 5))
+    await move(store, clock, 14 * DAY)
+    await admit(store, (known, 9))
+    receipts.settle(store, verdict, {0: 1})
+    assert await totals(store) == {("a", end(14)): 2, ("a", end(45)): 9}
+
+
+async def test_an_emptied_redis_gets_another_id(shared, shared_redis):
+    ids = set()
+    for _ in range(2):
+        shared_redis.call("FLUSHALL")
+        await admit(shared, DAILY)
+        ids |= {*await shared.ledger.origins({})}
+    assert len(ids) == 2
+
+
+async def test_a_row_that_is_refunded_in_full_goes(store, clock):
+    verdicts = [await admit(store, DAILY, subject=f"@a|={model}") for model in "wxyz"]
+    await entries(store)
+    receipts.settle(store, verdicts[0], {0: 0})
+    await store.reset(plan(DAILY), ("@a|=x",))
+    receipts.settle(store, verdicts[1], {0: 0})
+    await entries(store)
+    await move(store, clock, DAY)
+    receipts.settle(store, verdicts[2], {0: 0})
+    assert await totals(store) == {("@a|=z", end(1)): 1}
+    assert await stored_rows(store) == 1
+
+
+async def test_a_clients_rows_are_bounded_and_still_add_up(store, clock):
+    receipts.settle(store, await admit(store, DAILY, subject="@a|=refunded"), {0: 0})
+    await entries(store)
+    await asyncio.gather(*(admit(store, DAILY, subject=f"@a|={n}") for n in range(MAX_ROWS)))
+    await admit(store, DAILY, subject="@b|=0")
+    await entries(store)
+    assert await passes(store, 11, DAILY, subject="@a|=over") == 10
+    await store.reset(plan(DAILY), ("@a|=over",))
+    verdicts = [await admit(store, (DAILY, 3), subject=s) for s in ("@a|=over", "=x|@a", "@a|=0")]
+    receipts.settle(store, verdicts[0], {0: 0})
+    before = await totals(store)
+    assert len(before) == MAX_ROWS + 2 and before["@a|=0", end(1)] == 4
+    assert before["@a|(other)", end(1)] == 13
+    await move(store, clock, DAY)
+    receipts.settle(store, verdicts[1], {0: 1})
+    assert await totals(store) == before | {("@a|(other)", end(1)): 11}
 
 
 async def test_a_ledger_that_cannot_be_written_fails_no_request(shared, shared_redis):
     ledger = f"test:{{test}}:v2:ledger:{DAILY.family}:{end(1)}"
-    shared.ledger.is_behind = False
+    await shared.ledger.mark_caught_up()
+    assert not await shared.ledger.is_behind()
     shared_redis.call("SET", ledger, "another program's")
     assert await passes(shared, 11, DAILY) == 10
-    assert shared.ledger.is_behind and shared.faults.counts["store_operation_failed"]
+    assert await shared.ledger.is_behind() and shared.faults.counts["store_operation_failed"]
     shared_redis.call("DEL", ledger)
     assert await totals(shared) == {("a", end(1)): 10}

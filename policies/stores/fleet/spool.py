@@ -1,36 +1,39 @@
-"""Files that carry pending adjustments over a stop during an outage.
+"""Files that carry pending adjustments over a stop or a kill during an outage.
 
-A file's contents go to Redis as calls whose ids follow from its name. So it is added once,
-even if a gateway is killed before it can delete the file, or two read it at the same time.
+Each batch has a file, which its process keeps locked and up to date. A file that nobody has locked
+was left behind, and whoever finds it sends it. It is added once, even if its process had sent a
+part, or two gateways read it at the same time.
 """
 
 import asyncio
 import contextlib
+import fcntl
 import glob
-import json
 import os
+import time
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import IO, NamedTuple
 
 import structlog
 
-from policies.model import Rule
-from policies.periods import Calendar
-from policies.stores import Clock, new_ticket
-from policies.stores.fleet.adjustments import (
-    SENT_AT_ONCE,
-    Adjustment,
-    PendingAdjustments,
-    Unconfirmed,
-)
+from policies.stores import Clock
+from policies.stores.fleet import batch_file
+from policies.stores.fleet.adjustments import SENT_AT_ONCE, PendingAdjustments
+from policies.stores.fleet.batch import Batch
 from policies.stores.redis.channel import MAX_BATCH, CallId, Channel
 from policies.stores.redis.store import RedisStore
 
-FORMAT_VERSION = 1
+SAVE_EVERY = 2.0
+_LOOK_EVERY = 5.0  # for files that are left behind, as by a worker that was killed
+_ABANDONED_AFTER = 3600.0  # an unfinished file
 
 log = structlog.get_logger()
+
+
+class _Saved(NamedTuple):
+    file: IO[str]  # open, to hold the lock
+    edits: int
 
 
 class Spool:
@@ -39,82 +42,114 @@ class Spool:
         self._redis = redis
         self._channel = channel
         self._clock = clock
-        self.waiting = sorted(map(Path, glob.glob(f"{glob.escape(self._stem)}*.json")))
+        self._saved: dict[str, _Saved] = {}  # by the batch's id
+        self._saving = asyncio.Lock()
+        self._passed_over: set[Path] = set()
+        self._look_due = 0.0
 
-    def save(self, adjustments: PendingAdjustments) -> Path:
-        """Raises OSError."""
-        rules: dict[Rule, int] = {}
+    def path_of(self, id: str) -> Path:
+        return Path(f"{self._stem}{id}.jsonl")
 
-        def row(adjustment: Adjustment) -> list[object]:
-            return [rules.setdefault(adjustment.rule, len(rules)), *adjustment[1:]]
+    # This process's batches
 
-        content = {
-            "format": FORMAT_VERSION,
-            "prefix": self._channel.prefix,
-            "id": (name := new_ticket()),
-            "pending": [row(each) for each in adjustments],
-            "unconfirmed": [[row(each.adjustment), *each[1:]] for each in adjustments.unconfirmed],
-            "rules": [{f.name: getattr(r, f.name) for f in fields(r) if f.init} for r in rules],
-        }
-        unfinished = Path(f"{self._stem}{name}.tmp")
-        try:
-            with unfinished.open("w") as file:
-                file.write(json.dumps(content))
-                file.flush()
-                os.fsync(file.fileno())
-            return unfinished.rename(unfinished.with_suffix(".json"))
-        finally:
-            unfinished.unlink(missing_ok=True)
+    async def save(self, adjustments: PendingAdjustments) -> None:
+        """Bring the files up to date. Raises OSError."""
+        if self._saved or any(adjustments.batches):
+            # A thread cannot be cancelled, and the next save must not overlap it.
+            await asyncio.shield(self._save(adjustments))
+
+    async def _save(self, adjustments: PendingAdjustments) -> None:
+        async with self._saving:
+            batches = {batch.id: batch for batch in adjustments.batches if batch}
+            for id in self._saved.keys() - batches.keys():
+                await asyncio.to_thread(self._delete, id)
+            for id, batch in batches.items():
+                if id not in self._saved or self._saved[id].edits != batch.edits:
+                    snapshot = batch_file.Snapshot(batch, self._channel.prefix)
+                    await asyncio.to_thread(self._write, id, snapshot, batch.edits)
+
+    def _write(self, id: str, snapshot: batch_file.Snapshot, edits: int) -> None:
+        unfinished = self.path_of(id).with_suffix(".tmp")
+        with contextlib.ExitStack() as on_failure:
+            file = on_failure.enter_context(unfinished.open("w"))
+            on_failure.callback(unfinished.unlink, missing_ok=True)
+            fcntl.flock(file, fcntl.LOCK_EX)
+            snapshot.write(file)
+            file.flush()
+            os.fsync(file.fileno())
+            unfinished.rename(self.path_of(id))
+            on_failure.pop_all()
+        if id in self._saved:
+            self._saved[id].file.close()
+        self._saved[id] = _Saved(file, edits)
+
+    def _delete(self, id: str) -> None:
+        self.path_of(id).unlink(missing_ok=True)
+        self._saved.pop(id).file.close()
+
+    def release(self) -> None:
+        """Leave the files to the next gateway."""
+        while self._saved:
+            self._saved.popitem()[1].file.close()
+
+    # Those that others left
 
     async def replay(self, new_adjustments: Callable[[], PendingAdjustments]) -> None:
-        """Add each waiting file to Redis, and delete it. Raises StoreUnavailable."""
-        while self.waiting:
-            path = self.waiting[-1]
+        """Add each file that is left behind to Redis, and delete it. Raises StoreUnavailable."""
+        if time.monotonic() < self._look_due:
+            return
+        for path in await asyncio.to_thread(self._list):
             try:
-                adjustments = new_adjustments()
-                if name := await asyncio.to_thread(self._read, path, adjustments):
-                    await self._send(name, adjustments)
-                    log.info("pending_usage_added", file=str(path), buckets=adjustments.size)
-                    with contextlib.suppress(OSError):  # reading it again adds nothing
-                        path.unlink()
-            except FileNotFoundError:  # another gateway was first
+                if left := await asyncio.to_thread(self._read, path):
+                    await self._add(path, *left, new_adjustments())
+            except (FileNotFoundError, BlockingIOError):  # it is gone, or its process lives
                 pass
             except (OSError, ValueError, LookupError, TypeError) as error:
                 log.error("pending_usage_unreadable", file=str(path), cause=repr(error))
-            self.waiting = [other for other in self.waiting if other != path]
+                self._passed_over.add(path)
+        self._look_due = time.monotonic() + _LOOK_EVERY
 
-    def _read(self, path: Path, adjustments: PendingAdjustments) -> str | None:
-        """Returns the file's id, unless it belongs to another fleet."""
-        content = json.loads(path.read_bytes())
-        if content["format"] != FORMAT_VERSION:
-            raise ValueError(f"it has format {content['format']}, from a newer gateway")
-        if content["prefix"] != self._channel.prefix:
-            return None
-        rules = [
-            Rule(**rule | {"calendar": rule["calendar"] and Calendar(*rule["calendar"])})
-            for rule in content["rules"]
-        ]
+    def _list(self) -> list[Path]:
+        paths = sorted(map(Path, glob.glob(f"{glob.escape(self._stem)}*")))
+        for path in paths:
+            with contextlib.suppress(OSError):
+                if path.suffix == ".tmp" and time.time() - path.stat().st_mtime > _ABANDONED_AFTER:
+                    path.unlink()
+        return [p for p in paths if p.suffix in (".json", ".jsonl") and p not in self._passed_over]
 
-        def adjustment(row: list[Any]) -> Adjustment:
-            return Adjustment(rules[row[0]], *row[1:])
+    def _read(self, path: Path) -> tuple[Batch, int] | None:
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                return None  # its process has just replaced it
+            left = batch_file.read(file, self._channel.prefix)
+        if not left:
+            self._passed_over.add(path)
+        return left
 
-        for row in content["pending"]:
-            adjustments.keep(adjustment(row))
-        for row, call, *offsets in content["unconfirmed"]:
-            adjustments.unconfirmed.append(Unconfirmed(adjustment(row), CallId(*call), *offsets))
-        return str(content["id"])
-
-    async def _send(self, name: str, adjustments: PendingAdjustments) -> None:
+    async def _add(
+        self, path: Path, batch: Batch, version: int, adjustments: PendingAdjustments
+    ) -> None:
+        adjustments.open = batch
         await adjustments.confirm()
-        # Split before dropping expired entries, so that a call's id always covers the same ones.
-        everything, calls = list(adjustments), []
+        buckets = batch.size
+        await (self._send_format_1(batch) if version == 1 else adjustments.flush())
+        log.info("pending_usage_added", file=str(path), buckets=buckets)
+        try:
+            await asyncio.to_thread(path.unlink, missing_ok=True)
+        except OSError:  # reading it again adds nothing
+            self._passed_over.add(path)
+
+    async def _send_format_1(self, batch: Batch) -> None:
+        """In the same calls as 0.2.0, which may have sent some of them."""
+        everything, calls = list(batch), []
         for start in range(0, len(everything), MAX_BATCH):
             requests = [
                 self._redis.adjustment(*each)
                 for each in everything[start : start + MAX_BATCH]
                 if each.lapses > self._clock()
             ]
-            calls.append(self._channel.call_once(CallId(name, start, 1), requests))
+            calls.append(self._channel.call_once(CallId(batch.id, start, 1), requests))
             if len(calls) * MAX_BATCH >= SENT_AT_ONCE:
                 await calls.pop(0)
         await asyncio.gather(*calls)

@@ -21,11 +21,12 @@ from policies.model import (
     Verdict,
 )
 from policies.stores import Clock, OnAdded, OnVerdict, ignore_added, new_ticket, wall_clock
-from policies.stores.fleet.adjustments import Adjustment, PendingAdjustments
+from policies.stores.fleet.adjustments import PendingAdjustments
+from policies.stores.fleet.batch import Adjustment
 from policies.stores.fleet.fallback import LocalFallback
 from policies.stores.fleet.leases import Leases
 from policies.stores.fleet.refusals import Refusals
-from policies.stores.fleet.spool import Spool
+from policies.stores.fleet.spool import SAVE_EVERY, Spool
 from policies.stores.fleet.upkeep import Upkeep
 from policies.stores.ledger import Cursor
 from policies.stores.redis.advice import advice
@@ -75,29 +76,31 @@ class FleetStore:
         self._on_added = on_added
         self._on_failure = on_failure
         self._clock = clock
-        self._redis = RedisStore(channel, self.members, clock)
         self._fallback = LocalFallback(clock, processes, index)
+        self._redis = RedisStore(channel, self.members, self._redis_time)
         self._local = self._fallback.memory
         self.faults = self._local.faults
         self._refusals = Refusals()
         self._leases = Leases(self._redis)
         self.adjustments = self._new_adjustments()
         self._spool = spool_beside and Spool(spool_beside, self._redis, channel, clock)
-        if self._spool and index:
-            self._spool.waiting.clear()  # only the first worker replays saved files
-        self.ledger = RedisLedger(client, channel, clock)
-        self.ledger.is_behind = self._first_worker = not index
-        self._upkeep = Upkeep(self.ledger, self.faults, clock, spool_beside)
+        self._first_worker = not index
+        self.ledger = RedisLedger(client, channel, self._redis_time, migrates=self._first_worker)
+        self._upkeep = Upkeep(self.ledger, self.faults, self._redis_time, spool_beside)
         self._backlog = 0
         self._regrouping = 0  # heartbeats to go
-        self._older_processes = 0  # at the last heartbeat; they count until they leave
         self._created_at: int | None = None
         self._causes_logged: set[str] = set()
         self._tasks: list[asyncio.Task[None]] = []
 
     def on_script_error(self, cause: str) -> None:
         self.faults.report("store_operation_failed", cause=cause, **advice(cause))
-        self.ledger.is_behind |= cause.startswith(RECORD_BEHIND)
+        if cause.startswith(RECORD_BEHIND):
+            self.ledger.note_missed_write()
+
+    def _redis_time(self) -> int:
+        """Periods follow Redis's clock, whatever this machine's says."""
+        return self._clock() - self._fallback.clock_offset
 
     @property
     def eviction_policy(self) -> str:
@@ -116,6 +119,7 @@ class FleetStore:
         steps = self.heartbeat, self.renew_leases, self.catch_up, self.keep_up
         following = self._channel.follow_primary, self.client.follow_primary
         self._tasks = [repeat(step, _HEARTBEAT_EVERY) for step in (*steps, *following)]
+        self._tasks.append(repeat(self.save_pending, SAVE_EVERY))
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -129,18 +133,33 @@ class FleetStore:
         await self._channel.close()
         await self.client.close()
         await self._local.close()
-        if self.adjustments.size or self.adjustments.unconfirmed:
-            self._save_pending()
+        await self._leave_pending()
 
-    def _save_pending(self) -> None:
-        cause = "the gateway stopped while Redis was down"
+    async def save_pending(self) -> None:
+        """So that a kill during an outage loses only the last moments."""
         try:
             if self._spool:
-                path = self._spool.save(self.adjustments)
-                log.warning("pending_usage_saved", file=str(path), buckets=self.adjustments.size)
-                return
+                await self._spool.save(self.adjustments)
         except OSError as error:
-            cause += f", and the folder of [store] file cannot be written: {error.strerror}"
+            self.faults.report(
+                "quota_file_unwritable",
+                cause=f"usage that Redis has yet to get cannot be saved: {error}",
+                fix="make the folder of [store] file writable",
+            )
+
+    async def _leave_pending(self) -> None:
+        cause = "the gateway stopped while Redis was down"
+        if self._spool:
+            try:
+                await self._spool.save(self.adjustments)
+                for batch in filter(None, self.adjustments.batches):
+                    file = str(self._spool.path_of(batch.id))
+                    log.warning("pending_usage_saved", file=file, buckets=batch.size)
+                return
+            except OSError as error:
+                cause += f", and the folder of [store] file cannot be written: {error.strerror}"
+            finally:
+                self._spool.release()
         if counts := [(rule.limit, subject, units) for rule, subject, units, _ in self.adjustments]:
             self.faults.report_lost("units", counts, cause)
 
@@ -156,7 +175,7 @@ class FleetStore:
         elif self._backlog >= MAX_BACKLOG:
             then(Overloaded("too many requests are waiting for the store"))
         else:
-            if self.adjustments.size:
+            if self.adjustments.sealed:
                 self.adjustments.send_for(subjects)
             self._backlog += 1
             ticket = new_ticket() if plan.slots else ""
@@ -221,12 +240,10 @@ class FleetStore:
                 self._refusals.note_refund(rule, subject)
             self._fallback.correct(rule, subject, units, verdict.at)
             adjustment = Adjustment(
-                rule, subject, units, verdict.at if units < 0 else self._clock()
+                rule, subject, units, verdict.at if units < 0 else self._redis_time()
             )
-            if verdict.shared and self.available:
-                self.adjustments.send(adjustment)
-            elif verdict.shared or rule.calendar:
-                self.adjustments.keep(adjustment)
+            if verdict.shared or rule.calendar:
+                (self.adjustments.send if self.available else self.adjustments.keep)(adjustment)
 
     def release(self, verdict: Verdict, then: Callable[[], None] | None = None) -> bool:
         if not verdict.ticket:
@@ -322,18 +339,15 @@ class FleetStore:
             )
 
     async def heartbeat(self) -> None:
-        self._redis.expire_encodings()
         self._fallback.expire_snapshots()
         self._refusals.sweep()
         self.adjustments.drop_lapsed()
         with contextlib.suppress(StoreUnavailable):
             processes, index = self._fallback.processes, self._fallback.index
             with contextlib.suppress(OperationFailed):  # Redis answered, so it is no outage
-                processes, index, created_at, older, now = await self._redis.heartbeat()
-                if (older or self._older_processes) and self._first_worker:
-                    self.ledger.is_behind = True
-                self._older_processes = older
+                processes, index, created_at, now = await self._redis.heartbeat()
                 self._fallback.clock_offset = self._clock() - now
+                self._redis.expire_encodings()
                 self._check_for_data_loss(created_at)
             await self.adjustments.confirm()
             if not self._channel.responsive:
@@ -342,6 +356,7 @@ class FleetStore:
             self._regrouping = max(0, self._regrouping - 1)
             if not self._regrouping or processes >= self._fallback.processes:
                 self._fallback.processes, self._fallback.index = processes, index
+            self.adjustments.seal()
             recovered, self.available = not self.available, True
             if self._causes_logged:
                 self._causes_logged.clear()
@@ -378,6 +393,6 @@ class FleetStore:
         """Send what is pending. A Redis that is too slow to decide requests can still take it."""
         if self._channel.connection:
             with contextlib.suppress(StoreUnavailable):
-                if self._spool:
+                if self._spool and self._first_worker:
                     await self._spool.replay(self._new_adjustments)
                 await self.adjustments.flush()

@@ -9,11 +9,19 @@ from typing import Any
 
 from policies.model import MILLISECOND, StoreUnavailable
 from policies.stores import Clock, new_ticket
-from policies.stores.ledger import KEPT_FOR, PAGE_SIZE, TIER_KEPT_FOR, Cursor, Entry, Origins
+from policies.stores.ledger import (
+    KEPT_FOR,
+    PAGE_SIZE,
+    SETTLES_BY,
+    TIER_KEPT_FOR,
+    Cursor,
+    Entry,
+    Origins,
+)
 from policies.stores.redis.channel import Channel
 from policies.stores.redis.client import RedisClient, Script
 from policies.stores.redis.connection import Refused
-from policies.stores.redis.store import Answer, encode
+from policies.stores.redis.store import encode
 
 RECORD_BEHIND = "the record is behind"  # as when a cluster has moved a ledger ahead of the rest
 
@@ -23,9 +31,11 @@ _PATIENCE = 5.0
 # Matching a key's name costs far less than reading it.
 _SEARCHED_AT_ONCE = 10 * PAGE_SIZE
 _MERGED_AT_ONCE = 128
+_SAMPLED = 10
 _OWN_KEY = re.compile(r".*?:(?:sliding_log-\d+-\d+|slots):")
 
-_SWEEP = encode("sweep", keys=0, kept=KEPT_FOR)
+_SWEEP = encode("sweep", keys=0, answers=1, kept=KEPT_FOR, settles_by=SETTLES_BY)
+_REFILE = encode("refile", ticketed=True)
 _NOTE_TIER = encode("note", ticketed=True, kept=TIER_KEPT_FOR)
 
 
@@ -35,8 +45,10 @@ class RedisLedger:
     After the ledgers come the subjects' own hashes, which an empty name stands for.
     """
 
-    def __init__(self, client: RedisClient, channel: Channel, clock: Clock) -> None:
-        self.is_behind = False
+    def __init__(self, client: RedisClient, channel: Channel, clock: Clock, migrates: bool) -> None:
+        """One process of each gateway `migrates`, unless Redis has the mark of that already."""
+        self._migrated = not migrates
+        self._missed_writes = self._being_repaired = 0
         self._client = client
         self._channel = channel
         self._clock = clock
@@ -56,6 +68,20 @@ class RedisLedger:
         except Refused as refusal:
             raise StoreUnavailable(f"Redis answered: {refusal}") from None
 
+    def note_missed_write(self) -> None:
+        self._missed_writes += 1
+
+    async def is_behind(self) -> bool:
+        if not self._migrated:
+            self._migrated = bool(await self._ask("HEXISTS", f"{self._record}marks", "migrated"))
+        self._being_repaired = self._missed_writes
+        return self._missed_writes > 0 or not self._migrated
+
+    async def mark_caught_up(self) -> None:
+        await self._ask("HSETNX", f"{self._record}marks", "migrated", self._clock())
+        self._missed_writes -= self._being_repaired
+        self._being_repaired = 0
+
     async def _sources(self, after: int, until: int | str) -> list[str]:
         names = await self._ask("ZRANGEBYSCORE", f"{self._record}ledgers", f"({after}", until)
         any_open = isinstance(until, str) or until > self._clock()
@@ -69,23 +95,24 @@ class RedisLedger:
         sources, place = cursor or (await self._sources(after, until), 0)
         if not sources:
             return [], None
-        family = sources[0].removeprefix(self._ledgers).rpartition(":")[0]
-        place, values = await self._client.run(
+        entries, place = await self._page(sources[0], place, PAGE_SIZE)
+        return [each for each in entries if after < each.end <= until], _next(sources, place)
+
+    async def _page(self, source: str, place: int, size: int) -> tuple[list[Entry], int]:
+        family = source.removeprefix(self._ledgers).rpartition(":")[0]
+        following, values = await self._client.run(
             _LISTING,
-            [sources[0] or f"{self._record}ledgers"],
-            *(self._subjects, self._ledgers, self._clock(), place, PAGE_SIZE, family),
+            [source or f"{self._record}ledgers"],
+            *(self._subjects, self._ledgers, self._clock(), place, size, family),
             patience=_PATIENCE,
         )
         entries = []
         for start in range(0, len(values), 5):
             name, subject, state, extra, terms = values[start : start + 5]
             end, _, used = map(int, _STATE.unpack(state))
-            if after < end <= until:
-                entry = Entry(
-                    name.decode(), subject.decode(), end, used, int(extra), terms.decode()
-                )
-                entries.append(entry)
-        return entries, _next(sources, place)
+            entry = Entry(name.decode(), subject.decode(), end, used, int(extra), terms.decode())
+            entries.append(entry)
+        return entries, int(following)
 
     async def find_subjects(self, part: str, cursor: Cursor) -> tuple[set[str], Cursor]:
         sources, place = cursor or (await self._sources(self._clock(), "+inf"), 0)
@@ -134,11 +161,27 @@ class RedisLedger:
         text = await self._ask("GET", f"{self._record}tier:{subject}")
         return json.loads(text) if text else None
 
-    def sweep(self) -> Answer:
-        return self._channel.ask(_SWEEP, [], "")
+    async def sweep(self) -> None:
+        """Delete what is no longer kept, and move what was filed while the clock was ahead."""
+        settled, now = await self._channel.ask(_SWEEP, [], "")
+        for ledger in filter(None, await self._sources(max(settled, now), "+inf")):
+            await self._refile(ledger, max(settled, now), now)
+
+    async def _refile(self, ledger: str, reached: int, now: int) -> None:
+        """Move its rows to the present period, unless time has `reached` the start of theirs."""
+        entries, place = await self._page(ledger, 0, _SAMPLED)
+        while not any(entry.has_begun(reached) for entry in entries):
+            answers = []
+            for entry in entries:
+                ticket = json.dumps([entry.family, entry.end, entry.calendar.period_at(now)[1]])
+                answers.append(self._channel.ask(_REFILE, [self._subjects + entry.subject], ticket))
+            await asyncio.gather(*answers)
+            if not place:
+                return
+            entries, place = await self._page(ledger, place, _MERGED_AT_ONCE)
 
 
-def _next(sources: list[str], place: bytes) -> Cursor:
+def _next(sources: list[str], place: bytes | int) -> Cursor:
     if int(place):
         return sources, int(place)
     return (sources[1:], 0) if sources[1:] else None

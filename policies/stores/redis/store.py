@@ -9,6 +9,7 @@ from typing import Any
 from policies.cache import BoundedCache
 from policies.model import SECOND, WIDTH, Claim, LimitStatus, Pace, Plan, Rule
 from policies.stores import Clock, new_ticket
+from policies.stores.ledger import KEPT_FOR
 from policies.stores.redis.channel import (
     UNPACK,
     Channel,
@@ -45,8 +46,9 @@ def encode(
     return Operation(json.dumps(described, separators=(",", ":")).encode(), width)
 
 
-_HEARTBEAT = encode("heartbeat", keys=2, answers=4, ticketed=True)
+_HEARTBEAT = encode("heartbeat", keys=2, answers=3, ticketed=True)
 _LEAVE = encode("leave", keys=2, ticketed=True)
+_FINISH_BATCH = encode("finish_batch", kept=KEPT_FOR)
 _RENEW = encode("renew", ticketed=True)
 _SERVED = encode("served", answers=1, ticketed=True)
 _RELEASE = encode("release", ticketed=True)
@@ -60,17 +62,26 @@ def _tell_served(reply: Reply, then: Callable[[int], None]) -> None:
     then(0 if isinstance(reply, NoReply) else UNPACK[len(reply)](reply)[0])
 
 
+def _ticket(rule: Rule, units: int, charged_at: int) -> str:
+    """An adjustment's; see limits.lua."""
+    if not (rule.recorded and rule.calendar):
+        return f"[{units},{charged_at}]"
+    earliest, latest = rule.calendar.possible_ends(charged_at)
+    return f"[{units},{charged_at},{earliest},{latest},{rule.window_end(charged_at)}]"
+
+
 class RedisStore:
     """Each method joins the channel at once, so operations run in the order of the calls."""
 
     def __init__(self, channel: Channel, members: Members, clock: Clock) -> None:
-        self._process = f"{new_ticket()}/2"  # older gateways' names lack the "/2"
+        self._process = f"{new_ticket()}/2"  # without the "/2", 0.2.0 would take it for 0.1.0
         self._channel = channel
         self._members = members
         self._prefix = channel.prefix
         self._clock = clock
         self._admissions = BoundedCache(_MAX_ENCODED, self._encode_admission)
         self._adjustments = BoundedCache(_MAX_ENCODED, self._encode_adjustment)
+        self._adjustments_once = BoundedCache(_MAX_ENCODED, self._encode_adjustment_once)
         self._encoded_at = clock()
 
     def key(self, rule: Rule, subject: str) -> str:
@@ -100,6 +111,10 @@ class RedisStore:
     def _encode_adjustment(self, rule: Rule) -> Operation:
         return encode("adjust", answers=ADJUST_ANSWERS, ticketed=True, rule=self._describe(rule))
 
+    def _encode_adjustment_once(self, rule: Rule) -> Operation:
+        described = self._describe(rule)
+        return encode("adjust_once", 2, ADJUST_ANSWERS, True, rule=described, kept=KEPT_FOR)
+
     def _describe(self, rule: Rule, cost: int | None = None) -> dict[str, Any]:
         described: dict[str, Any] = {
             "algorithm": rule.algorithm,
@@ -120,6 +135,7 @@ class RedisStore:
             start, end = rule.calendar.period_at(self._clock())
             described["boundaries"] = [start, end, rule.window_end(end)]
             described["keeps_end"] = rule.keeps_end
+            described["latest_end"] = rule.calendar.latest_end(self._clock())
         if rule.recorded:
             described["terms"] = rule.recorded_terms
         return described
@@ -128,6 +144,7 @@ class RedisStore:
         if abs(self._clock() - self._encoded_at) > _REENCODE_AFTER:
             self._admissions.clear()
             self._adjustments.clear()
+            self._adjustments_once.clear()
             self._encoded_at = self._clock()
 
     def admit(
@@ -155,7 +172,21 @@ class RedisStore:
         self._channel.submit(operation, keys, ticket, on_reply, context)
 
     def adjustment(self, rule: Rule, subject: str, units: int, charged_at: int) -> Request:
-        return self._adjustments[rule], [self.key(rule, subject)], f"{units} {charged_at}"
+        return self._adjustments[rule], [self.key(rule, subject)], _ticket(rule, units, charged_at)
+
+    def adjustment_once(
+        self, batch: str, window: int, rule: Rule, subject: str, units: int, charged_at: int
+    ) -> Request:
+        """It does nothing if the subject has been adjusted in this window of this batch."""
+        keys = [self.key(rule, subject), self._batch_key(batch)]
+        return self._adjustments_once[rule], keys, f"{window} {_ticket(rule, units, charged_at)}"
+
+    def finish_batch(self, batch: str) -> Answer:
+        """Redis then remembers only that it has had all of it."""
+        return self._channel.ask(_FINISH_BATCH, [self._batch_key(batch)], "")
+
+    def _batch_key(self, batch: str) -> str:
+        return f"{self._prefix.removesuffix('v1:')}v2:batch:{batch}"
 
     async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[LimitStatus]:
         rules = [self._describe(*charge) for charge in plan.charges]

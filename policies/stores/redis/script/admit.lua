@@ -33,11 +33,12 @@ end
 -- The usual case of fields_link, apart because it needs no tables and so spares Redis CPU.
 local function field_link(rule, number, next_link)
   local step, field, cost, offset = step_of(rule), rule.field, rule.cost, 3 * rule.index
-  local terms = rule.terms
+  local terms, is_quota = rule.terms, rule.boundaries
 
   return function(ticket, refused)
     local key, at, reply = KEYS[taken + number], replied + offset, reply
-    local stored = call('HGET', key, field) or terms and recover(field, key) or FRESH
+    local stored = call('HGET', key, field) or FRESH
+    if is_quota then stored = present_state(rule, key, stored, terms) end
     local wait, remaining, reset, state, ttl = step(stored, cost)
     reply[at + 1], reply[at + 2], reply[at + 3] = wait, remaining, reset
     if wait > 0 and not rule.shadow then refused = true end
@@ -54,9 +55,9 @@ end
 
 -- Rules that share a subject share one read and one write.
 local function fields_link(rules, number, next_link)
-  local fields, steps, writes, recorded = {}, {}, {}, {}
+  local fields, steps, writes, quotas = {}, {}, {}, {}
   for index, rule in ipairs(rules) do
-    if rule.terms then recorded[#recorded + 1] = index end
+    if rule.boundaries then quotas[#quotas + 1] = index end
     fields[index], steps[index] = rule.field, step_of(rule)
     writes[2 * index - 1], writes[2 * index] = rule.field, FRESH
   end
@@ -64,9 +65,9 @@ local function fields_link(rules, number, next_link)
   return function(ticket, refused)
     local key, reply, latest, any_fresh = KEYS[taken + number], reply, 0, false
     local stored = call('HMGET', key, unpack(fields))
-    for each = 1, #recorded do
-      local index = recorded[each]
-      stored[index] = stored[index] or recover(fields[index], key)
+    for each = 1, #quotas do
+      local index = quotas[each]
+      stored[index] = present_state(rules[index], key, stored[index], rules[index].terms)
     end
     for index = 1, #rules do
       local rule = rules[index]
@@ -82,9 +83,10 @@ local function fields_link(rules, number, next_link)
     if not (refused or any_fresh) then
       local added = call('HSET', key, unpack(writes))
       if latest > 0 then keep_for(key, latest, added) end
-      for each = 1, #recorded do
-        local index = recorded[each]
-        record(fields[index], rules[index].terms, key, stored[index], writes[2 * index])
+      for each = 1, #quotas do
+        local index = quotas[each]
+        local terms = rules[index].terms
+        if terms then record(fields[index], terms, key, stored[index], writes[2 * index]) end
       end
       return false
     end

@@ -9,20 +9,18 @@ local function split_member(member)
   return string.match(member, '^(%S*) ?(.*)$')
 end
 
--- Answers how many processes are alive, this one's index among them, when Redis's data began, and
--- how many of the processes keep no record of quotas.
+-- Answers how many processes are alive, this one's index among them, and when Redis's data began.
 function operations.heartbeat()
   return function(member)
     local key, labels = own_key(1), own_key(2)
     local id, label = split_member(member)
     count_leases(key, now)
-    local alive, index, older, any_unlabelled = 1, 0, 0, false
+    local alive, index, any_unlabelled = 1, 0, false
     for _, other in ipairs(call('ZRANGE', key, 0, -1)) do
       local other_id, other_label = split_member(other)
       if other_id ~= id then
         alive = alive + 1
         if other_id < id then index = index + 1 end
-        if not string.find(other_id, '/', 1, true) then older = older + 1 end
         if other_label == '' then any_unlabelled = true end
       elseif other ~= member then -- its configuration has changed
         call('ZREM', key, other)
@@ -34,7 +32,7 @@ function operations.heartbeat()
       call('ZADD', labels, now + 1000 * LEASE_MS, label)
       call('PEXPIRE', labels, 2 * LEASE_MS)
     end
-    answer(0, alive, index, created_at, older)
+    answer(0, alive, index, created_at)
   end
 end
 

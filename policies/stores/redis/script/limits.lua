@@ -3,16 +3,22 @@
 -- What the rule's step takes.
 local function state_of(rule, key)
   if not rule.field then return key end
-  if rule.boundaries then return quota_state(rule.field, key) end
+  if rule.boundaries then return quota_state(rule, key) end
   return call('HGET', key, rule.field) or FRESH
 end
 
--- The end of a recorded quota's period that held `time`, if that period is over.
-local function closed_end(rule, time)
-  if not rule.terms or rule.keeps_end then return nil end
-  for _, boundary in ipairs(rule.boundaries) do
-    if boundary > time then return boundary <= now and boundary end
+-- The end of a recorded quota's period, if that is over. Where the billing day is not known, the
+-- period ends between `earliest` and `latest`: as the subject's row says, or else at `usual`.
+local function closed_end(family, key, earliest, latest, usual)
+  if earliest > now then return nil end
+  local ends = usual
+  for _, each in ipairs(earliest < latest and ledger_ends(family, earliest, latest) or {}) do
+    if read_row(family, each, key) then
+      ends = each
+      break
+    end
   end
+  return ends <= now and ends
 end
 
 local function record_adjustment(rule, key, before, after, units)
@@ -36,13 +42,13 @@ function operations.peek(operation)
   end
 end
 
--- The ticket holds the units to add or give back, and when they were charged.
+-- The ticket holds the units to add or give back, when they were charged, and for a recorded quota
+-- the three ends that `closed_end` takes.
 function operations.adjust(operation)
   local rule, step = operation.rule, step_of(operation.rule)
   return function(ticket)
-    local key, units, charged_at = own_key(1), string.match(ticket, '(%S+) (%S+)')
-    units, charged_at = tonumber(units), tonumber(charged_at)
-    local ended = closed_end(rule, charged_at)
+    local key, units, charged_at, earliest, latest, usual = own_key(1), unpack(cjson.decode(ticket))
+    local ended = rule.terms and closed_end(rule.field, key, earliest, latest, usual)
     if ended then
       amend(rule.field, rule.terms, key, ended, units)
       return answer(0, 0, 0)
@@ -55,10 +61,31 @@ function operations.adjust(operation)
   end
 end
 
+-- Adjusts a bucket of a batch, unless the batch's hash says that this has been done. The ticket is
+-- the number of the bucket's window, and then as above.
+function operations.adjust_once(operation)
+  local adjust = operations.adjust(operation)
+  return function(ticket)
+    local done, window, adjustment = own_key(2), string.match(ticket, '(%d+ )(.*)')
+    if call('HEXISTS', done, 'all') == 1 then return answer(0, 0, 0) end
+    if call('HSETNX', done, window .. subject_of(own_key(1)), '') == 0 then return answer(0, 0, 0) end
+    call('PEXPIREAT', done, deadline(operation.kept))
+    adjust(adjustment)
+  end
+end
+
+function operations.finish_batch(operation)
+  return function()
+    call('UNLINK', own_key(1))
+    call('HSET', own_key(1), 'all', '')
+    call('PEXPIREAT', own_key(1), deadline(operation.kept))
+  end
+end
+
 function operations.reset(operation)
   local field = operation.rule.field
   return function()
-    if operation.rule.boundaries then return reset_quota(field, own_key(1)) end
+    if operation.rule.boundaries then return reset_quota(operation.rule, own_key(1)) end
     if field then call('HDEL', own_key(1), field) else call('UNLINK', own_key(1)) end
   end
 end

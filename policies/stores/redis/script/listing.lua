@@ -4,6 +4,7 @@
 
 local call, STATE_SIZE = redis.call, 24
 local MOST_BUCKETS = 1000 -- a larger hash is not a subject's
+local MAX_ROWS = 10000
 local subjects, ledgers, now, cursor, count = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4], ARGV[5]
 local family, entries = ARGV[6], {}
 
@@ -17,15 +18,27 @@ local function read_ledger(ledger)
     local subject, row = page[2][index], page[2][index + 1]
     local state, terms = string.sub(row, 1, STATE_SIZE), string.sub(row, STATE_SIZE + 1)
     local ends = struct.unpack('<d', state)
-    -- An older gateway counts in the subject's hash alone.
+    -- The row is behind if a write to it failed, or if 0.1.0 counted after it.
     local live = ends > now and call('HGET', subjects .. subject, family)
     if live and live ~= state and struct.unpack('<d', live) == ends then
       state = live
       call('HSET', ledger, subject, live .. terms)
     end
-    add(family, subject, state, call('HGET', ledger .. ':extra', subject) or 0, terms)
+    local extra = call('HGET', ledger .. ':extra', subject)
+    if extra or struct.unpack('<d', state, 17) > 0 then
+      add(family, subject, state, extra or 0, terms)
+    else -- 0.2.0 kept empty rows
+      call('HDEL', ledger, subject)
+    end
   end
   return page[1]
+end
+
+-- Whether its client's "(other)" row has this subject's units.
+local function is_folded(ledger, subject)
+  if not string.find(subject, '|', 1, true) then return false end
+  local owner = string.match('|' .. subject, '|(@[^|/]*)') or string.match(subject, '[^|/]*')
+  return tonumber(call('HGET', ledger .. ':rows', owner) or 0) >= MAX_ROWS
 end
 
 local function read_subject(key)
@@ -43,7 +56,8 @@ local function read_subject(key)
   end
   local subject = string.sub(key, #subjects + 1)
   for name, quota in pairs(quotas) do
-    if call('HEXISTS', string.format('%s%s:%d', ledgers, name, quota.ends), subject) == 0 then
+    local ledger = string.format('%s%s:%d', ledgers, name, quota.ends)
+    if call('HEXISTS', ledger, subject) == 0 and not is_folded(ledger, subject) then
       add(name, subject, struct.pack('<ddd', quota.ends, 0, quota.used), quota.extra, '')
     end
   end

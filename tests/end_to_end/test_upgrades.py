@@ -1,0 +1,88 @@
+"""What earlier releases stored opens whole, and a rolling upgrade loses no usage."""
+
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tests.end_to_end.test_backup import RUN, backup, on, restore
+from tests.support import gateway as support
+from tests.support import releases
+from tests.support.billing import PLANS, exported
+from tests.support.waiting import until
+
+MARKS = "gateway:{gateway}:v2:marks"
+
+
+@pytest.fixture
+def start_release(start_gateway, monkeypatch, tmp_path_factory):
+    async def start(version, toml):
+        script = releases.unpack(version, tmp_path_factory.getbasetemp() / version)
+        with monkeypatch.context() as patch:
+            patch.setattr(support, "COMMAND", str(script))
+            return await start_gateway(toml)
+
+    return start
+
+
+@pytest.mark.parametrize("version", releases.COMMITS)
+async def test_a_quota_file_opens_whole_and_goes_on_record(start_release, version):
+    gateway = await start_release(version, PLANS)
+    await gateway.statuses(4, key="a"), await gateway.statuses(2)
+    await gateway.stop()
+    await gateway.start(*RUN)
+    assert await exported(gateway) == {"acme": 4, "127.0.0.1": 2}
+
+    def rows(query):
+        with closing(sqlite3.connect(gateway.folder / "gateway.db")) as file:
+            return file.execute(query).fetchall()
+
+    await until(lambda: rows("SELECT 1 FROM marks WHERE name = 'migrated'"))
+    assert rows("SELECT subject, used FROM usage WHERE terms != ''") == [("@acme", 4)]
+    assert await gateway.statuses(2, key="a") == [200, 429]
+
+
+async def test_the_first_releases_usage_in_redis_is_migrated_once(start_release, redis):
+    gateway = await start_release("0.1.0", on(redis))
+    await gateway.statuses(3, key="a"), await gateway.statuses(2)
+    await gateway.stop()
+    await gateway.start(*RUN)
+    await until(lambda: redis.call("HEXISTS", MARKS, "migrated"))
+    redis.call("DEL", *redis.call("KEYS", "*:v1:@*"))  # as eviction would
+    assert await exported(gateway) == {"acme": 3, "127.0.0.1": 2}
+    await gateway.stop()
+
+    def calls(command):
+        return redis.call("INFO", "commandstats").get(f"cmdstat_{command}", {}).get("calls", 0)
+
+    redis.call("CONFIG", "RESETSTAT")
+    await gateway.start(*RUN)
+    await until(lambda: calls("hexists"))  # it has looked for the mark
+    assert await gateway.statuses(3, key="a") == [200, 200, 429]
+    await gateway.stop()
+    assert not calls("scan")
+
+
+@pytest.mark.outage
+async def test_a_rolling_upgrade_loses_no_usage(start_release, start_gateway, redis):
+    network = redis.at_a_distance()
+    old = await start_release("0.2.0", f'store.url = "{network.url}"\n{PLANS}')
+    await old.metric_reaches(1, "gateway_store_up")
+    await old.statuses(2, key="b")
+    saved = await backup(old)
+    new = await start_gateway(on(redis))
+    await new.statuses(1, key="b"), await old.statuses(1, key="b")
+    assert (await restore(new, saved))["added"] is False
+    assert await exported(new) == {"bigco": 4}
+
+    network.swallowed = "replies"  # so it stops with usage to save, of which Redis has one unit
+    assert await old.statuses(3, key="b") + await old.statuses(2, key="a") == [200] * 5
+    assert await old.stop() == 0
+    (pending,) = old.folder.glob("gateway.db-pending-*.json")
+    for _ in range(2):
+        await new.stop()
+        shutil.copy(pending, new.folder)
+        await new.start(*RUN)
+        await until(lambda: not (new.folder / pending.name).exists())
+        assert await exported(new) == {"bigco": 7, "acme": 2}
