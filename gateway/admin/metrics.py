@@ -43,11 +43,12 @@ GAUGES = {
     "overrides": ("", "Overrides and grants in force."),
     "waiting_requests": ("", "Requests waiting in any queue, or held under a limit's max_wait."),
     "queue_depth": ("upstream", "Requests waiting in a queue."),
+    "queue_limit": ("upstream", "A queue's in_flight: as it is set, or as auto has found it."),
     "upstream_open_requests": ("upstream", "Requests in flight to an upstream."),
     "upstream_up": ("upstream url", "The share of workers that find a server healthy."),
 }
 # Each worker reports on the whole of these, so their sum would mean nothing.
-_AVERAGED = ("store_up", "upstream_up", "fleet_configs", "bans", "overrides")
+_AVERAGED = ("store_up", "upstream_up", "fleet_configs", "bans", "overrides", "queue_limit")
 HISTOGRAMS = {
     "upstream_latency_seconds": ("upstream", "From sending a request to its response's head."),
     "queue_wait_seconds": ("upstream", "Time in a queue, of requests that got their turn."),

@@ -117,6 +117,8 @@ class Reports:
                     and {
                         "depth": gauges["queue_depth", name],
                         "size": upstream.queue.size * workers,
+                        "limit": round(gauges["queue_limit", name] / (workers or 1)) or None,
+                        "auto": upstream.queue.is_auto,
                     },
                 }
                 for name, upstream in settings.upstreams.items()

@@ -3,9 +3,9 @@
 import ssl
 from collections import Counter
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from gateway.config import sources, values
 from gateway.config.limits import Condition
@@ -26,13 +26,36 @@ _Priority = Annotated[
 ]
 
 
+def _kind_of_in_flight(value: object) -> str:
+    return "[word]" if isinstance(value, str) and value.strip().isalpha() else "[number]"
+
+
+_InFlight = Annotated[
+    Annotated[values.Count, Tag("[number]")] | Annotated[Literal["auto"], Tag("[word]")],
+    Discriminator(_kind_of_in_flight),
+]
+# With "auto", a burst waits here while the limit catches up with it.
+_AUTO_SIZE = 1_000
+
+
 class Queue(Section):
     rate: values.Rate | None = None
-    in_flight: values.Count | None = None
+    in_flight: _InFlight | None = None
     size: Annotated[values.Whole, Field(ge=0, le=1_000_000)] = 100
     max_wait: values.Timeout = 10
     priority: ManyOrNone[_Priority] = Field(default_factory=list)
     pause_on: values.Statuses = frozenset()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _larger_if_auto(cls, given: object) -> object:
+        if isinstance(given, dict) and given.get("in_flight") == "auto":
+            return {"size": _AUTO_SIZE} | given
+        return given
+
+    @property
+    def is_auto(self) -> bool:
+        return self.in_flight == "auto"
 
     @property
     def tiers(self) -> list[str]:
@@ -40,7 +63,7 @@ class Queue(Section):
 
     def pace(self, name: str) -> Pace:
         interval = -(-self.rate.period // self.rate.units) if self.rate else 0
-        return Pace(name, interval, self.in_flight or 0)
+        return Pace(name, interval, self.in_flight if isinstance(self.in_flight, int) else 0)
 
     def conflicts(self) -> Iterator[Conflict]:
         if not self.rate and not self.in_flight:

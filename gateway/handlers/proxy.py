@@ -394,7 +394,7 @@ class Exchange:
             if upstream.pool.release(connection) and connection.pinned:
                 client.pin(upstream.pool, connection)
         if self._slot:
-            self._slot.free()
+            self._slot.end(self._request, error.status if error else self._status)
         if self._reader:
             self._reader.release()
 

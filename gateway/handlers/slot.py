@@ -1,6 +1,7 @@
 """A request's slot in its upstream's queue, which it keeps only while the upstream is working."""
 
 import asyncio
+import re
 from time import monotonic
 
 from gateway.http.request import RequestInfo
@@ -11,6 +12,9 @@ from policies.waiting.queue import Permit
 _CLIENT_TIME = 1.0
 # An event stream that answers a GET is a subscription, and mostly idle after its first events.
 _STREAM_TIME = 2.0
+_OVERLOADED = frozenset({429, 503, 504, 529})
+# The start of a path, up to a segment with a digit that is no version. Its requests cost alike.
+_KIND = re.compile(r"(?:/(?:v\d|[^/\d]{0,40})(?=/|$)){0,3}")
 
 
 class Slot:
@@ -23,11 +27,11 @@ class Slot:
 
     @property
     def held(self) -> bool:
-        return bool(self.permit.slot)
+        return self.permit.held
 
     @property
     def freed(self) -> bool:
-        return self.permit.pace.in_flight > 0 and not self.permit.slot
+        return self.permit.counts and not self.permit.held
 
     def set_waiting_on_client(self, waiting: bool) -> None:
         if waiting and self.held and not self._client_timer:
@@ -44,7 +48,18 @@ class Slot:
         if head.status == 101:
             self.free()
         elif self.held and request.method == "GET" and _is_event_stream(head):
-            self._stream_timer = asyncio.get_running_loop().call_later(_STREAM_TIME, self.free)
+            loop = asyncio.get_running_loop()
+            self._stream_timer = loop.call_later(_STREAM_TIME, self.end, request, head.status)
+
+    def end(self, request: RequestInfo, status: int) -> None:
+        """Free it, and tell the queue how the upstream did. Status 0 says nothing."""
+        if status and self.permit.wants_sample():
+            self.set_waiting_on_client(False)
+            start = _KIND.match(request.path)
+            kind = request.method + (start[0] if start else "")
+            excused = _CLIENT_TIME - self._client_time_left
+            self.permit.sample(kind, excused, status < 400, status in _OVERLOADED)
+        self.free()
 
     def free(self) -> None:
         self.permit.release()

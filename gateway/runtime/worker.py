@@ -254,6 +254,8 @@ class Worker:
         for name, upstream in self._upstreams.by_name.items():
             if upstream.queue is not None:
                 gauges["queue_depth", name] = len(upstream.queue)
+                if upstream.queue.limit:
+                    gauges["queue_limit", name] = upstream.queue.limit
             gauges["upstream_open_requests", name] = upstream.pool.open
             for backend in upstream.pool.backends:
                 gauges["upstream_up", name, backend.name] = int(backend.healthy)

@@ -5,12 +5,14 @@ import ssl
 from dataclasses import dataclass
 
 from gateway.config.schema import Settings
+from gateway.config.upstreams import Queue as QueueSettings
 from gateway.net.watchdog import Watchdog
 from gateway.summed_log import SummedLog
 from gateway.upstream import health
 from gateway.upstream.pool import Pool
 from gateway.upstream.request_head import RequestHeads
 from policies.stores import QueueStore
+from policies.waiting.auto_queue import AutoQueue
 from policies.waiting.queue import Queue
 from policies.waiting.room import WaitingRoom
 
@@ -49,27 +51,40 @@ class Upstreams:
                     asyncio.create_task(health.watch(pool, backend)) for backend in pool.backends
                 ]
             pool.configure(upstream, contexts[name], alone=len(settings.upstreams) == 1)
-            queue = None
-            if wanted := upstream.queue:
-                numbers = wanted.pace(name), wanted.size, wanted.max_wait
-                queue = old.queue if old else None
-                if queue is None:
-                    queue = Queue(self._room, self._store, *numbers)
-                queue.configure(*numbers)
+            wanted = upstream.queue
+            queue = self._queue(name, wanted, old.queue if old else None) if wanted else None
             heads = RequestHeads(upstream, settings.server.client_ip_header, counted)
             failures = SummedLog("upstream_failed", "cause", "warning", upstream=name)
             pause_on = wanted.pause_on if wanted else frozenset()
             by_name[name] = Upstream(
                 name, pool, heads, queue, pause_on, upstream.read_timeout, failures
             )
+        self._close_queues(keeping=by_name)
         self.by_name = by_name
         self._retire(self._watchers.keys() - {upstream.pool for upstream in by_name.values()})
+
+    def _queue(self, name: str, wanted: QueueSettings, queue: Queue | None) -> Queue:
+        numbers = wanted.pace(name), wanted.size, wanted.max_wait
+        if queue is None or isinstance(queue, AutoQueue) != wanted.is_auto:
+            queue = (AutoQueue if wanted.is_auto else Queue)(self._room, self._store, *numbers)
+        queue.configure(*numbers)
+        if isinstance(queue, AutoQueue):
+            queue.pauses = bool(wanted.pause_on)
+        return queue
+
+    def _close_queues(self, keeping: dict[str, Upstream]) -> None:
+        for name, old in self.by_name.items():
+            if old.queue is not None and (
+                name not in keeping or keeping[name].queue is not old.queue
+            ):
+                old.queue.close()
 
     @property
     def open_requests(self) -> int:
         return sum(pool.open for pool in (*self._watchers, *self._retired))
 
     def close(self) -> None:
+        self._close_queues(keeping={})
         self._retire(set(self._watchers))
 
     def _retire(self, pools: set[Pool]) -> None:

@@ -64,9 +64,18 @@ class Permit:
         self.waiter = waiter
         self.pace = pace
         self.slot = slot if pace.in_flight else ""  # its name in the store, while it holds one
+        self.counts = self.held = pace.in_flight > 0
         self.waited = queue.clock() - waiter.arrived
 
+    def wants_sample(self) -> bool:
+        """Whether to call `sample` before `release`."""
+        return False
+
+    def sample(self, kind: str, seconds_excused: float, succeeded: bool, overloaded: bool) -> None:
+        """Say how the upstream answered. The excused time was spent waiting on the client."""
+
     def release(self) -> None:
+        self.held = False
         if self.slot:
             self.queue.vacate(self)
             self.slot = ""
@@ -102,11 +111,18 @@ class Queue(Gate):
     def __len__(self) -> int:
         return len(self._line)
 
+    @property
+    def limit(self) -> int:
+        return self._pace.in_flight
+
     def configure(self, pace: Pace, size: int, max_wait: float) -> None:
         self._pace = pace
         self._size = size
         self._max_wait = max_wait
         self._nudged.set()
+
+    def close(self) -> None:
+        """No more requests will enter. Those that wait are still served."""
 
     def enter(self, place: Place) -> None:
         """Its request gets a permit, or is shed."""
@@ -282,7 +298,10 @@ class Queue(Gate):
                 return
             self._departures.popleft()
             self._last_due = max(due, now - _CATCH_UP)
-            self._send(place, Permit(self, place, claim.pace, claim.tickets[number]), now)
+            self._send(place, self._permit(place, claim.pace, claim.tickets[number]), now)
+
+    def _permit(self, place: Place, pace: Pace, slot: str) -> Permit:
+        return Permit(self, place, pace, slot)
 
     def _next_place(self) -> Place | None:
         while self._line:

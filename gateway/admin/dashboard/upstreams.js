@@ -25,6 +25,7 @@ function item({name, healthy, servers, open, queue, answered, failures}, history
       h("h3", {}, name),
       span(healthy < servers ? "bad" : "quiet", `${healthy} of ${plural(servers, "server")} healthy`)),
     small(`${whole(open)} open`,
+      queue?.limit && ` · limit ${whole(queue.limit)}${queue.auto ? " (auto)" : ""}`,
       queue && span("", " · ", meter(queue.depth, queue.size), `${whole(queue.depth)} of ${whole(queue.size)} queued`)),
     ...failures.map(({outcome, count, ago}) =>
       h("p", {}, span("bad", failure(count, outcome)), span("quiet", `, ${when(ago)}`))),

@@ -103,6 +103,11 @@ class FleetStore:
         return self._clock() - self._fallback.clock_offset
 
     @property
+    def processes(self) -> int:
+        """In the fleet, as last heard."""
+        return self._fallback.processes
+
+    @property
     def eviction_policy(self) -> str:
         return self._upkeep.eviction_policy
 

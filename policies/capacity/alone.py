@@ -1,0 +1,54 @@
+"""Steers the limit while Redis is down, and the fleet's processes cannot hear each other.
+
+One that ran trials alone would see little effect from its own change, and raise its limit for
+ever. But all see the same latency, so each keeps that near what the fleet's last trials found.
+"""
+
+import math
+
+from policies.capacity.samples import Samples
+from policies.capacity.trial import Trial
+
+_TARGET = 1.4  # times the unloaded latency, as under a trial's high limit
+_TOLERANCE = 0.12  # of the log latency
+_FEWEST_SAMPLES = 8
+
+
+class Steering:
+    def __init__(self, now: float, trial: Trial, processes: int) -> None:
+        self.limit = float(trial.resting)
+        self.unloaded = trial.unloaded
+        self._processes = processes
+        self._samples = Samples()
+        self._changed_at = now
+        self._before_cuts: tuple[float, float] | None = None  # the limit and the latency
+
+    def advance(self, now: float, recent: Samples, open_now: int, reached: bool) -> None:
+        if open_now > self.limit + self._processes:  # an earlier backlog is still draining
+            self._changed_at = now
+        if now - self._changed_at > recent.mean:
+            self._samples.merge(recent)
+        samples = self._samples
+        if samples.timed < _FEWEST_SAMPLES or now - self._changed_at < 3 * samples.mean + 0.3:
+            return
+        self.unloaded = self.unloaded or samples.typical / _TARGET
+        excess = math.log(samples.typical / (_TARGET * self.unloaded))
+        doubt = _TOLERANCE + 2 * samples.error
+        if excess > doubt:
+            self._cut(samples.typical, math.exp(excess))
+        elif excess < -doubt and reached:
+            self.limit *= min(math.exp(-excess), _TARGET)
+            self._before_cuts = None
+        elif samples.error > _TOLERANCE / 2:
+            return
+        else:
+            self._before_cuts = None
+        self._samples, self._changed_at = Samples(), now
+
+    def _cut(self, latency: float, factor: float) -> None:
+        limit, latency_before = self._before_cuts = self._before_cuts or (self.limit, latency)
+        if self.limit < limit / 3 and latency > 0.85 * latency_before:
+            # It did not help, so the upstream is slower for its own reasons.
+            self.limit, self.unloaded, self._before_cuts = limit, latency, None
+        else:
+            self.limit = max(self.limit / min(factor, 2), self._processes)

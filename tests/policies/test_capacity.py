@@ -1,0 +1,150 @@
+"""The controller behind `in_flight = "auto"`, against simulated upstreams."""
+
+import pytest
+
+from tests.support.capacity import (
+    Cores,
+    FailsFast,
+    Pool,
+    RateLimited,
+    Thrashing,
+    World,
+    about,
+    exponential,
+    mixed,
+    streams,
+)
+
+SETTLING = 15
+
+
+def overloaded(upstream, seconds_each=0.1, **options):
+    return World(upstream, 2.75 * upstream.workers / seconds_each, **options)
+
+
+def assert_useful(world, share):
+    assert world.share >= share
+    assert world.slowdown < 2
+
+
+@pytest.mark.parametrize(
+    ("upstream", "workers", "share"),
+    [
+        *((kind, workers, 0.97) for kind in (Pool, Cores, FailsFast) for workers in (2, 8, 50)),
+        *((RateLimited, workers, 0.93) for workers in (2, 8, 50)),
+        *((Thrashing, workers, 0.9) for workers in (8, 50)),
+    ],
+)
+def test_it_settles_in_fifteen_seconds(upstream, workers, share):
+    assert_useful(overloaded(upstream(workers)).run(SETTLING).run(15), share)
+
+
+def test_five_hundred_workers():
+    assert_useful(World(Pool(500), 6_500).run(6).run(4), 0.97)
+
+
+def test_an_upstream_that_fails_when_full_is_spared_most_of_the_excess():
+    world = overloaded(FailsFast(8)).run(SETTLING).run(15)
+    assert world.errors < 0.7 * (world.rate * world.seconds - world.served)
+
+
+@pytest.mark.parametrize("upstream", [Pool, Cores])
+def test_callers_that_wait_for_each_answer(upstream):
+    world = World(upstream(8), 0, max_wait=10)
+    world.callers_in_a_loop(100)
+    assert_useful(world.run(2 * SETTLING).run(15), 0.97)
+
+
+@pytest.mark.parametrize(("before", "after"), [(16, 4), (4, 16)])
+@pytest.mark.parametrize(
+    ("processes", "redis_up"), [(1, True), (2, True), (4, True), (2, False), (4, False)]
+)
+def test_a_fleet_follows_a_change_as_one(before, after, processes, redis_up):
+    world = World(Pool(before), 220, processes=processes).run(SETTLING)
+    world.upstream.workers, world.redis_up = after, redis_up
+    assert_useful(world.run(SETTLING).run(15), 0.97)
+    world.redis_up = True
+    assert_useful(world.run(10), 0.93)
+
+
+def test_an_upstream_that_slows_down_while_redis_is_down_is_not_starved():
+    world = overloaded(Pool(16), processes=2).run(SETTLING)
+    world.work, world.redis_up = about(0.5), False
+    assert_useful(world.run(30).run(30), 0.9)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("by_path", "share"), [(True, 0.95), (False, 0.85)])
+def test_mixed_requests(by_path, share, seed):
+    world = World(Pool(4), 170, mixed(by_path), seed=seed)
+    assert_useful(world.run(SETTLING).run(45), share)
+
+
+@pytest.mark.parametrize("upstream", [Pool, Cores])
+def test_streams(upstream):
+    world = World(upstream(30), 4, streams, max_wait=10)
+    world.tick = 1
+    assert_useful(world.run(1_500).run(3_000), 0.95)
+
+
+def test_no_drift_in_a_day():
+    """Requests take ten seconds, so that a day is quick to simulate. Load rises and falls."""
+    world = World(Pool(8), 0.4, about(10), max_wait=60)
+    world.tick = 2.5
+    for load in (0.5, 0.8, 1.1, 1.5, 2, 3, 3, 2, 1.5, 1.1, 0.5, 2):
+        world.rate = load * 0.8
+        assert_useful(world.run(1_200).run(6_000), 0.9 * min(load, 1))
+
+
+def test_no_drift_in_a_thousand_trials():
+    world = World(Pool(2), 30).run(SETTLING)
+    while world.processes[0].sampler.trial.number < 1_000:
+        assert_useful(world.run(100), 0.97)
+
+
+@pytest.mark.parametrize(
+    ("workers", "rate", "work", "burst", "seconds"),
+    [
+        (8, 40, about(0.1), 40, 60),
+        (8, 40, exponential(0.1), 1, 120),
+        (8, 60, mixed(False), 1, 120),
+        (500, 400, exponential(0.3), 400, 10),
+        (500, 4_000, about(0.1), 1, 3),
+        (500, 200, about(2), 1, 20),
+        (500, 20, streams, 1, 200),
+    ],
+)
+def test_nothing_is_refused_while_there_is_room(workers, rate, work, burst, seconds):
+    world = World(Pool(workers), rate, work)
+    world.burst = burst
+    assert world.run(seconds).refused == 0
+
+
+@pytest.mark.parametrize("processes", [1, 4])
+@pytest.mark.parametrize(("work", "factor"), [(about, 5), (about, 30), (exponential, 5)])
+def test_nothing_is_refused_when_it_is_slower_for_its_own_reasons(work, factor, processes):
+    world = World(Pool(500), 100, work(0.1), processes).run(10)
+    world.work = work(0.1 * factor)
+    assert world.run(30).refused == 0
+
+
+def test_the_limit_is_lifted_when_the_overload_ends():
+    world = overloaded(Pool(8)).run(SETTLING)
+    world.rate = 20
+    world.run(10)
+    world.upstream.workers, world.rate = 500, 2_000
+    assert world.run(3).refused == 0
+
+
+def test_one_subjects_errors_do_not_lower_the_limit():
+    """The worst that it can do is to fail just while the higher limit is being tried."""
+    world = overloaded(Pool(16))
+    world.subjects = ["spoiler"] * 20 + world.subjects
+    sampler = world.processes[0].sampler
+
+    def status_for(request):
+        return 503 * (request.subject == "spoiler" and sampler.trial.measures_high(world.now))
+
+    world.status_for = status_for
+    for _ in range(10):
+        assert world.run(5).processes[0].sampler.trial.resting >= 18
