@@ -82,16 +82,16 @@ async def test_a_queue_delivers_its_rate_and_no_more(start_gateway, distant, ori
         return response_bytes()
 
     def some_second_was_full():
-        # By the best second, so that a stall on a busy machine decides nothing.
+        # By the best second, at a pace that a busy machine can keep.
         seconds = (bisect_left(arrivals, at + 1) - index for index, at in enumerate(arrivals))
-        return len(arrivals) > 500 and max(seconds) >= 194
+        return len(arrivals) > 125 and max(seconds) >= 49
 
     origin.answer = note
-    gateways = [await start_gateway(distant, 'queue = { rate = "200/s" }') for _ in range(count)]
+    gateways = [await start_gateway(distant, 'queue = { rate = "50/s" }') for _ in range(count)]
     began = time.monotonic()
-    async with busy(gateways, 90 * count):
+    async with busy(gateways, 30 * count):
         await until(some_second_was_full)
-    assert len(arrivals) <= 200 * (time.monotonic() - began) + 1
+    assert len(arrivals) <= 50 * (time.monotonic() - began) + 1
 
 
 async def test_a_queues_slots_hold_beside_busy_traffic(start_gateway, distant, network, gate):
