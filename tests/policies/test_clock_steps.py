@@ -9,7 +9,7 @@ from policies.periods import UNKNOWN_DAY
 from policies.stores.memory import MemoryStore
 from policies.stores.quota_file import QuotaFile
 from tests.support.ledger import DAY, end, sweep, totals
-from tests.support.stores import admit, fleet_store, passes, quota, rate
+from tests.support.stores import admit, admit_plan, fleet_store, passes, plan, quota, rate
 
 MONTHLY = quota("1000/month", recorded=True)
 JANUARY, FEBRUARY = end(31), end(59)
@@ -92,6 +92,21 @@ async def test_the_clock_may_be_put_right_while_the_gateway_is_stopped(tmp_path,
         file = QuotaFile(tmp_path / "gateway.db", memory := MemoryStore(clock))
         assert (await admit(memory, (MONTHLY, cost))).used(0) == expected
         await file.close()
+
+
+@pytest.mark.parametrize("days", [31 + 1 / 24, 20 + 365])
+async def test_redis_has_the_count_before_a_gateway_hears_of_the_step(
+    shared, shared_redis, clock, days
+):
+    charges = plan(MONTHLY)  # whose encoding the gateway keeps
+    await admit(shared, (MONTHLY, 500))
+    await step(shared, clock, days)
+    shared_redis.call("DEL", *shared_redis.call("KEYS", "*:v1:*"))  # which the jump has expired
+    await admit_plan(shared, charges, ("a",))
+    clock.set(20 * DAY)
+    assert (await admit_plan(shared, charges, ("a",))).used(0) >= 501
+    await sweep(shared)
+    assert await totals(shared) == {("a", JANUARY): 502}
 
 
 async def test_a_gateways_wrong_clock_does_not_choose_the_period(redis, clock):

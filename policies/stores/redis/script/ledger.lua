@@ -132,7 +132,10 @@ end
 
 -- Whether a state or a row is of a period that has not begun, since the clock has stepped back.
 local function is_ahead(rule, ends, stamp)
-  return stamp > now + SMALL_STEP and ends > (rule.latest_end or ends)
+  if stamp <= now + SMALL_STEP or not rule.boundaries then return false end
+  -- A gateway that has yet to hear of the step still sends the later period's boundaries.
+  local start = rule.boundaries[1]
+  return ends > (start > now and not rule.keeps_end and start or rule.latest_end)
 end
 
 -- The present period's state, which the subject's hash lacks. If there is a row, it is put back.
@@ -158,7 +161,8 @@ local function present_state(rule, key, stored, may_have_row)
     if is_ahead(rule, ends, stamp) then
       if read_row(rule.field, ends, key) then return recover(rule, key) end
       -- Nothing else remembers these units, so they come back with the clock.
-      ends = rule.boundaries[rule.boundaries[2] > now and 2 or 3]
+      local start, finish, next_finish = unpack(rule.boundaries)
+      ends = start > now and start or finish > now and finish or next_finish
       stored = pack('<ddd', ends, now, used)
       save_state(key, rule.field, stored, ends - now)
     end
