@@ -1,156 +1,131 @@
-"""POSTs events to the operator's receiver, signed as Standard Webhooks specifies."""
+"""Puts events in the store's outbox, where they stay until the receiver has taken them."""
 
 import asyncio
-import base64
 import contextlib
 import hashlib
-import hmac
 import json
-import random
-import time
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
-import aiohttp
-
 from gateway.config.events import Events
-from gateway.net.outbound import as_written, open_session, proxy_for
+from gateway.events.delivery import Delivery, Tally
+from gateway.events.webhook import Webhook
 from gateway.subjects import display
-from gateway.summed_log import SummedLog
+from policies.model import StoreError, StoreUnavailable
+from policies.outbox.memory import MemoryOutbox
+from policies.outbox.model import Full, Outbox
 
 Event = dict[str, Any]
 
-# Both are for each type of event, so that a flood of bans delays no quota's event.
-MAX_BACKLOG = 10_000
-MAX_OPEN_CALLS = 4
+# The types of event, and how many of each may wait. Each type has its own queue and its own calls,
+# so that a flood of bans delays no quota's event.
+MAX_BACKLOG = {"banned": 10_000, "quota_threshold": 100_000}
 
-_CALL_TIMEOUT = 15.0
-# A call that fails at once keeps its place this long, so a dead receiver takes little of our time.
-_REST_AFTER_FAILURE = 0.1
-_FIRST_RETRY = 2.0
-_LONGEST_RETRY = 300.0
-_RETRY_FOR = 3600.0
-# At a stop, the whole backlog has this long for one more attempt.
-_LAST_ATTEMPT = 2.0
+_PAGE = 250
+# At a stop: for events that are due, and then for telling the outbox how they went.
+_LAST_ATTEMPTS = 2.0
+_LAST_EXCHANGE = 0.5
 
 
 class EventSender:
-    def __init__(self) -> None:
-        self.counts = Counter[tuple[str, str]]()  # by type and outcome
-        self._settings: Events | None = None
-        self._session: aiohttp.ClientSession | None = None
-        self._deliveries: defaultdict[str, set[asyncio.Task[None]]] = defaultdict(set)
-        self._calls = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(MAX_OPEN_CALLS))
-        self._stopping = asyncio.Event()
-        self._failures = SummedLog("event_failed", "cause", "warning")
-        self._drops = SummedLog("event_dropped", "cause", "error")
+    def __init__(self, outbox: Outbox, webhook: Webhook, reports_outbox: bool = True) -> None:
+        """Workers share an outbox, so only one of them counts it in its `backlog`."""
+        self._outbox = outbox
+        self._fallback = MemoryOutbox()
+        self._webhook = webhook
+        self._reports_outbox = reports_outbox
+        self._tally = Tally()
+        self.counts = self._tally.counts
+        self._stored: dict[str, Delivery] = {}  # by type
+        self._unstored: dict[str, Delivery] = {}
+        self._new_bans: list[Event] = []
+        self._storing_bans: asyncio.Task[None] | None = None
 
     def configure(self, settings: Events | None) -> None:
         """Events that are waiting go to the new URL, with the new secret."""
-        self._settings = settings
+        self._webhook.configure(settings)
+        if settings and not self._stored:
+            for kind in MAX_BACKLOG:
+                self._stored[kind] = Delivery(kind, self._outbox, self._webhook, self._tally)
+        for delivery in self._deliveries:
+            delivery.wake()
+
+    @property
+    def _deliveries(self) -> list[Delivery]:
+        return [*self._stored.values(), *self._unstored.values()]
 
     @property
     def backlog(self) -> int:
-        return sum(map(len, self._deliveries.values()))
+        stored = sum(each.backlog for each in self._stored.values()) if self._reports_outbox else 0
+        return stored + self._fallback.sizes.total()
+
+    async def send(self, events: Sequence[Event]) -> None:
+        """Returns once they are stored. Give it a page of one type at a time, each with an `id`.
+
+        Raises StoreError if the store is away or the backlog is full. Send them again later: an
+        event that was stored after all is not added twice.
+        """
+        if not (events and self._webhook.settings):
+            return
+        kind = events[0]["type"]
+        try:
+            await self._outbox.add(kind, _bodies(events), MAX_BACKLOG[kind])
+        except StoreError as error:
+            self._tally.failed(kind, f"it could not be stored: {error}")
+            raise
+        self._stored[kind].wake()
 
     def send_ban(self, limit: str, subject: str, start: int) -> None:
+        """Returns at once. Nothing could send it again, so without the store it waits in memory."""
+        if not self._webhook.settings:
+            return
+        if len(self._new_bans) >= MAX_BACKLOG["banned"]:
+            self._tally.dropped("banned", str(Full("banned", MAX_BACKLOG["banned"])))
+            return
         name = hashlib.sha256(f"{limit} {subject} {start}".encode()).hexdigest()[:32]
-        self.send(
+        self._new_bans.append(
             {"id": f"evt_{name}", "type": "banned", "limit": limit, "subject": display(subject)}
         )
+        if not self._storing_bans or self._storing_bans.done():
+            self._storing_bans = asyncio.create_task(self._store_bans())
 
-    def send(self, event: Event, on_unsent: Callable[[], None] = lambda: None) -> None:
-        """Returns at once. Calls `on_unsent` if a full backlog or a stop drops the event."""
-        if not self._settings:
-            return
-        deliveries = self._deliveries[event["type"]]
-        if len(deliveries) >= MAX_BACKLOG:
-            self._drop(event, f"{MAX_BACKLOG:,} {event['type']} events are already waiting")
-            on_unsent()
-            return
-        delivery = asyncio.create_task(self._deliver(event, on_unsent))
-        deliveries.add(delivery)
-        delivery.add_done_callback(deliveries.discard)
+    async def _store_bans(self) -> None:
+        while page := self._new_bans[:_PAGE]:
+            try:
+                await self._store_or_keep("banned", _bodies(page))
+            except Full as error:
+                self._tally.dropped("banned", str(error), len(page))
+            del self._new_bans[: len(page)]
+
+    async def _store_or_keep(self, kind: str, bodies: dict[str, str]) -> None:
+        try:
+            await self._outbox.add(kind, bodies, MAX_BACKLOG[kind])
+            self._stored[kind].wake()
+        except StoreUnavailable:
+            await self._fallback.add(kind, bodies, MAX_BACKLOG[kind])
+            if kind not in self._unstored:
+                self._unstored[kind] = Delivery(kind, self._fallback, self._webhook, self._tally)
+            self._unstored[kind].wake()
 
     async def close(self) -> None:
-        self._stopping.set()
-        if deliveries := [each for of_type in self._deliveries.values() for each in of_type]:
-            _, unfinished = await asyncio.wait(deliveries, timeout=_LAST_ATTEMPT)
-            for delivery in unfinished:
-                delivery.cancel()
-            await asyncio.gather(*unfinished, return_exceptions=True)
-        if self._session:
-            await self._session.close()
-
-    async def _deliver(self, event: Event, on_unsent: Callable[[], None]) -> None:
-        try:
-            if cause := await self._retry_until_taken(event):
-                self._drop(event, cause)
-            else:
-                self.counts[event["type"], "delivered"] += 1
-        except asyncio.CancelledError:
-            self._drop(event, "the gateway stopped before the receiver accepted it")
-            on_unsent()
-            raise
-
-    async def _retry_until_taken(self, event: Event) -> str | None:
-        """Returns why it gave up, if it did."""
-        clock = asyncio.get_running_loop().time
-        deadline, pause = clock() + _RETRY_FOR, _FIRST_RETRY
-        while True:
-            async with self._calls[event["type"]]:
-                if clock() > deadline:
-                    return "the receiver did not accept it within an hour"
-                if not self._settings:
-                    return "[events] was removed from the file"
-                if not (failure := await self._post(event, self._settings)):
-                    return None
-                self._failures.add(failure)
-                self.counts[event["type"], "failed"] += 1
-                await asyncio.sleep(_REST_AFTER_FAILURE)
-            await self._wait_to_retry(pause * random.uniform(0.75, 1))
-            pause = min(2 * pause, _LONGEST_RETRY)
-
-    async def _wait_to_retry(self, seconds: float) -> None:
-        """A stop ends the wait early, once."""
-        if self._stopping.is_set():
-            await asyncio.sleep(seconds)
-            return
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._stopping.wait()
-
-    async def _post(self, event: Event, settings: Events) -> str | None:
-        """Returns the cause of a failure. That holds no part of the URL, which may be secret."""
-        self._session = self._session or open_session(_CALL_TIMEOUT)
-        url = as_written(settings.url)
-        body = json.dumps(event).encode()
-        headers = _headers(event["id"], body, settings.secret)
-        try:
-            # After a 301 or 302 the POST would become a GET, and its 200 would pass for success.
-            async with self._session.post(
-                url, data=body, headers=headers, proxy=proxy_for(url), allow_redirects=False
-            ) as response:
-                return None if 200 <= response.status < 300 else f"it answered {response.status}"
-        except (aiohttp.ClientError, OSError, ValueError) as error:
-            return type(error).__name__
-
-    def _drop(self, event: Event, cause: str) -> None:
-        self._drops.add(cause)
-        self.counts[event["type"], "dropped"] += 1
+            async with asyncio.timeout(_LAST_ATTEMPTS):
+                if self._storing_bans:
+                    await self._storing_bans
+                self._fallback.make_all_due()
+                for delivery in self._unstored.values():
+                    delivery.wake()
+                for delivery in self._deliveries:
+                    await delivery.wait_until_idle()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_EXCHANGE):
+                await asyncio.gather(*(delivery.close() for delivery in self._deliveries))
+        unstored = self._fallback.sizes + Counter(banned=len(self._new_bans))
+        for kind, count in unstored.items():
+            self._tally.dropped(kind, "the gateway stopped, and the store could not keep it", count)
+        await self._webhook.close()
 
 
-def _headers(event_id: str, body: bytes, key: bytes | None) -> dict[str, str]:
-    """For one attempt: a receiver refuses an old timestamp, so a retry is signed afresh."""
-    timestamp = str(int(time.time()))
-    headers = {
-        "Content-Type": "application/json",
-        "User-Agent": "gateway",
-        "webhook-id": event_id,
-        "webhook-timestamp": timestamp,
-    }
-    if key:
-        signature = hmac.digest(key, f"{event_id}.{timestamp}.".encode() + body, "sha256")
-        headers["webhook-signature"] = "v1," + base64.b64encode(signature).decode()
-    return headers
+def _bodies(events: Sequence[Event]) -> dict[str, str]:
+    return {event["id"]: json.dumps(event) for event in events}

@@ -1,26 +1,26 @@
 """Notices when a quota's use reaches one of its `notify_at` percentages.
 
 Any process may notice, and more than once, since a refund can take the use back under a threshold.
-The one that reports it is the first to take the threshold's mark: a quota of one unit in the store,
-which ends with the period. A request only leaves a note; a task does the rest.
+So a threshold that has been reported has a mark: a quota of one unit in the store, which ends with
+the period. The event is stored first and marked second, so that a kill between the two loses
+nothing. A request only leaves a note; a task does the rest.
 """
 
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import UTC, datetime
-from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
 import structlog
 
 from gateway.config.limits import Limit
+from gateway.events.sender import Event
 from gateway.rules.metered import companion_rule
 from gateway.subjects import display
-from policies import receipts
 from policies.cache import BoundedCache
 from policies.model import SECOND, Charge, Plan, Rule, StoreError, Verdict
 from policies.periods import Calendar
@@ -28,8 +28,7 @@ from policies.rates import DOLLAR, LENGTHS
 from policies.stores import Clock, LimitStore, admit, wall_clock
 from policies.stores.memory import MemoryStore
 
-# Takes an event, and what to call if it is dropped unsent.
-Send = Callable[[dict[str, Any], Callable[[], None]], None]
+Send = Callable[[Sequence[Event]], Awaitable[None]]  # raises StoreError
 
 # Past either bound no event is lost: the bucket's next request is checked again.
 MAX_PENDING = 100_000
@@ -155,10 +154,7 @@ class Thresholds:
 
     async def _report_batch(self) -> None:
         """Raises StoreError. What was not dealt with stays pending."""
-        reached = list(islice(self._reached.values(), _BATCH))
-        outcomes = await asyncio.gather(*map(self._report, reached), return_exceptions=True)
-        for outcome in filter(None, outcomes):
-            raise outcome
+        await self._report(list(islice(self._reached.values(), _BATCH)))
         await self._read_unsure()
 
     async def _read_unsure(self) -> None:
@@ -178,20 +174,29 @@ class Thresholds:
             if self._unreported(now) != self._unreported(spent):
                 self._note(self._unsure, now)  # it depends on how the open requests end
 
-    async def _report(self, use: _Use) -> None:
-        for percent in self._unreported(use) if use.period_end > self._clock() else ():
-            event = _event(use, percent)
-            mark = await admit(self._store, self._mark_plans[_calendar(use)], (event["id"],))
+    async def _report(self, uses: list[_Use]) -> None:
+        now = self._clock()
+        reached = [(use, p) for use in uses if use.period_end > now for p in self._unreported(use)]
+        if unmarked := await self._unmarked([(use, _event(use, p)) for use, p in reached]):
+            await self._send([event for _, event in unmarked])
+            marking = (self._mark(use, event) for use, event in unmarked)
+            for error in filter(None, await asyncio.gather(*marking, return_exceptions=True)):
+                raise error
+        for use, percent in reached:
             self._reported.put(use.bucket, _Reported(percent, use.rule.capacity, use.period_end))
-            if mark.allowed:
-                log.info(event["type"], **{k: v for k, v in event.items() if k != "type"})
-                self._send(event, partial(self._unmark, use.bucket, mark))
-        _discard(self._reached, use)
+        for use in uses:
+            _discard(self._reached, use)
 
-    def _unmark(self, bucket: _Bucket, mark: Verdict) -> None:
-        """So that the subject's next request, at whichever gateway, reports it again."""
-        self._reported.pop(bucket, None)
-        receipts.settle(self._store, mark, {0: 0})
+    async def _unmarked(self, found: list[tuple[_Use, Event]]) -> list[tuple[_Use, Event]]:
+        if not found:
+            return []
+        plan = Plan([self._mark_plans[_calendar(use)].charges[0] for use, _ in found])
+        marks = await self._store.peek(plan, tuple(event["id"] for _, event in found))
+        return [each for each, mark in zip(found, marks, strict=True) if not mark.used]
+
+    async def _mark(self, use: _Use, event: Event) -> None:
+        if (await admit(self._store, self._mark_plans[_calendar(use)], (event["id"],))).allowed:
+            log.info(event["type"], **{k: v for k, v in event.items() if k != "type"})
 
 
 def _discard(pending: dict[_Bucket, _Use], use: _Use) -> None:
@@ -219,7 +224,7 @@ def _mark_plan(calendar: Calendar) -> Plan:
     return Plan([Charge(rule, 1)])
 
 
-def _event(use: _Use, percent: float) -> dict[str, Any]:
+def _event(use: _Use, percent: float) -> Event:
     """Every gateway gives a threshold the same id, so a receiver can tell a repeat."""
     allowance, in_dollars = use.rule.capacity, use.limit.in_dollars
     identity = repr((use.bucket, percent, allowance, use.period_end))

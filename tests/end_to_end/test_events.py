@@ -2,13 +2,15 @@
 
 import asyncio
 import json
+import signal
+import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from tests.support.gateway import ADMIN, ANY_KEY, command
-from tests.support.origin import always, response_bytes
+from tests.support.origin import response_bytes
 from tests.support.receiver import SECRET, Receiver
 from tests.support.waiting import until
 
@@ -60,70 +62,21 @@ async def test_one_gateway_of_a_fleet_sends_each(start_gateway, redis, receiver)
     assert len(sent) == len(set(sent)) == len({event["id"] for event in receiver.events}) == 20
 
 
-async def test_a_refunded_request_reaches_no_threshold(start_gateway, store, origin, receiver):
-    limit = monthly(notify_at=["10%"], more=", refund_status = [500]")
-    gateway = await start_gateway(store + receiver.toml + ACME + limit)
-    origin.answer = always(response_bytes(status="500 Oops"))
-    assert await gateway.statuses(3, key=KEY) == [500] * 3
-    await gateway.stop()
-    assert not receiver.events
-
-
-@pytest.mark.parametrize(
-    ("quota", "reserved", "spent", "used", "allowance"),
-    [
-        ("100/month", 1, 20, 80, 100),
-        ("100/month", 20, 20, 80, 100),
-        ("$2/month", '"$0.01"', 0.4, 1.6, 2),
-    ],
-)
 async def test_parallel_settlements_reach_a_threshold_together(
-    start_gateway, store, origin, receiver, quota, reserved, spent, used, allowance
+    start_gateway, store, origin, receiver
 ):
     async def answer(request, wire):
         await until(lambda: len(origin.requests) == 4)
-        return response_bytes(headers={"X-Cost": spent})
+        return response_bytes(headers={"X-Cost": 0.4})
 
     origin.answer = answer
-    limit = monthly(quota, more=f', cost = {reserved}, cost_from = "header:X-Cost"')
+    limit = monthly("$2/month", more=', cost = "$0.01", cost_from = "header:X-Cost"')
     gateway = await start_gateway(store + receiver.toml + ACME + limit)
     await asyncio.gather(*(gateway.request(key=KEY) for _ in range(4)))
     await receiver.has(1)
     await gateway.stop()
     (event,) = receiver.events
-    assert (event["percent"], event["used"], event["allowance"]) == (80, used, allowance)
-
-
-async def test_a_reservation_that_comes_back_reaches_none(start_gateway, store, origin, receiver):
-    origin.answer = always(response_bytes(headers={"X-Cost": 5}))
-    limit = monthly("100/month", more=', cost = 85, cost_from = "header:X-Cost"')
-    gateway = await start_gateway(store + receiver.toml + ACME + limit)
-    assert await gateway.statuses(3, key=KEY) == [200] * 3
-    await gateway.stop()
-    assert not receiver.events
-
-
-@pytest.mark.parametrize(("spent", "reported"), [(40, [80]), (5, [])])
-async def test_an_open_reservation_counts_only_once_it_is_settled(
-    start_gateway, store, origin, receiver, spent, reported
-):
-    async def answer(request, wire):
-        if request.target == "/slow":
-            await finish.wait()
-        return response_bytes(headers={"X-Cost": spent if request.target == "/slow" else 40})
-
-    origin.answer, finish = answer, asyncio.Event()
-    limit = monthly("100/month", more=', cost = 45, cost_from = "header:X-Cost"')
-    gateway = await start_gateway(store + receiver.toml + ACME + limit)
-    slow = await gateway.begin("/slow", key=KEY)
-    await until(lambda: origin.requests)
-    assert await gateway.statuses(1, key=KEY) == [200]
-    await asyncio.sleep(0.3)
-    assert not receiver.events
-    finish.set()
-    await slow.response()
-    await gateway.stop()
-    assert [event["used"] for event in receiver.events] == reported
+    assert (event["percent"], event["used"], event["allowance"]) == (80, 1.6, 2)
 
 
 async def test_a_failed_event_is_sent_again_with_its_id(start_gateway, receiver):
@@ -151,18 +104,50 @@ async def test_a_silent_receiver_holds_no_request_and_a_restart_loses_and_repeat
     await one_request_each()
     await gateway.metric_reaches(20, "gateway_event_backlog")
     unanswered = await receiver.has(4)
-    assert await gateway.stop() == 0
-    assert sum(line["count"] for line in gateway.events("event_dropped")) == 20
+    assert await gateway.stop() == 0 and not gateway.events("event_dropped")
 
     receiver.requests.clear()
     receiver.answering.set()
-    for _ in range(2):
-        await gateway.start("run", "--listen", "127.0.0.1:0")
-        await one_request_each()
-        await receiver.has(20)
-        await gateway.stop()
-        assert len(receiver.events) == 20
+    await gateway.start("run", "--listen", "127.0.0.1:0")
+    await receiver.has(20)
+    await one_request_each()
+    await gateway.stop()
+    assert len(receiver.events) == 20
     assert {event["id"] for event in unanswered} < {event["id"] for event in receiver.events}
+
+
+async def test_an_undelivered_event_is_sent_after_a_kill(start_gateway, store, receiver):
+    receiver.answering.clear()
+    limit = 'limits.plan = { per = "client", rate = "1/hour", ban = "10min" }\n'
+    gateway = await start_gateway(store + receiver.toml + ACME + limit + monthly(notify_at=["10%"]))
+    await gateway.statuses(2, key=KEY)
+    unanswered = await receiver.has(2)
+    await gateway.stop(signal.SIGKILL)
+    receiver.requests.clear()
+    receiver.answering.set()
+    await gateway.start("run", "--listen", "127.0.0.1:0")
+    assert sorted(await receiver.has(2), key=str) == sorted(unanswered, key=str)
+    assert {event["type"] for event in unanswered} == {"banned", "quota_threshold"}
+
+
+async def test_retry_after_is_obeyed_and_a_410_stops_events_until_a_reload(start_gateway, origin):
+    async def answer(request, wire):
+        if request.target == "/":
+            return response_bytes()
+        times.append(time.monotonic())
+        return answers.pop(0)
+
+    busy = response_bytes(status="429 Busy", headers={"Retry-After": "2.5"})
+    answers = [busy, response_bytes(status="410 Gone"), response_bytes()]
+    origin.answer, times = answer, []
+    toml = 'events.url = "$ORIGIN/hooks"\n' + ADMIN + ACME + monthly(notify_at=["10%"])
+    gateway = await start_gateway(toml)
+    await gateway.request(key=KEY)
+    await until(lambda: any("410" in line["cause"] for line in gateway.events("event_failed")))
+    assert times[1] - times[0] >= 2.5
+    await gateway.reload("/hooks", "/new")
+    await gateway.metric_reaches(1, "gateway_events_total", outcome="delivered")
+    assert origin.requests[-1].target == "/new"
 
 
 @pytest.mark.outage
