@@ -11,7 +11,18 @@ from bench import host
 try:
     from bench.proxies.contenders import PEERS
     from bench.rig import Options, Rig
-    from bench.suites import commands, features, llm, proxy, queue, shares, soak, stalls, tenfold
+    from bench.suites import (
+        capacity,
+        commands,
+        features,
+        llm,
+        proxy,
+        queue,
+        shares,
+        soak,
+        stalls,
+        tenfold,
+    )
     from bench.table import Table
 except ModuleNotFoundError as error:
     sys.exit(f"bench: {error.name} is missing; run: pip install -e '.[bench]'")
@@ -24,6 +35,7 @@ _SUITES = {
     "tenfold": tenfold,
     "commands": commands,
     "queue": queue,
+    "capacity": capacity,
     "stalls": stalls,
     "soak": soak,
 }
@@ -49,7 +61,7 @@ def _parse() -> tuple[dict[str, Callable[[Rig], Table]], Options]:
     add("--rounds", type=_positive, default=3, metavar="N", help="default %(default)s")
     add("--seconds", type=_positive, default=2, metavar="S", help="of one run; default %(default)s")
     add("--subjects", type=_positive, default=1_000_000, metavar="N", help="default a million")
-    add("--charts", action="store_true", help="write docs/throughput.png and docs/queue.png")
+    add("--charts", action="store_true", help="write the charts in docs/")
     given = parser.parse_args()
 
     def choose(known: dict, wanted: list[str]) -> dict:

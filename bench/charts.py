@@ -1,4 +1,4 @@
-"""The two pictures in docs/."""
+"""The charts in docs/."""
 
 from collections import Counter
 from pathlib import Path
@@ -51,6 +51,23 @@ def queue(sent: list[int], arrived: list[int], rate: int) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
     _save(figure, "queue.png")
+
+
+def capacity(shares: dict[str, dict[str, float]], ours: str) -> None:
+    """By upstream, and then by what stands in front of it."""
+    figure = Figure(figsize=(8, 3.8), layout="constrained")
+    panels = figure.subplots(2, 3, sharex=True, sharey=True)
+    for axes, (title, row) in zip(panels.flat, shares.items(), strict=True):
+        colours = [_OURS if name == ours else _OTHERS for name in row]
+        bars = axes.barh(list(row), list(row.values()), height=0.7, color=colours)
+        axes.bar_label(bars, fmt="{:.2f}", padding=3, fontsize=9)
+        axes.set_title(title, loc="left", fontsize=9, fontweight="bold")
+        axes.spines[:].set_visible(False)
+        axes.tick_params(length=0)
+        axes.set(xticks=[], xlim=(0, 1.25))
+    panels[0][0].invert_yaxis()
+    figure.supxlabel("The share of the possible work that was answered within 2 s", fontsize=10)
+    _save(figure, "capacity.png")
 
 
 def _save(figure: Figure, name: str) -> None:

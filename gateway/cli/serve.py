@@ -1,5 +1,6 @@
 """Commands that serve."""
 
+import asyncio
 import contextlib
 import json
 import secrets
@@ -156,23 +157,35 @@ def demo(listen: list[str]) -> None:
     _run(_demo(listen))
 
 
-async def _echo(request: web.BaseRequest) -> web.Response:
-    seen = {
-        "method": request.method,
-        "path": request.path,
-        "client": request.headers.get("X-Gateway-Client"),
-        "tier": request.headers.get("X-Gateway-Tier", "anonymous"),
-    }
-    return web.Response(text=json.dumps(seen) + "\n", content_type="application/json")
+class _DemoOrigin:
+    """It says what it saw. For /slow it has only four workers, and each needs 100 ms."""
+
+    def __init__(self) -> None:
+        self._workers = asyncio.Semaphore(4)
+
+    async def __call__(self, request: web.BaseRequest) -> web.Response:
+        seen: dict[str, object] = {
+            "method": request.method,
+            "path": request.path,
+            "client": request.headers.get("X-Gateway-Client"),
+            "tier": request.headers.get("X-Gateway-Tier", "anonymous"),
+        }
+        if request.path == "/slow":
+            arrived = time.monotonic()
+            async with self._workers:
+                await asyncio.sleep(0.1)
+            seen["ms_at_origin"] = round((time.monotonic() - arrived) * 1000)
+        return web.Response(text=json.dumps(seen) + "\n", content_type="application/json")
 
 
 async def _demo(listen: list[str]) -> None:
-    origin = web.ServerRunner(web.Server(_echo, access_log=None), shutdown_timeout=0.5)
+    origin = web.ServerRunner(web.Server(_DemoOrigin(), access_log=None), shutdown_timeout=0.5)
     await origin.setup()
     await web.TCPSite(origin, "127.0.0.1", 0).start()
     token = secrets.token_urlsafe(12)
-    content = tomli.loads(STARTER) | {
-        "upstreams": {"api": {"url": f"http://127.0.0.1:{origin.addresses[0][1]}"}},
+    content = tomli.loads(STARTER)
+    content["upstreams"]["api"]["url"] = f"http://127.0.0.1:{origin.addresses[0][1]}"
+    content |= {
         "admin": {"listen": _free_port(9090), "token": token},
         "clients": {"startup": {"keys": "demo-free"}, "acme": {"keys": "demo-pro", "tier": "pro"}},
     }
@@ -213,6 +226,9 @@ The starter limits are serving at {url}. In another terminal, try:
 
   # What is left, without spending any
   curl -H 'X-API-Key: demo-pro' {url}/rate_limit
+
+  # 40 callers crowd an origin with 4 workers. The queue finds its limit, and ms_at_origin falls
+  curl -sZ --parallel-immediate --parallel-max 40 -H 'X-API-Key: demo-pro' '{url}/slow?[1-240]'
 
 Watch it live at {admin}/#token={token}
 Ctrl-C stops it.

@@ -62,6 +62,7 @@ async def test_the_demos_own_lines_work(start_gateway):
     )
     for expected in '"limit": "plan"', '"client": "acme"', '"limit": "exports"', '"remaining": 0':
         assert expected in output
+    assert output.count("ms_at_origin") == 240
 
 
 def test_explain_says_what_is_met_and_why_the_rest_is_not():
