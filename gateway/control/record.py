@@ -121,7 +121,7 @@ def _may_be_vouched_for(limiter: Limiter, name: str) -> bool:
     return bool(limiter.authenticator.providers) and not is_any_key
 
 
-async def record_older_usage(limiter: Limiter) -> None:
+async def complete_record(limiter: Limiter) -> None:
     """Put on record what has only been counted for verified clients.
 
     This runs once for each store, as the migration from 0.1.0, and again if a write is missed.

@@ -18,7 +18,7 @@ from gateway import summed_log
 from gateway.config.loading import Config
 from gateway.config.problems import ConfigError
 from gateway.config.schema import Settings
-from gateway.control.record import record_older_usage
+from gateway.control.record import complete_record
 from gateway.downstream.connection import HttpServer
 from gateway.downstream.listeners import Listeners
 from gateway.downstream.sockets import Sockets
@@ -137,7 +137,7 @@ class Worker:
             repeat(self._fleet.refresh, REFRESH_EVERY),
             repeat(self._stats.flush, FLUSH_EVERY),
             repeat(summed_log.flush_all, summed_log.INTERVAL),
-            repeat(lambda: record_older_usage(self._limiter), 1.0),
+            repeat(lambda: complete_record(self._limiter), 1.0),
         ]
         gc.collect()
         gc.freeze()
