@@ -7,6 +7,7 @@ from policies.outbox.file import FileOutbox
 from policies.outbox.memory import MemoryOutbox
 from policies.outbox.model import LEASE, REMEMBERED_FOR, Full, Message, Taken
 from policies.outbox.redis import RedisOutbox
+from tests.policies.test_redis_client import documented_acl
 
 durable = pytest.mark.parametrize("outbox", ["file", "redis"], indirect=True)
 
@@ -76,3 +77,11 @@ async def test_every_key_expires_and_a_redis_out_of_memory_still_delivers(join, 
         await outbox.add("t", {"d": ""}, 9)
     assert await take(outbox) == ["b", "c"]
     redis.call("CONFIG", "SET", "maxmemory", 0)
+
+
+async def test_the_documented_acl_is_enough(join, redis):
+    redis.call(*documented_acl(), "~test:*", ">word")
+    outbox = RedisOutbox((await join(url=redis.url.replace("//", "//gateway:word@"))).client)
+    await outbox.add("t", {"a": ""}, 9)
+    assert await take(outbox, a=0) == ["a"]
+    assert await outbox.exchange("t", ["a"], {}, 9) == Taken([], 0, None)
