@@ -9,7 +9,7 @@ import subprocess
 import textwrap
 from pathlib import Path
 from types import SimpleNamespace
-from typing import get_args
+from typing import get_args, get_origin
 
 import click
 import pytest
@@ -78,9 +78,10 @@ def keys_of(model, prefix=""):
     for name, field in model.model_fields.items():
         key = prefix + (field.alias or name)
         yield key
+        named = ".NAME" if get_origin(field.annotation) is dict else ""
         for inner in get_args(field.annotation):
             if isinstance(inner, type) and issubclass(inner, Section):
-                yield from keys_of(inner, f"{key}.")
+                yield from keys_of(inner, f"{key}{named}.")
 
 
 REFERENCE = {
@@ -131,7 +132,7 @@ def test_the_table_of_metrics_has_exactly_their_names_and_labels():
 
 def literal_events():
     """Each name that the source passes to a logger as it stands, or as one of two."""
-    logger = re.compile(r"log\.(info|warning|error|exception)|SummedLog|_log")
+    logger = re.compile(r"log\.(info|warning|error|exception)|SummedLog|.*actor\.log")
     files = [*ROOT.glob("gateway/**/*.py"), *ROOT.glob("policies/**/*.py")]
     for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
         if isinstance(node, ast.Call) and node.args and logger.fullmatch(ast.unparse(node.func)):
@@ -193,6 +194,7 @@ def without_times(value):
 
 async def test_the_admin_api_answers_as_its_examples_show(start_gateway):
     page, env = read("admin-api"), {"GATEWAY_ADMIN_TOKEN": "token", "ACME_KEY": "key"}
+    env["HELPDESK_TOKEN"] = "another"
     toml = blocks(page, "toml")[0].replace("http://127.0.0.1:9000", "$ORIGIN")
     gateway = await start_gateway(toml.replace(":9090", ":0"), env=env)
     assert await gateway.statuses(1, headers={"X-API-Key": "key"}) == [200]

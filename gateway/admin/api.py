@@ -1,32 +1,40 @@
-"""The admin listener's routes, and who may use them."""
+"""The admin listener's routes, and what wraps each of them."""
 
-import hmac
-from ipaddress import ip_address
+from collections.abc import AsyncIterator
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from gateway.admin import backup, changes, page, usage
-from gateway.admin.common import SUPERVISOR, AdminError, refuse_unread_input
+from gateway import summed_log
+from gateway.admin import audit, backup, page, usage
+from gateway.admin import changes as change_routes
+from gateway.admin.access import OPERATOR, Access
+from gateway.admin.calls import call_of, run_change
+from gateway.admin.common import (
+    SUPERVISOR,
+    AdminError,
+    changes,
+    declaration,
+    error_response,
+    needs,
+    refuse_unread_input,
+    takes,
+)
 from gateway.admin.reports import Reports
 from gateway.admin.site import AdminSite
+from gateway.admin.trail import TRAIL, Trail
 from gateway.config.problems import ConfigError
 from gateway.control.change_list import BadChange
-from gateway.http.fields import host_name
 from gateway.runtime.supervisor import Supervisor
+from policies.background import repeat
 from policies.model import StoreUnavailable
 
 SERVER_NAME = "gateway-admin"  # by which the commands know that they have the right port
 
-_ROUTE_TABLES = [usage.routes, changes.routes, backup.routes]
-_NO_TOKEN = 'this needs a token: add token = "..." under [admin], and send the gateway SIGHUP'
+_ROUTE_TABLES = [usage.routes, change_routes.routes, backup.routes, audit.routes]
+_STORE_ENTRIES_EVERY = 2.0
 _IDLE_TIMEOUT = 75
-
-
-def _error(status: int, error: str, message: str, **more: object) -> web.Response:
-    challenge = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
-    body = {"error": error, "message": message, **more}
-    return web.json_response(body, status=status, headers=challenge)
 
 
 async def _mark(request: web.Request, response: web.StreamResponse) -> None:
@@ -35,17 +43,21 @@ async def _mark(request: web.Request, response: web.StreamResponse) -> None:
     )
 
 
-def _is_loopback(host: str) -> bool:
+async def _answering_errors(handler: Handler, request: web.Request) -> web.StreamResponse:
     try:
-        return ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
+        return await handler(request)
+    except BadChange as error:
+        return error_response(400, "bad_request", str(error))
+    except AdminError as error:
+        return error_response(error.status, error.error, str(error))
+    except StoreUnavailable as cause:
+        return error_response(503, "store_unavailable", str(cause))
 
 
 class Admin:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._local = all(e.path or _is_loopback(e.host) for e in supervisor.admin_endpoints)
+        self._access = Access(supervisor.admin_endpoints)
 
     async def serve(self) -> web.AppRunner:
         site = AdminSite()
@@ -54,15 +66,20 @@ class Admin:
             [
                 web.get("/healthz", self._health),
                 web.get("/readyz", self._readiness),
+                web.get("/api/token", self._token),
                 web.post("/api/reload", self._reload),
             ]
         )
         app.on_response_prepare.append(_mark)
         app[SUPERVISOR] = self._supervisor
+        app[TRAIL] = Trail(self._supervisor.workers)
+        app.cleanup_ctx.append(self._upkeep)
         for routes in _ROUTE_TABLES:
             app.add_routes(routes)
         app.add_routes(page.routes())
         Reports(self._supervisor).add_to(app)
+        for route in app.router.routes():
+            declaration(route)  # so that a route with no role stops the start
         runner = web.AppRunner(
             app,
             access_log=None,
@@ -75,48 +92,58 @@ class Admin:
             site.start(runner, listener)
         return runner
 
+    async def _upkeep(self, app: web.Application) -> AsyncIterator[None]:
+        tasks = [
+            repeat(self._access.flush_logs, summed_log.INTERVAL),
+            repeat(app[TRAIL].catch_up, _STORE_ENTRIES_EVERY),
+        ]
+        yield
+        for task in tasks:
+            task.cancel()
+        self._access.flush_logs()
+
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         # By the route that was chosen, so that no spelling of a path slips past.
-        resource = request.match_info.route.resource
-        guarded = resource is not None and resource.canonical.startswith("/api/")
-        if guarded and (refusal := self._refusal(request)) is not None:
-            return refusal
-        try:
-            if guarded:
-                await refuse_unread_input(request)
+        if request.match_info.http_exception:  # there is none
             return await handler(request)
-        except BadChange as error:
-            return _error(400, "bad_request", str(error))
-        except AdminError as error:
-            return _error(error.status, error.error, str(error))
-        except StoreUnavailable as cause:
-            return _error(503, "store_unavailable", str(cause))
+        return await _answering_errors(partial(self._as_declared, handler), request)
 
-    def _refusal(self, request: web.Request) -> web.Response | None:
-        if token := self._supervisor.config.settings.admin.token:
-            scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-            matches = hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())
-            if scheme.lower() == "bearer" and matches:
-                return None
-            return _error(401, "token_required", "send the [admin] token as a bearer token")
-        # The Host matters too: a page from anywhere can have its own name resolve to loopback.
-        local = self._local and _is_loopback(host_name(request.headers.get("Host", "")))
-        if local and request.method in ("GET", "HEAD"):
-            return None
-        return _error(403, "forbidden", _NO_TOKEN)
+    async def _as_declared(self, handler: Handler, request: web.Request) -> web.StreamResponse:
+        role, action = declaration(request.match_info.route)
+        if role != "anyone":
+            settings = self._supervisor.config.settings.admin
+            request[OPERATOR] = self._access.admit(request, role, settings)
+            await refuse_unread_input(request)
+        if action:
+            return await run_change(request, action, partial(_answering_errors, handler))
+        return await handler(request)
 
+    @needs("read")
+    async def _token(self, request: web.Request) -> web.Response:
+        operator = request[OPERATOR]
+        declared = map(declaration, request.app.router.routes())
+        actions = sorted(
+            {action.name for role, action in declared if action and operator.may(role)}
+        )
+        return web.json_response({**operator._asdict(), "actions": actions})
+
+    @needs("anyone")
     async def _health(self, request: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
+    @needs("anyone")
     async def _readiness(self, request: web.Request) -> web.Response:
         if self._supervisor.stopping.is_set():
             return web.Response(status=503, text="draining\n")
         return web.Response(text="ready\n")
 
+    @changes("reload", "admin", repeatable=True, needs_store=False)
+    @takes("reason")
     async def _reload(self, request: web.Request) -> web.Response:
         try:
             needs_restart = await self._supervisor.reload()
         except ConfigError as error:
-            return _error(400, "bad_config", "nothing was changed", errors=error.problems)
+            return error_response(400, "bad_config", "nothing was changed", errors=error.problems)
+        call_of(request).describe(config=self._supervisor.config.hash)
         return web.json_response({"reloaded": True, "needs_restart": needs_restart})

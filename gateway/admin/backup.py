@@ -9,9 +9,10 @@ from collections.abc import AsyncIterator
 import structlog
 from aiohttp import web
 
-from gateway.admin import changes
+from gateway.admin import changes as stored_changes
 from gateway.admin.backup_file import BadBackup, Header, Reader, Writer
-from gateway.admin.common import AdminError, in_worker
+from gateway.admin.calls import call_of
+from gateway.admin.common import AdminError, changes, in_worker, needs, takes
 from gateway.admin.streams import pages, stream
 from gateway.control import record
 from policies.stores.ledger import Origins
@@ -24,6 +25,7 @@ log = structlog.get_logger()
 
 
 @routes.get("/api/backup", allow_head=False)
+@needs("admin")
 async def _backup(request: web.Request) -> web.StreamResponse:
     async def chunks() -> AsyncIterator[bytes]:
         known, writer = await in_worker(request, record.origins, {}), Writer()
@@ -31,7 +33,7 @@ async def _backup(request: web.Request) -> web.StreamResponse:
         yield writer.header(Header(own, [origin for origin in known if origin != own]))
         async for entries in pages(request, record.read_entries):
             yield writer.page("quotas", entries)
-        async for page in changes.export(request):
+        async for page in stored_changes.export(request):
             yield writer.page("changes", page)
         yield writer.end()
         log.info("backed_up")
@@ -39,9 +41,25 @@ async def _backup(request: web.Request) -> web.StreamResponse:
     return await stream(request, chunks(), {"Content-Type": "application/gzip"})
 
 
+async def _receive(request: web.Request) -> bytes:
+    file = io.BytesIO()
+    try:
+        async for chunk in request.content.iter_any():
+            if file.tell() + len(chunk) > MAX_BACKUP:
+                problem = f"nothing was restored, as it is over {MAX_BACKUP >> 20} MiB"
+                raise AdminError(413, "bad_backup", problem)
+            file.write(chunk)
+    except ConnectionError:
+        raise AdminError(400, "bad_backup", "nothing was restored, as it did not arrive") from None
+    return file.getvalue()
+
+
 @routes.post("/api/restore")
+@changes("restore", "admin", repeatable=True, receive=_receive)
+@takes("reason")
 async def _restore(request: web.Request) -> web.StreamResponse:
-    file = await _receive(request)
+    call = call_of(request)
+    file = io.BytesIO(call.body)
     try:
         counts = await _check(file)
     except BadBackup as cause:
@@ -55,12 +73,13 @@ async def _restore(request: web.Request) -> web.StreamResponse:
             if kind == "quotas":
                 await in_worker(request, record.merge_entries, items, origin)
             else:
-                lifted += await changes.restore(request, items)
+                lifted += await stored_changes.restore(request, items)
             done += len(items)
             yield _line({"done": done, "total": counts.total()})
         outcome = {**counts, "added": bool(origin), "lifted": lifted}
         log.info("restored", **outcome)
-        yield _line({"restored": True, **outcome})
+        call.describe(quotas=counts["quotas"], changes=counts["changes"])
+        yield call.ends_with(_line({"restored": True, **outcome}))
 
     return await stream(request, progress(), {"Content-Type": "application/x-ndjson"})
 
@@ -69,26 +88,13 @@ def _line(content: object) -> bytes:
     return json.dumps(content).encode() + b"\n"
 
 
-async def _receive(request: web.Request) -> io.BytesIO:
-    file = io.BytesIO()
-    try:
-        async for chunk in request.content.iter_any():
-            if file.tell() + len(chunk) > MAX_BACKUP:
-                problem = f"nothing was restored, as it is over {MAX_BACKUP >> 20} MiB"
-                raise AdminError(413, "bad_backup", problem)
-            file.write(chunk)
-    except ConnectionError:
-        raise AdminError(400, "bad_backup", "nothing was restored, as it did not arrive") from None
-    return file
-
-
 async def _check(file: io.BytesIO) -> Counter[str]:
     counts = Counter(quotas=0, changes=0)
     for kind, items in Reader(file).pages():
         counts[kind] += len(items)
         for change in items if kind == "changes" else ():
             try:
-                changes.check(change)
+                stored_changes.check(change)
             except ValueError as cause:
                 raise BadBackup(f"it is damaged: {cause}") from None
         await asyncio.sleep(0)

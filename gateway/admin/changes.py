@@ -10,7 +10,8 @@ from aiohttp import web
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from gateway.addresses import parse_span
-from gateway.admin.common import SUPERVISOR, AdminError, ask_one, in_worker, takes
+from gateway.admin.calls import call_of
+from gateway.admin.common import SUPERVISOR, AdminError, ask_one, changes, in_worker, needs, takes
 from gateway.config import values
 from gateway.config.slips import invisible_character
 from gateway.control import ban_actions, change_list, key_bans, override_actions
@@ -79,7 +80,7 @@ class _Grant(_Reasoned):
     units: _Name
 
 
-async def _body(request: web.Request, model: type[Model]) -> Model:
+async def body_of(request: web.Request, model: type[Model]) -> Model:
     try:
         # A fraction stays text, since 1.000 may have been meant as a thousand.
         content = json.loads(await request.read(), parse_float=str)
@@ -130,6 +131,13 @@ async def _change(
     return result
 
 
+async def act(
+    request: web.Request, action: Callable[..., Awaitable[Result]], *arguments: Any
+) -> Result:
+    """Runs `action(limiter, follower, actor, *arguments)` in a worker, to store a change."""
+    return await _change(request, action, call_of(request).actor, *arguments)
+
+
 async def _client(request: web.Request, name: str) -> Client | None:
     client = await in_worker(request, find_client, name)
     return client if client and client.name == name else None
@@ -139,26 +147,24 @@ def _joined(*warnings: str | None) -> str | None:
     return "; ".join(filter(None, warnings)) or None
 
 
-def _log(event: str, shown: dict[str, Any]) -> None:
-    log.info(event, **{name: value for name, value in shown.items() if value is not None})
-
-
 @routes.get("/api/bans")
+@needs("read")
 @takes("who", "max")
 async def _bans(request: web.Request) -> web.Response:
     return web.json_response(await _run(request, ban_actions.listing, *_filters(request)))
 
 
 @routes.post("/api/bans")
+@changes("ban", "support", repeatable=True)
 async def _ban(request: web.Request) -> web.Response:
-    body = await _body(request, _Ban)
+    body = await body_of(request, _Ban)
     key = (body.key or "").strip()
     if bool(body.who) == bool(key):
         raise AdminError(400, "bad_request", "give either who or key")
     key = key and key_bans.read_key(key, request.app[SUPERVISOR].config)
     who = body.who or key_bans.as_hash(key)
-    ban, shortened = await _change(request, ban_actions.ban, who, body.length, body.reason)
-    _log("banned", ban)
+    ban, shortened = await act(request, ban_actions.ban, who, body.length, body.reason)
+    call_of(request).describe(who=ban["who"], until=ban["until"])
     answer, doubt = {"ban": ban}, None
     # The ban stands, so a store or a worker that fails from here on is no reason to say otherwise.
     with contextlib.suppress(StoreUnavailable, AdminError):
@@ -173,61 +179,67 @@ async def _ban(request: web.Request) -> web.Response:
 
 
 @routes.delete("/api/bans/{who:.+}")
+@changes("unban", "support", repeatable=True)
 async def _unban(request: web.Request) -> web.Response:
-    outcome = await _change(request, ban_actions.unban, request.match_info["who"].strip())
+    outcome = await act(request, ban_actions.unban, request.match_info["who"].strip())
     if not outcome["ended"]:
         others = ", ".join(ban["who"] for ban in outcome["remaining"])
         message = f"the ban is on {others}; unban that" if others else "no such ban is in force"
         raise AdminError(404, "not_found", message)
-    for ban in outcome["ended"]:
-        _log("unbanned", ban)
+    call_of(request).describe(who=outcome["ended"][0]["who"])
     return web.json_response(outcome)
 
 
 @routes.get("/api/overrides")
+@needs("read")
 @takes("who", "max")
 async def _overrides(request: web.Request) -> web.Response:
     return web.json_response(await _run(request, override_actions.listing, *_filters(request)))
 
 
 @routes.put("/api/overrides/{limit}/{client:.+}")
+@changes("override", "support", repeatable=True)
 async def _override(request: web.Request) -> web.Response:
-    body, who = await _body(request, _Override), request.match_info["client"].strip()
+    body, who = await body_of(request, _Override), request.match_info["client"].strip()
     client = await _client(request, who)
     wanted = request.match_info["limit"], body.number, body.burst, body.length, body.reason
-    shown, shortened = await _change(request, override_actions.override, who, client, *wanted)
-    _log("overridden", shown)
+    shown, shortened = await act(request, override_actions.override, who, client, *wanted)
+    call_of(request).describe(who=shown["client"], until=shown["until"])
     return web.json_response(
         {"override": shown, "warning": _joined(shortened, None if client else _UNKNOWN)}
     )
 
 
 @routes.delete("/api/overrides/{limit}/{client:.+}")
+@changes("clear", "support", repeatable=True)
 @takes("grants")
 async def _clear(request: web.Request) -> web.Response:
     if (grants := _TRUTH.get(request.query.get("grants", "0").lower())) is None:
         raise AdminError(400, "bad_request", "grants is 1 or 0")
     kind = "grant" if grants else "override"
     names = request.match_info["client"], request.match_info["limit"]
-    ended = await _change(request, override_actions.clear, *names, kind)
+    ended = await act(request, override_actions.clear, *names, kind)
     if not ended:
         raise AdminError(404, "not_found", f"that client has no {kind} for that limit")
-    _log(f"{kind}_cleared", ended[0])
+    was = ended[0]["amount" if grants else "number"]
+    call_of(request).describe(action=f"clear_{kind}", who=ended[0]["client"], was=was)
     return web.json_response({"ended": ended})
 
 
 @routes.post("/api/grants")
+@changes("grant", "support", repeatable=True)
 async def _grant(request: web.Request) -> web.Response:
-    body = await _body(request, _Grant)
+    body = await body_of(request, _Grant)
     client = await _client(request, body.client)
-    shown = await _change(
+    shown = await act(
         request, override_actions.grant, body.client, client, body.limit, body.units, body.reason
     )
-    _log("granted", shown | {"added": body.units})
+    call_of(request).describe(who=shown["client"])
     return web.json_response({"grant": shown, "warning": None if client else _UNKNOWN})
 
 
 @routes.get("/api/fleet")
+@needs("read")
 async def _fleet(request: web.Request) -> web.Response:
     return web.json_response(await fleet(request))
 
@@ -246,9 +258,9 @@ _RECORD = TypeAdapter(Change)
 async def export(request: web.Request) -> AsyncIterator[list[dict[str, Any]]]:
     position = None
     while position != "":
-        changes, position = await _run(request, change_list.export, position or "")
-        if changes:
-            yield [change._asdict() for change in changes]
+        page, position = await _run(request, change_list.export, position or "")
+        if page:
+            yield [change.as_saved() for change in page]
 
 
 def check(record: object) -> Change:
@@ -257,7 +269,7 @@ def check(record: object) -> Change:
         change = _RECORD.validate_python(record)
     except ValidationError as error:
         raise ValueError(_first_problem(error)) from None
-    times = change.start, change.end, change.refused_until
+    times = change.start, change.end, change.refused_until, *(part.time for part in change.parts)
     if not all(time == FOREVER or 0 <= time < _YEAR_2200 for time in times):
         raise ValueError("a time is out of range")
     if not 0 <= change.amount <= MAX_UNITS or change.start == FOREVER:
@@ -271,10 +283,10 @@ def check(record: object) -> Change:
 
 async def restore(request: web.Request, records: list[dict[str, Any]]) -> int:
     """Returns how many were left out, as they have since been lifted."""
-    changes = [check(record) for record in records]
+    checked = [check(record) for record in records]
     left_out = 0
-    for start in range(0, len(changes), PAGE):
-        page = changes[start : start + PAGE]
+    for start in range(0, len(checked), PAGE):
+        page = checked[start : start + PAGE]
         lifted = await _change(request, lifted_versions, page)
         await _change(request, change_list.restore, [c for c in page if c.version not in lifted])
         left_out += len(lifted)

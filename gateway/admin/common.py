@@ -1,15 +1,18 @@
-"""What the modules of admin routes share."""
+"""What the modules of admin routes share. Each route is declared with `needs` or `changes`."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from aiohttp import web
 
+from gateway.config.admin import Role
 from gateway.config.values import suggest
 from gateway.runtime.supervisor import Supervisor
 
 Result = TypeVar("Result")
 Route = TypeVar("Route", bound=Callable[..., Any])
+Needed = Role | Literal["anyone"]
+Receive = Callable[[web.Request], Awaitable[bytes]]
 
 SUPERVISOR = web.AppKey("supervisor", Supervisor)
 
@@ -25,19 +28,70 @@ class AdminError(Exception):
         self.error = error
 
 
-def takes(*parameters: str) -> Callable[[Route], Route]:
-    """Names the query parameters of a route under /api/. Any other gets 400."""
+def error_response(status: int, error: str, message: str, **more: object) -> web.Response:
+    challenge = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+    body = {"error": error, "message": message, **more}
+    return web.json_response(body, status=status, headers=challenge)
 
+
+class Action(NamedTuple):
+    name: str
+    repeatable: bool
+    needs_store: bool
+    receive: Receive
+
+
+def _mark(**marks: object) -> Callable[[Route], Route]:
     def mark(route: Route) -> Route:
-        vars(route)["parameters"] = parameters
+        vars(route).update(marks)
         return route
 
     return mark
 
 
+def needs(role: Needed) -> Callable[[Route], Route]:
+    """Declares a route that only reads, with the least role that may use it."""
+    return _mark(role=role)
+
+
+def changes(
+    name: str,
+    role: Role,
+    *,
+    repeatable: bool = False,
+    needs_store: bool = True,
+    receive: Receive = web.Request.read,
+) -> Callable[[Route], Route]:
+    """Declares a route that changes something. It is audited, and takes an Idempotency-Key.
+
+    The entry has this `name`, and the request's `who` or `client`, `reason` and other members.
+    If the route answers with a 4xx, it must have changed nothing.
+
+    repeatable: running it twice with one `actor.call` is the same as once, so a retry may run it
+        when it is unknown whether the first try took effect. Otherwise that retry gets 409.
+    needs_store: if False, it runs even while its entry cannot be stored.
+    receive: reads the body, which the route then finds in `call_of(request).body`.
+    """
+    return _mark(role=role, action=Action(name, repeatable, needs_store, receive))
+
+
+def takes(*parameters: str) -> Callable[[Route], Route]:
+    """Names the query parameters of a route under /api/. Any other gets 400."""
+    return _mark(parameters=parameters)
+
+
+def declaration(route: web.AbstractRoute) -> tuple[Needed, Action | None]:
+    """Raises TypeError if it has none, or may change something without being audited."""
+    role, action = getattr(route.handler, "role", None), getattr(route.handler, "action", None)
+    if not role or not (action or route.method in ("GET", "HEAD")):
+        raise TypeError(f"declare {route} with @needs(ROLE), or with @changes if it is no GET")
+    return role, action
+
+
 async def refuse_unread_input(request: web.Request) -> None:
     """An option that was ignored would widen a reset or an export to everything."""
     known: tuple[str, ...] = getattr(request.match_info.handler, "parameters", ())
+    known += ("reason",) if request.method == "DELETE" else ()  # for the audit trail
     for name in request.query:
         if name not in known:
             choices = f"this route takes {', '.join(known) or 'none'}"

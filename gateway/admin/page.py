@@ -5,6 +5,8 @@ from pathlib import PurePath
 
 from aiohttp import web
 
+from gateway.admin.common import needs
+
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self';"
@@ -19,6 +21,7 @@ def routes() -> list[web.RouteDef]:
         if PurePath(file.name).suffix in _TYPES
     }
 
+    @needs("anyone")
     async def serve(request: web.Request) -> web.Response:
         name = request.match_info.get("name", "index.html")
         if name not in texts:

@@ -9,7 +9,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gateway.admin.changes import fleet
-from gateway.admin.common import takes
+from gateway.admin.common import needs, takes
 from gateway.admin.history import STEP, History
 from gateway.admin.metrics import exposition
 from gateway.admin.quotas import rank_quotas
@@ -52,6 +52,7 @@ class Reports:
         yield
         task.cancel()
 
+    @needs("anyone")
     async def _metrics(self, request: web.Request) -> web.Response:
         report = await self._workers.report()
         report.counters.update({("reloads", k): n for k, n in self._supervisor.reloads.items()})
@@ -60,19 +61,23 @@ class Reports:
             body=exposition(report), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
         )
 
+    @needs("read")
     async def _history(self, request: web.Request) -> web.Response:
         counters, _ = await self._workers.report()
         return web.json_response(self._past.report(time.time(), counters))
 
+    @needs("read")
     @takes("search")
     async def _top(self, request: web.Request) -> web.Response:
         tables = await self._workers.ask("top")
         limits = self._supervisor.config.settings.limits
         return web.json_response(rankings(tables, limits, request.query.get("search", "")))
 
+    @needs("read")
     async def _quotas(self, request: web.Request) -> web.Response:
         return web.json_response(await rank_quotas(usage_rows(request)))
 
+    @needs("read")
     async def _status(self, request: web.Request) -> web.Response:
         """How things stand now, and totals since the start."""
         (counters, gauges), peers = await asyncio.gather(self._workers.report(), fleet(request))

@@ -7,10 +7,10 @@ import re
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
-import structlog
 from aiohttp import web
 
-from gateway.admin.common import SUPERVISOR, AdminError, ask_one, in_worker, takes
+from gateway.admin.calls import call_of
+from gateway.admin.common import SUPERVISOR, AdminError, ask_one, changes, in_worker, needs, takes
 from gateway.admin.streams import pages, stream
 from gateway.control import ban_actions, record, subject_usage
 from gateway.control.change_list import BadChange
@@ -29,7 +29,6 @@ _ROWS_REMEMBERED = 10_000
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")  # noqa: RUF001 - some spreadsheets take the wide ones
 
 routes = web.RouteTableDef()
-log = structlog.get_logger()
 
 
 async def _who(request: web.Request) -> Who:
@@ -53,12 +52,14 @@ async def _answer(request: web.Request, usage: Usage) -> web.Response:
 
 
 @routes.get("/api/usage/{who:.+}")
+@needs("read")
 async def _usage(request: web.Request) -> web.Response:
     usage = await in_worker(request, subject_usage.usage_of, await _who(request))
     return await _answer(request, usage)
 
 
 @routes.delete("/api/usage/{who:.+}")
+@changes("reset", "support", needs_store=False)
 @takes("limit")
 async def _reset(request: web.Request) -> web.Response:
     supervisor = request.app[SUPERVISOR]
@@ -75,7 +76,9 @@ async def _reset(request: web.Request) -> web.Response:
     names = [only] if only else [name for name, limit in limits.items() if not limit.in_flight]
     # In every worker, since each remembers refusals of its own.
     await supervisor.workers.ask("run", subject_usage.reset, who, names)
-    log.info("reset", who=before["who"], **{"limit": only} if only else {})
+    call = call_of(request)
+    call.describe(who=before["who"])
+    call.actor.log("reset", {"who": before["who"], "limit": only})
     after = await in_worker(request, subject_usage.usage_of, who, before["not_covered"])
     return await _answer(request, after | {"who": before["who"], "known": before["known"]})
 
@@ -155,6 +158,7 @@ async def _as_json(source: AsyncIterator[list[Row]]) -> AsyncIterator[bytes]:
 
 
 @routes.get("/api/usage", allow_head=False)
+@needs("read")
 @takes("period", "format")
 async def _export(request: web.Request) -> web.StreamResponse:
     month, form = _month(request), request.query.get("format", "json")

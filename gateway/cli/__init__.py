@@ -17,6 +17,7 @@ _COMMANDS = {
     "top": "top",
     **dict.fromkeys(["usage", "reset"], "admin"),
     **dict.fromkeys(["ban", "unban", "bans", "override", "grant", "overrides"], "changes"),
+    "audit": "audit",
     **dict.fromkeys(["backup", "restore"], "backup"),
     "reload": "admin",
 }

@@ -10,7 +10,14 @@ import aiohttp
 import click
 
 from gateway.admin.usage import ROWS_HEADER
-from gateway.cli.client import AdminClient, Answer, admin_options, segment
+from gateway.cli.client import (
+    AdminClient,
+    Answer,
+    admin_options,
+    reason_option,
+    reason_query,
+    segment,
+)
 from gateway.cli.common import print_table
 from gateway.cli.progress import progress_bar
 from gateway.config.problems import ConfigError
@@ -45,19 +52,22 @@ def usage(
 @click.command()
 @click.argument("who")
 @click.option("--limit", metavar="NAME", help="Only this one.")
+@reason_option
 @admin_options
-def reset(admin: AdminClient, who: str, limit: str | None) -> None:
+def reset(admin: AdminClient, who: str, limit: str | None, reason: str) -> None:
     """Restore the full allowances of WHO, across the fleet."""
     query = "" if limit is None else f"?limit={segment(limit)}"
+    query += reason_query(reason, "&" if query else "?")
     title = f"Reset {limit} of " if limit else "Reset "
     _show(admin, admin.call("DELETE", _path_of(who) + query), title)
 
 
 @click.command()
+@reason_option
 @admin_options
-def reload(admin: AdminClient) -> None:
+def reload(admin: AdminClient, reason: str) -> None:
     """Have the running gateway read its file again."""
-    answer = admin.call("POST", "/api/reload")
+    answer = admin.call("POST", "/api/reload" + reason_query(reason))
     if "errors" in answer:
         raise ConfigError([*answer["errors"], "The gateway keeps its previous configuration."])
     if not admin.as_json:

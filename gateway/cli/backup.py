@@ -1,18 +1,28 @@
 """`gateway backup` and `gateway restore`."""
 
 import asyncio
+import io
 import json
 import os
 import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 import aiohttp
 import click
 
+from gateway.admin.backup import MAX_BACKUP
 from gateway.admin.backup_file import BadBackup, Reader
-from gateway.cli.client import AdminClient, Answer, admin_options
+from gateway.cli.client import (
+    AdminClient,
+    Answer,
+    Headers,
+    admin_options,
+    reason_option,
+    reason_query,
+)
 from gateway.cli.progress import progress_bar
 
 
@@ -69,10 +79,13 @@ async def _download(admin: AdminClient, file: IO[bytes]) -> Counter[str]:
 
 @click.command()
 @click.argument("file", type=click.File("rb"))
+@reason_option
 @admin_options
-def restore(admin: AdminClient, file: IO[bytes]) -> None:
+def restore(admin: AdminClient, file: IO[bytes], reason: str) -> None:
     """Add the backup in FILE to a running gateway's store."""
-    answer = asyncio.run(_upload(admin, file))
+    # Read whole, since a retry sends it again. One byte too many is enough to be refused.
+    upload = partial(_upload, admin, file.read(MAX_BACKUP + 1), reason)
+    answer = asyncio.run(admin.change(upload))
     if admin.as_json:
         click.echo(json.dumps(answer, indent=2))
     else:
@@ -81,10 +94,11 @@ def restore(admin: AdminClient, file: IO[bytes]) -> None:
         click.echo(f"Restored {_sum(answer)}{but}.")
 
 
-async def _upload(admin: AdminClient, file: IO[bytes]) -> Answer:
+async def _upload(admin: AdminClient, backup: bytes, reason: str, headers: Headers) -> Answer:
     answer: Answer = {}
+    path = "/api/restore" + reason_query(reason)
     with progress_bar("Restoring") as update:
-        async with admin.open("POST", "/api/restore", data=file) as response:
+        async with admin.open("POST", path, headers, data=io.BytesIO(backup)) as response:
             try:
                 async for line in response.content:
                     if "done" in (answer := json.loads(line)):

@@ -7,7 +7,14 @@ from typing import Any
 import click
 import jwt
 
-from gateway.cli.client import AdminClient, Answer, admin_options, segment
+from gateway.cli.client import (
+    AdminClient,
+    Answer,
+    admin_options,
+    reason_option,
+    reason_query,
+    segment,
+)
 from gateway.cli.common import print_table
 from gateway.control.change_list import BadChange
 from gateway.control.key_bans import SHORT_HASH, as_hash, read_key, written_hash
@@ -15,7 +22,6 @@ from gateway.control.key_bans import SHORT_HASH, as_hash, read_key, written_hash
 _for = click.option(
     "--for", "length", metavar="TIME", help="Such as 1h30m or 2d; by default for ever."
 )
-_reason = click.option("--reason", default="", help="Stored with the change, and logged.")
 _max = click.option(
     "--max", "most", default="1000", metavar="N", help="List at most this many, up to 10000."
 )
@@ -74,7 +80,7 @@ def _list(total: int, headings: list[str], rows: list[list[Any]], what: str) -> 
 @click.argument("who", required=False)
 @_key
 @_for
-@_reason
+@reason_option
 @admin_options
 def ban(admin: AdminClient, who: str | None, key: bool, length: str | None, reason: str) -> None:
     """Refuse all requests from WHO: a client, an address or a range."""
@@ -95,11 +101,14 @@ def ban(admin: AdminClient, who: str | None, key: bool, length: str | None, reas
 @click.command()
 @click.argument("who", required=False)
 @_key
+@reason_option
 @admin_options
-def unban(admin: AdminClient, who: str | None, key: bool) -> None:
+def unban(admin: AdminClient, who: str | None, key: bool, reason: str) -> None:
     """End the bans on WHO, automatic ones too."""
     secret = _read_key(who, key)
-    answer = admin.call("DELETE", f"/api/bans/{segment(who or as_hash(secret))}")
+    answer = admin.call(
+        "DELETE", f"/api/bans/{segment(who or as_hash(secret))}{reason_query(reason)}"
+    )
     _say(
         admin,
         answer,
@@ -129,7 +138,7 @@ def bans(admin: AdminClient, who: str, most: str) -> None:
 @click.argument("number", required=False)
 @click.option("--burst", metavar="N", help="For a token bucket.")
 @_for
-@_reason
+@reason_option
 @click.option("--clear", is_flag=True, help="End the override instead.")
 @admin_options
 def override(
@@ -147,7 +156,8 @@ def override(
         raise click.UsageError("give NUMBER or --clear, and not both")
     path = f"/api/overrides/{segment(limit)}/{segment(client)}"
     if clear:
-        _say(admin, admin.call("DELETE", path), f"Ended the override of {limit} for {client}.")
+        answer = admin.call("DELETE", path + reason_query(reason))
+        _say(admin, answer, f"Ended the override of {limit} for {client}.")
         return
     body = {"number": number, "burst": burst, "for": length, "reason": reason}
     answer = admin.call("PUT", path, body)
@@ -165,7 +175,7 @@ def _number(change: Answer) -> str:
 @click.argument("client")
 @click.argument("limit")
 @click.argument("units", required=False)
-@_reason
+@reason_option
 @click.option("--clear", is_flag=True, help="Take back this period's grants instead.")
 @admin_options
 def grant(
@@ -175,7 +185,8 @@ def grant(
     if clear == bool(units):
         raise click.UsageError("give UNITS or --clear, and not both")
     if clear:
-        answer = admin.call("DELETE", f"/api/overrides/{segment(limit)}/{segment(client)}?grants=1")
+        path = f"/api/overrides/{segment(limit)}/{segment(client)}?grants=1"
+        answer = admin.call("DELETE", path + reason_query(reason, "&"))
         _say(admin, answer, f"Took back {answer['ended'][0]['amount']} from {client}.")
         return
     body = {"client": client, "limit": limit, "units": units, "reason": reason}
@@ -198,7 +209,9 @@ def overrides(admin: AdminClient, client: str, most: str) -> None:
                 _number(each) + (f" (no effect: {each['problem']})" if each["problem"] else ""),
                 *(each["until"] or "never", each["reason"]),
             ]
-            for each in (*answer["overrides"], *answer["grants"])
+            for change in (*answer["overrides"], *answer["grants"])
+            for each in (change | part for part in change.get("parts", [{}]))
         ]
         headings = ["client", "limit", "number", "ends", "reason"]
-        _list(answer["total"], headings, rows, "overrides or grants")
+        unlisted = answer["total"] - len(answer["overrides"]) - len(answer["grants"])
+        _list(len(rows) + unlisted, headings, rows, "overrides or grants")

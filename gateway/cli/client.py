@@ -3,8 +3,9 @@
 import asyncio
 import json
 import os
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
@@ -16,15 +17,36 @@ import click
 from yarl import URL
 
 from gateway.admin.api import SERVER_NAME
+from gateway.admin.calls import KEY_HEADER
 from gateway.cli.common import config_option, json_option
+from gateway.config.admin import ROLES, Admin
 from gateway.config.loading import load_admin
 from gateway.config.values import Endpoint, parse_listen, parse_server_url
 
 # A reload may have a large file to read.
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=60, sock_read=60)
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_TOKEN_VARIABLE = "GATEWAY_ADMIN_TOKEN"
+_RETRY_PAUSES = (0.2, 1.0, 2.0)
 
 Answer = dict[str, Any]
+Headers = dict[str, str]
+
+
+class _Unavailable(click.ClickException):
+    """The gateway or its store did not answer."""
+
+
+class _Unconfirmed(_Unavailable):
+    """And yet the call may have taken effect."""
+
+
+reason_option = click.option("--reason", default="", help="Why. It goes in the audit trail.")
+
+
+def reason_query(reason: str, start: str = "?") -> str:
+    """For a call that has no body in which to give it."""
+    return f"{start}reason={segment(reason)}" if reason else ""
 
 
 def segment(text: str) -> str:
@@ -41,25 +63,53 @@ class AdminClient:
     def call(self, method: str, path: str, body: object = None) -> Answer:
         """With --json, this also prints the answer."""
 
-        async def exchange() -> Answer:
-            async with self.open(method, path, json=body) as response:
+        async def exchange(headers: Headers) -> Answer:
+            async with self.open(method, path, headers, json=body) as response:
                 answer: Answer = await response.json()
                 return answer
 
-        answer = asyncio.run(exchange())
+        answer = asyncio.run(exchange({}) if method == "GET" else self.change(exchange))
         if self.as_json:
             click.echo(json.dumps(answer, indent=2))
         return answer
 
+    async def change(self, attempt: Callable[[Headers], Awaitable[Answer]]) -> Answer:
+        """Tries again, with the same Idempotency-Key, while it is unknown whether it was made."""
+        headers = {KEY_HEADER: secrets.token_hex(16)}
+        try:
+            return await attempt(headers)
+        except _Unconfirmed as error:
+            problem = error.message
+        for pause in _RETRY_PAUSES:
+            await asyncio.sleep(pause)
+            with suppress(_Unavailable):
+                if not await self._knows_idempotency_keys():
+                    break
+                return await attempt(headers)
+        raise click.ClickException(
+            f"{problem}\nThe change may have been made; `gateway audit` shows whether it was."
+        )
+
+    async def _knows_idempotency_keys(self) -> bool:
+        """0.2.0 does not, and would make a grant twice. Nor has it this route."""
+        try:
+            async with self.open("GET", "/api/token"):
+                return True
+        except _Unavailable:
+            raise
+        except click.ClickException:
+            return False
+
     @asynccontextmanager
     async def open(
-        self, method: str, path: str, **options: Any
+        self, method: str, path: str, headers: Headers | None = None, **options: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A refusal is raised, unless it lists a configuration's `errors`."""
         endpoint = self.endpoint
         connector = aiohttp.UnixConnector(endpoint.path) if endpoint.path else None
         url = URL(("http://localhost" if endpoint.path else endpoint.url) + path, encoded=True)
-        headers = {"Authorization": f"Bearer {self.token.strip()}"} if self.token else {}
+        bearer = {"Authorization": f"Bearer {self.token.strip()}"} if self.token else {}
+        headers = bearer | (headers or {})
         try:
             async with (
                 aiohttp.ClientSession(connector=connector, timeout=_TIMEOUT) as session,
@@ -69,8 +119,12 @@ class AdminClient:
             ):
                 await self._raise_refusal(response)
                 yield response
-        except (aiohttp.ClientError, TimeoutError):
-            raise click.ClickException(f"no answer from {endpoint.url}; is it running?") from None
+        except (aiohttp.ClientError, TimeoutError) as error:
+            unsent = isinstance(
+                error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError
+            )
+            kind = _Unavailable if unsent else _Unconfirmed
+            raise kind(f"no answer from {endpoint.url}; is it running?") from None
 
     async def _raise_refusal(self, response: aiohttp.ClientResponse) -> None:
         if response.headers.get("Server") != SERVER_NAME:
@@ -86,8 +140,12 @@ class AdminClient:
                 f"the gateway answered {response.status} {response.reason};"
                 " see its log, and check that it is not older than this command"
             )
-        if "errors" not in (answer := await response.json()):
-            raise click.ClickException(str(answer.get("message", response.reason)))
+        answer = await response.json()
+        message = str(answer.get("message", response.reason))
+        if response.status == 503 or answer.get("error") == "in_progress":
+            raise (_Unconfirmed if answer.get("changed", True) else _Unavailable)(message)
+        if "errors" not in answer:
+            raise click.ClickException(message)
 
 
 def admin_options(function: Callable[..., None]) -> Callable[..., None]:
@@ -115,6 +173,13 @@ def _locate(path: Path, url: str | None, token: str | None) -> tuple[Endpoint, s
         admin = load_admin(path, with_token=not token)
         if not admin.listen:
             raise click.ClickException(f"{path} has no [admin] listen; set it, or give --admin URL")
-        endpoint, token = admin.listen, token or admin.token
+        endpoint, token = admin.listen, token or _token_for(admin)
     endpoint = endpoint._replace(host=_WILDCARDS.get(endpoint.host, endpoint.host))
-    return endpoint, token or os.environ.get("GATEWAY_ADMIN_TOKEN")
+    return endpoint, token or os.environ.get(_TOKEN_VARIABLE)
+
+
+def _token_for(admin: Admin) -> str | None:
+    """`admin.token`, then the variable, then the named token that may do most. A hash is no use."""
+    named = sorted(admin.tokens.values(), key=lambda each: -ROLES.index(each.role))
+    tokens = admin.token, os.environ.get(_TOKEN_VARIABLE, ""), *(each.token for each in named)
+    return next((each for each in tokens if each and not each.lower().startswith("sha256:")), None)

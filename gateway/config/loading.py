@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 import tomli
 from pydantic import ValidationError
 
+from gateway.config.admin import Admin
 from gateway.config.client_index import ClientIndex, Listing
 from gateway.config.hashing import config_hash
 from gateway.config.limits import Numbers
 from gateway.config.problems import ConfigError, Document
-from gateway.config.schema import Admin, ClientsFile, Settings
+from gateway.config.schema import ClientsFile, Settings
 from gateway.config.section import Key, Section
 from gateway.config.slips import invisible_character
 from gateway.config.syntax import syntax_fix
@@ -55,14 +56,22 @@ def load(path: Path, overrides: Overrides | None = None) -> Config:
 def load_admin(path: Path, with_token: bool) -> Admin:
     """Only [admin]: asking a running gateway needs none of the file's other secrets."""
     document = read(path)
-    admin = {
-        k: v for k, v in _table(document.content, "admin").items() if with_token or k != "token"
-    }
+    admin = dict(_table(document.content, "admin"))
+    named = _table(admin, "tokens")
+    # An operator's environment may have the variable of only their own token.
+    admin["tokens"] = {name: each for name, each in named.items() if _expands(each)}
+    if not with_token:
+        admin |= {"token": "", "tokens": {}}
     content = {"admin": _expand(document, admin, ("admin",))}
     part = _validate(document, content, _AdminOnly, Surroundings(path.absolute().parent))
     if document.problems or not part:
         raise ConfigError(document.problems)
     return part.admin
+
+
+def _expands(value: object) -> bool:
+    _expand(trial := Document("", {}), value, ("admin",))
+    return not trial.problems
 
 
 def read(path: Path) -> Document:

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInf
 
 from gateway.addresses import Networks
 from gateway.config import ranges, sources, values
+from gateway.config.admin import Admin
 from gateway.config.decide import Decide, conflicts_without_upstream
 from gateway.config.events import Events
 from gateway.config.keys import Keys
@@ -72,11 +73,6 @@ class Store(Section):
     timeout: values.Timeout = 0.25
     on_failure: Literal["local", "allow", "deny"] = "local"
     file: values.File = Field(default="gateway.db", validate_default=True)
-
-
-class Admin(Section):
-    listen: values.Listen | None = None
-    token: values.HeaderValue = Field(default="", repr=False)
 
 
 class Log(Section):

@@ -6,6 +6,7 @@ from ipaddress import ip_network
 from gateway.addresses import parse_address
 from gateway.config.slips import bare_key, cut_prefix, invisible_character, probable_ranges
 from gateway.config.values import digest
+from gateway.control.actor import Actor
 from gateway.control.change_list import BadChange, Shown, newest, shortening, show
 from gateway.control.key_bans import hash_subject, written_hash
 from gateway.control.subject_usage import find_client
@@ -157,7 +158,7 @@ async def listing(limiter: Limiter, follower: Follower, who: str, most: int) -> 
 
 
 async def ban(
-    limiter: Limiter, follower: Follower, who: str, length: int, reason: str
+    limiter: Limiter, follower: Follower, actor: Actor, who: str, length: int, reason: str
 ) -> tuple[Shown, str | None]:
     """A `length` of 0 is for ever. It replaces any manual ban on the subject, and may warn."""
     subject = await _subject(limiter, who)
@@ -167,10 +168,11 @@ async def ban(
     end = now + length if length else FOREVER
     new = Change("ban", "", subject, now, end, reason)
     ((old, _),) = await follower.edit({new.id: lambda _: new})
+    actor.log("banned", _show(new))
     return _show(new), shortening(old, new)
 
 
-async def unban(limiter: Limiter, follower: Follower, who: str) -> Shown:
+async def unban(limiter: Limiter, follower: Follower, actor: Actor, who: str) -> Shown:
     """A manual ban on a range or a key ends only when that itself is named."""
     await follower.catch_up()
     subject = await _subject(limiter, who)
@@ -187,5 +189,7 @@ async def unban(limiter: Limiter, follower: Follower, who: str) -> Shown:
                 await limiter.store.reset(met.plan, (each.subject,))
     if ending:
         await follower.edit({each.id: lambda _: None for each in ending})
+    for each in ending:
+        actor.log("unbanned", _show(each))
     remaining = _bans_on(limiter, who, subject)
     return {"ended": [*map(_show, ending)], "remaining": [*map(_show, remaining)]}

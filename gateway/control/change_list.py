@@ -21,20 +21,20 @@ class BadChange(Exception):
 
 def show(change: Change, **fields: object) -> Shown:
     """`fields`, and then those that every kind has."""
-    until = None if change.end == FOREVER else _timestamp(change.end)
-    return {**fields, "reason": change.reason, "since": _timestamp(change.start), "until": until}
+    until = None if change.end == FOREVER else timestamp(change.end)
+    return {**fields, "reason": change.reason, "since": timestamp(change.start), "until": until}
 
 
 def shortening(old: Change | None, new: Change) -> str | None:
     """A warning, if `new` has replaced a change that would have outlasted it."""
     if not old or old.end <= new.end:
         return None
-    end = "had no end" if old.end == FOREVER else f"was to end at {_timestamp(old.end)}"
+    end = "had no end" if old.end == FOREVER else f"was to end at {timestamp(old.end)}"
     why = f" ({old.reason})" if old.reason else ""
     return f"this replaces an earlier {old.kind} that {end}{why}, and ends sooner"
 
 
-def _timestamp(time: int) -> str:
+def timestamp(time: int) -> str:
     return datetime.fromtimestamp(round(time / SECOND), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 

@@ -2,16 +2,19 @@
 
 from gateway.config.limits import DEFAULT_TIER, Limit, Numbers
 from gateway.config.values import suggest
+from gateway.control.actor import Actor
 from gateway.control.ban_actions import named_client, refuse_unlisted_key
-from gateway.control.change_list import BadChange, Shown, newest, shortening, show
+from gateway.control.change_list import BadChange, Shown, newest, shortening, show, timestamp
 from gateway.identity.caller import Client
 from gateway.limiter.limiter import Limiter
 from gateway.rules.overrides import numbers_of, parse_numbers
 from gateway.subjects import display
 from policies.changes.follower import Follower
-from policies.changes.model import FOREVER, Change, Kind, change_id
+from policies.changes.model import FOREVER, Change, Kind, Part, change_id
 from policies.model import MAX_UNITS, Charge, Plan
 from policies.rates import Dollars, parse_amount
+
+_MOST_PARTS = 100  # of one grant. Older ones still count, and the audit trail has them
 
 
 def _limit(limiter: Limiter, name: str) -> Limit:
@@ -29,13 +32,29 @@ def _in_file(limiter: Limiter, client: Client, name: str) -> Numbers | None:
 
 def _show(limiter: Limiter, change: Change) -> Shown:
     limit = limiter.settings.limits.get(change.limit)
-    amount = Dollars(change.amount) if limit and limit.in_dollars else change.amount
+    in_units = Dollars if limit and limit.in_dollars else int
     fields: Shown = {"client": display(change.subject), "limit": change.limit}
     if change.kind == "grant":
-        fields |= {"units": change.amount, "amount": str(amount)}
+        parts = _parts(change)
+        fields |= {"units": change.amount, "amount": str(in_units(change.amount))}
+        fields["parts"] = [
+            {"amount": str(in_units(units)), "reason": reason, "since": timestamp(time)}
+            for _, time, units, reason in parts
+        ]
+        reasons = dict.fromkeys(part.reason for part in parts if part.reason)
+        change = change._replace(reason="; ".join(reasons))
     else:
         fields |= {"number": change.number, "burst": change.amount or None}
     return show(change, **fields, problem=_problem(change, limit))
+
+
+def _parts(grant: Change) -> list[Part]:
+    """The grants that it adds up, oldest first. Those that were not kept apart count as one."""
+    if (rest := grant.amount - sum(part.units for part in grant.parts)) <= 0:
+        return list(grant.parts)
+    if not grant.parts:  # stored by 0.2.0
+        return [Part("", grant.start, rest, grant.reason)]
+    return [Part("", grant.parts[0].time, rest, "earlier grants"), *grant.parts]
 
 
 def _problem(change: Change, limit: Limit | None) -> str | None:
@@ -65,6 +84,7 @@ async def listing(limiter: Limiter, follower: Follower, who: str, most: int) -> 
 async def override(
     limiter: Limiter,
     follower: Follower,
+    actor: Actor,
     who: str,
     client: Client | None,
     name: str,
@@ -88,6 +108,7 @@ async def override(
     amount = int(numbers.burst or 0) if numbers else 0
     new = Change("override", name, subject, now, end, reason, amount, _number(numbers))
     ((old, _),) = await follower.edit({new.id: lambda _: new})
+    actor.log("overridden", _show(limiter, new))
     return _show(limiter, new), shortening(old, new)
 
 
@@ -111,13 +132,14 @@ def _require_same_bucket(limiter: Limiter, client: Client, name: str, numbers: N
 async def grant(
     limiter: Limiter,
     follower: Follower,
+    actor: Actor,
     who: str,
     client: Client | None,
     name: str,
     units: int | str,
     reason: str,
 ) -> Shown:
-    """Grants in one period add up."""
+    """Grants in one period add up, and each keeps its reason. One call is added only once."""
     subject, limit = named_client(limiter, who), _limit(limiter, name)
     await refuse_unlisted_key(limiter, who)
     if not (limit.quota and limit.per_client):
@@ -140,12 +162,18 @@ async def grant(
         end = now + status.reset if status.reset else end
 
     def add(stored: Change | None) -> Change:
-        earlier = stored.amount if stored and stored.end > now else 0
-        return Change("grant", name, subject, now, end, reason, min(earlier + amount, MAX_UNITS))
+        earlier = _parts(stored) if stored and stored.end > now else []
+        if stored and any(part.call == actor.call for part in stored.parts):
+            return stored
+        parts = (*earlier, Part(actor.call, now, amount, reason))
+        total = min(sum(part.units for part in parts), MAX_UNITS)
+        return Change("grant", name, subject, now, end, reason, total, parts=parts[-_MOST_PARTS:])
 
     ((_, new),) = await follower.edit({change_id("grant", name, subject): add})
     assert new
-    return _show(limiter, new)
+    shown = _show(limiter, new)
+    actor.log("granted", shown | {"added": units, "reason": reason, "parts": None})
+    return shown
 
 
 def _periods_differ(limit: Limit, name: str) -> bool:
@@ -170,8 +198,11 @@ def _units(limit: Limit, text: str) -> int:
 
 
 async def clear(
-    limiter: Limiter, follower: Follower, who: str, name: str, kind: Kind
+    limiter: Limiter, follower: Follower, actor: Actor, who: str, name: str, kind: Kind
 ) -> list[Shown]:
     id = change_id(kind, name.replace(" ", "_"), named_client(limiter, who))
     ((old, _),) = await follower.edit({id: lambda _: None})
-    return [_show(limiter, old)] if old and old.end > limiter.changes.now() else []
+    if not old or old.end <= limiter.changes.now():
+        return []
+    actor.log(f"{kind}_cleared", shown := _show(limiter, old))
+    return [shown]

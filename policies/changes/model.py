@@ -26,6 +26,15 @@ class Full(StoreError):
         return "the store holds as many bans, overrides and grants as it can; end some first"
 
 
+class Part(NamedTuple):
+    """One of the grants that a stored grant adds up."""
+
+    call: str  # the id of the call that made it
+    time: int
+    units: int
+    reason: str
+
+
 class Change(NamedTuple):
     """Its fields, in this order, are the stored format. New ones go last, with a default."""
 
@@ -39,6 +48,7 @@ class Change(NamedTuple):
     amount: int = 0
     number: str = ""  # an override's, as in the file
     refused_until: int = 0  # if the limit behind an automatic ban goes on refusing after it
+    parts: tuple[Part, ...] = ()  # of a grant
 
     @property
     def id(self) -> str:
@@ -59,11 +69,17 @@ class Change(NamedTuple):
         return self.end + PROBATION if self.automatic else self.end
 
     def encode(self) -> str:
-        return json.dumps(self, separators=(",", ":"))
+        return json.dumps(self if self.parts else self[:-1], separators=(",", ":"))
+
+    def as_saved(self) -> dict[str, object]:
+        """For a backup."""
+        return {name: value for name, value in self._asdict().items() if value != ()}
 
     @classmethod
     def decode(cls, record: str) -> Self:
         kind, limit, subject, start, end, reason, *rest = json.loads(record)[: len(cls._fields)]
+        if len(rest) > 3:
+            rest[3] = tuple(Part(*part) for part in rest[3])
         # Interned, since thousands of bans share these strings.
         return cls(intern(kind), intern(limit), subject, start, end, intern(reason), *rest)  # type: ignore[arg-type]
 

@@ -27,7 +27,7 @@ async def test_slips_are_refused_and_change_nothing(start_gateway, store):
         ("GET", "bans?client=acme", None, "unknown parameter"),
         ("GET", "top?q=acme", None, "takes search"),
         ("POST", "bans?for=1h", {"who": "acme"}, "takes none"),
-        ("POST", "restore?dry_run=1", None, "takes none"),
+        ("POST", "restore?dry_run=1", None, "takes reason"),
         ("DELETE", "overrides/plan/acme?grant=1", None, 'did you mean "grants"'),
         ("DELETE", "overrides/plan/acme?grants", None, "1 or 0"),
         ("POST", "grants", grant | {"units": "2,50"}, "ambiguous"),

@@ -1,11 +1,22 @@
 // The changes that the page can make. Each asks first, in a dialog that names its subject.
 
-import {api, path} from "./api.js";
-import {$, h, show, small, span} from "./dom.js";
+import {api, newIdempotencyKey, path} from "./api.js";
+import {$, button, h, show, small, span} from "./dom.js";
 
-const REASON = {name: "reason", label: "Reason", hint: "Optional. It is logged, and listed here."};
+const REASON = {name: "reason", label: "Reason", hint: "Optional. It goes in the audit trail."};
 const lasting = value =>
   ({name: "for", label: "For how long", value, hint: "Such as 10min, 1h30m or 7d. Leave it empty for no end."});
+
+let allowed = [];
+
+// `actions` are those that the gateway says this token may take.
+export function allow(actions) {
+  if (allowed.some(action => !actions.includes(action))) $("#action").close();
+  allowed = actions;
+}
+
+// Nothing at all, if the token may not take this action.
+export const actionButton = (action, ...rest) => allowed.includes(action) && button(...rest);
 
 function field({name, label, hint, value = "", required = false}) {
   const input = h("input", {name, value, autocapitalize: "off", autocomplete: "off"});
@@ -13,8 +24,10 @@ function field({name, label, hint, value = "", required = false}) {
   return h("label", {}, span("", label), input, small(hint));
 }
 
-// `send` gets the fields that were filled in. After an error the dialog stays, with what was typed.
+// `send` gets the fields that were filled in, and the function with which to call the gateway.
+// After an error the dialog stays, with what was typed. Sending that again takes effect only once.
 function ask({verb, what, effect, fields = [], send, done}) {
+  const key = newIdempotencyKey(), change = (path, method, body) => api(path, method, body, key);
   show($("#outcome"));
   show($("#action-error"));
   show($("#action-title"), `${verb} ${what}`);
@@ -30,13 +43,14 @@ function ask({verb, what, effect, fields = [], send, done}) {
     const filled = [...new FormData(event.target)].map(([name, text]) => [name, text.trim()]);
     $("#confirm").disabled = true;  // a second click must not grant twice
     try {
-      const answer = await send(Object.fromEntries(filled.filter(([, text]) => text)));
+      const answer = await send(Object.fromEntries(filled.filter(([, text]) => text)), change);
       if (isOpen()) $("#action").close();
       show($("#outcome"), span("good", done), answer.warning && span("bad", ` ${answer.warning}`));
       $("#outcome").scrollIntoView({block: "nearest"});
     } catch (error) {
       const text = error.status ? `That failed: ${error.message}`
-        : `No answer came (${error.message}). It may have taken effect, so look before you try again.`;
+        : `No answer came (${error.message}). It may have taken effect`
+          + (isOpen() ? ". Sending the same again from here is safe." : ", so look before you try again.");
       show(isOpen() ? $("#action-error") : $("#outcome"), span("bad", text));
     }
     if (isOpen()) $("#confirm").disabled = false;
@@ -63,15 +77,15 @@ export const ban = (who, isClient, earlier) => ask({
       ? "If this is the hash of a key, requests with that key get 403, across the fleet. Other values cannot be banned."
       : "Its requests get 403 on every route, across the fleet.",
   fields: [lastingAfter(earlier, "1h"), {...REASON, value: earlier?.reason}],
-  send: given => api("bans", "POST", {who: marked(who, isClient), ...given}),
+  send: (given, change) => change("bans", "POST", {who: marked(who, isClient), ...given}),
   done: `Banned ${who}.`,
 });
 
 export const unban = (who, isClient) => ask({
   verb: "Unban", what: who,
   effect: "Its bans end, across the fleet. Its limits still apply.",
-  async send() {
-    const {remaining} = await api(path`bans/${marked(who, isClient)}`, "DELETE");
+  async send(given, change) {
+    const {remaining} = await change(path`bans/${marked(who, isClient)}`, "DELETE");
     return {warning: remaining.length > 0 && `It is still banned, as part of ${remaining.map(ban => ban.who).join(", ")}.`};
   },
   done: `Unbanned ${who}.`,
@@ -87,14 +101,14 @@ export const override = (client, limit, {policy, quota}, earlier) => ask({
     !quota && {name: "burst", label: "Burst", hint: "Optional, for a token bucket."},
     lastingAfter(earlier, "24h"), REASON,
   ],
-  send: given => api(path`overrides/${limit}/${client}`, "PUT", given),
+  send: (given, change) => change(path`overrides/${limit}/${client}`, "PUT", given),
   done: `Overrode ${limit} for ${client}.`,
 });
 
 export const endOverride = (client, limit) => ask({
   verb: "End", what: `the override of ${limit} for ${client}`,
   effect: "The file's number applies again. What has been used is kept.",
-  send: () => api(path`overrides/${limit}/${client}`, "DELETE"),
+  send: (given, change) => change(path`overrides/${limit}/${client}`, "DELETE"),
   done: `Ended the override of ${limit} for ${client}.`,
 });
 
@@ -105,7 +119,7 @@ export const grant = (client, limit, money) => ask({
     {name: "units", label: money ? "Dollars" : "Units", required: true, hint: money ? "Such as $5." : "Such as 5000."},
     REASON,
   ],
-  send: ({units, ...given}) => api("grants", "POST",
+  send: ({units, ...given}, change) => change("grants", "POST",
     {client, limit, units: money ? units.replace(/^\$?/, "$$") : units, ...given}),
   done: `Granted ${client} more of ${limit}.`,
 });
@@ -113,7 +127,7 @@ export const grant = (client, limit, money) => ask({
 export const endGrants = (client, limit) => ask({
   verb: "Take back", what: `the grants of ${limit} to ${client}`,
   effect: "All of this period's grants end. What has been used is kept.",
-  send: () => api(path`overrides/${limit}/${client}?grants=1`, "DELETE"),
+  send: (given, change) => change(path`overrides/${limit}/${client}?grants=1`, "DELETE"),
   done: `Took back the grants of ${limit} to ${client}.`,
 });
 
@@ -125,8 +139,8 @@ export function reset(who, limit) {
     verb: "Reset", what,
     effect: `${limit ? "The allowance becomes" : "All of them, quotas included, become"} full again,`
       + " across the fleet. This cannot be undone.",
-    async send() {
-      const usage = await api(limit ? path`usage/${who}?limit=${limit}` : path`usage/${who}`, "DELETE");
+    async send(given, change) {
+      const usage = await change(limit ? path`usage/${who}?limit=${limit}` : path`usage/${who}`, "DELETE");
       return {warning: !limit && notCovered(usage.not_covered)};
     },
     done: `Reset ${what}.`,

@@ -17,8 +17,12 @@ export function takeTokenFromLink() {
 // As in path`usage/${who}`: each value stays one part of the URL, whatever it holds.
 export const path = (parts, ...values) => String.raw(parts, ...values.map(encodeURIComponent));
 
-export async function api(path, method = "GET", body) {
+// crypto.randomUUID exists only on HTTPS and loopback.
+export const newIdempotencyKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+
+export async function api(path, method = "GET", body, idempotencyKey) {
   const headers = body ? {"Content-Type": "application/json"} : {};
+  if (idempotencyKey) headers["Idempotency-Key"] = idempotencyKey;
   if (hasToken()) {
     // fetch takes one character for each byte, and the gateway compares UTF-8.
     const bytes = new TextEncoder().encode(sessionStorage.getItem("token"));

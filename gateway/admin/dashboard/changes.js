@@ -1,7 +1,7 @@
 // The bans, overrides and grants in force.
 
-import {endGrants, endOverride, unban} from "./actions.js";
-import {$, button, h, heading, note, show, small, span} from "./dom.js";
+import {actionButton, endGrants, endOverride, unban} from "./actions.js";
+import {$, h, heading, note, show, small, span} from "./dom.js";
 import {ending, matches, whole} from "./format.js";
 import {subjectLink} from "./link.js";
 
@@ -15,17 +15,17 @@ const ineffective = problem => problem && span("bad", ` (no effect: ${problem})`
 export const banItem = ({who, type, limit, reason, until}, now) => item(["ban", who, limit],
   [subjectLink(who), span("bad", " is banned")],
   [ending(until, now), limit && `automatic, by ${limit}`, reason],
-  button("Unban", () => unban(who, type === "client")));
+  actionButton("unban", "Unban", () => unban(who, type === "client")));
 
 export const overrideItems = ({overrides, grants}, now) => [
   ...overrides.map(({client, limit, number, burst, reason, until, problem}) => item(["override", client, limit],
     [subjectLink(client), ` ${limit} is ${number}`, burst && `, burst ${burst}`, ineffective(problem)],
     [ending(until, now), reason],
-    button("End", () => endOverride(client, limit)))),
-  ...grants.map(({client, limit, amount, reason, since, until, problem}) => item(["grant", client, limit, since],
+    actionButton("clear", "End", () => endOverride(client, limit)))),
+  ...grants.map(({client, limit, amount, parts, since, until, problem}) => item(["grant", client, limit, since],
     [subjectLink(client), ` ${limit} has ${amount} more`, ineffective(problem)],
-    [ending(until, now), reason],
-    button("Take back", () => endGrants(client, limit)))),
+    [ending(until, now), ...parts.length > 1 ? parts.map(part => `+${part.amount} ${part.reason}`) : [parts[0]?.reason]],
+    actionButton("clear", "Take back", () => endGrants(client, limit)))),
 ];
 
 function draw(node, title, answer, command, search, itemsOf) {

@@ -1,5 +1,6 @@
 // Polls the gateway, and has each part of the page draw the latest answers.
 
+import {allow} from "./actions.js";
 import {showAlerts, showHealth} from "./alerts.js";
 import {api, hasToken, keepToken, path, read, takeTokenFromLink} from "./api.js";
 import {showChanges} from "./changes.js";
@@ -25,6 +26,11 @@ function draw() {
   for (const part of [showHealth, showRankings, showUpstreams, showLimits, showChanges, showQuotas]) part(state);
 }
 
+function showToken({token, role, actions}) {
+  allow(actions);
+  show($("#signed-in"), token ? `Token ${token}, role ${role}` : "Read only, since no token is set");
+}
+
 function showFailure(error) {
   const locked = error.status === 401 || error.status === 403;
   const asking = error.status === 401, opening = asking && $("#sign-in").hidden;
@@ -32,12 +38,13 @@ function showFailure(error) {
   $("main").classList.add("stale");
   $("#sign-in").hidden = !asking;
   show($("#outcome"));
+  if (locked) show($("#signed-in"));
   show($("#summary"), !locked && span("bad", "● Unreachable"));
   if (asking) {
     showAlerts();
     show($("#token-hint"), hasToken()
       ? span("bad", "The gateway did not accept that token.")
-      : "Enter the [admin] token from the gateway's file. It is kept for this tab only.");
+      : "Enter an [admin] token from the gateway's file. It is kept for this tab only.");
     if (opening) $("#token").focus();
   } else if (locked) {
     showAlerts(["No token is configured.",
@@ -82,7 +89,10 @@ const pollStore = () => { pollChanges(); pollQuotas(); };
 const pollGateway = every(1.5, async () => {
   const {search} = state, wasUp = connected && state.status.store.up;
   try {
-    const [status, history, top] = await Promise.all([api("status"), api("history"), api(path`top?search=${search}`)]);
+    const [status, history, top, token] =
+      await Promise.all([api("status"), api("history"), api(path`top?search=${search}`), api("token")]);
+    if (token.role !== state.token?.role) pollChanges();  // which draws the chosen subject's buttons
+    showToken(state.token = token);
     Object.assign(state, {status, history: new History(history), top: {...top, search}});
   } catch (error) {
     connected = false;

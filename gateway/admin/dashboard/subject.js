@@ -1,6 +1,6 @@
 // One subject: its bans and allowances, and what can be done for it.
 
-import {ban, grant, marked, override, reset} from "./actions.js";
+import {actionButton, ban, grant, marked, override, reset} from "./actions.js";
 import {path, read} from "./api.js";
 import {banItem, overrideItems} from "./changes.js";
 import {$, button, h, meter, note, shadowTag, show, small, span} from "./dom.js";
@@ -64,9 +64,9 @@ function parts(who, usage, bans, overrides, {status, top}) {
     ...refusedAs(who, top),
     who.includes("|") && h("p", {}, "Its parts:", ...who.split("|").flatMap(part => [" ", subjectLink(part)])),
     h("div", {class: "buttons"},
-      canBan && button(client && client !== who ? "Ban its client" : "Ban", () => ban(client ?? who, client, bans.own), "bad"),
-      client && who.startsWith(`${client}/`) && !who.includes("|") && button("Ban this key", () => ban(who, false, keysBan), "bad"),
-      limits.length && button("Reset all", () => reset(who))),
+      canBan && actionButton("ban", client && client !== who ? "Ban its client" : "Ban", () => ban(client ?? who, client, bans.own), "bad"),
+      client && who.startsWith(`${client}/`) && !who.includes("|") && actionButton("ban", "Ban this key", () => ban(who, false, keysBan), "bad"),
+      limits.length && actionButton("reset", "Reset all", () => reset(who))),
     h("ul", {id: "in-force", "data-key": "in force"}, ...inForce),
     h("ul", {id: "usage", "data-key": "usage"}, ...limits.map(([name, limit]) =>
       allowance(who, client, name, limit, overrideOf(name)))),
@@ -99,7 +99,7 @@ function allowance(who, client, name, limit, overridden) {
       used && untilWhole && h("small", {title: limit.resets_at}, `full again in ${duration(untilWhole)}`),
       limit.subjects?.length > 1 && small(`the most used of its ${limit.subjects.length} subjects`)),
     h("div", {class: "buttons"},
-      client && limit.quota && !limit.unlimited && button("Grant", () => grant(client, name, money)),
-      client && button("Override", () => override(client, name, limit, overridden)),
-      button("Reset", () => reset(who, name))));
+      client && limit.quota && !limit.unlimited && actionButton("grant", "Grant", () => grant(client, name, money)),
+      client && actionButton("override", "Override", () => override(client, name, limit, overridden)),
+      actionButton("reset", "Reset", () => reset(who, name))));
 }

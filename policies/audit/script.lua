@@ -1,0 +1,31 @@
+-- The audit trail is a sorted set whose members are "ID RECORD". All have one score, so they sort
+-- by id, which begins with the time. Each claim is a key of its own. Every key expires.
+local trail, claim_key = unpack(KEYS)
+local entries, replaces, capacity = cjson.decode(ARGV[1]), ARGV[2] == '1', tonumber(ARGV[3])
+local kept_ms, claim_kept_ms, new_claim, expected = unpack(ARGV, 4)
+
+if expected then
+  local found = redis.call('GET', claim_key) or ''
+  if found ~= expected then return {0, found} end
+end
+
+-- First, because a full Redis lets a script go on once it has begun with a removal.
+local oldest = redis.call('TIME')[1] * 1000000 - kept_ms * 1000
+redis.call('ZREMRANGEBYLEX', trail, '-', '(' .. string.format('%016d', oldest))
+
+for _, entry in ipairs(entries) do
+  local id, record = unpack(entry)
+  local from, to = '[' .. id .. ' ', '(' .. id .. '!'
+  if replaces then redis.call('ZREMRANGEBYLEX', trail, from, to) end
+  if record ~= '' and redis.call('ZLEXCOUNT', trail, from, to) == 0 then
+    redis.call('ZADD', trail, 0, id .. ' ' .. record)
+    redis.call('PEXPIRE', trail, kept_ms)
+  end
+end
+
+if new_claim == '' then
+  redis.call('DEL', claim_key)
+elseif new_claim then
+  redis.call('SET', claim_key, new_claim, 'PX', claim_kept_ms)
+end
+return {redis.call('ZREMRANGEBYRANK', trail, 0, -capacity - 1)}
