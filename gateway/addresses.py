@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
+from typing import NamedTuple
 
 from policies.cache import BoundedCache
 
@@ -92,13 +93,23 @@ def network_subject(address: Address, bits: int) -> str:
     return f"{inet_ntop(AF_INET6, first.to_bytes(16))}/{2 * bits}"
 
 
+class ListFile(NamedTuple):
+    """A file that ranges were read from, or the part of it at a JSON pointer."""
+
+    path: Path
+    pointer: str
+    needs_pointer: bool  # to grant anything: it is JSON, and no part was picked
+    has_ranges: bool
+    has_comment: bool
+
+
 class Networks:
     """Held in two arrays, so that a reload hands a worker any number of ranges without a pause."""
 
     def __init__(
-        self, spans: Iterable[Span] = (), text: str = "", files: Iterable[Path] = ()
+        self, spans: Iterable[Span] = (), text: str = "", lists: Iterable[ListFile] = ()
     ) -> None:
-        self.files = list(files)  # those that the ranges were read from
+        self.lists = list(lists)
         edges: list[int] = []  # where each run of members begins and ends
         for first, end in sorted(spans):
             if edges and first <= edges[-1]:

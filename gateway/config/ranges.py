@@ -1,74 +1,56 @@
 """Ranges of addresses, written in the file or kept in lists of their own."""
 
 import re
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, NamedTuple
 
 from pydantic import PlainValidator, ValidationInfo
 
-from gateway.addresses import Networks, Span, parse_span, span_of
-from gateway.config import values
-from gateway.config.slips import cut_prefix
+from gateway.addresses import ListFile, Networks, Span
+from gateway.config import list_files, values
 
 _SHOWN = 8
 _FILE = "file:"
+_POINTER = re.compile(r"#(?=/|$)")
 _FIX = 'write an address, a range such as "10.0.0.0/8", "private" or "file:NAME"'
-_VAST = tuple(f"/{bits}" for bits in range(16))
-
-
-class _CutPrefix(ValueError):
-    pass
 
 
 class _Item(NamedTuple):
     text: str
     spans: list[Span]
-    file: Path | None = None
+    file: ListFile | None = None
 
 
-def _spans(text: str) -> Iterator[Span]:
-    for word in text.replace(",", " ").split():
-        if word.lower() == "private":
-            yield from map(span_of, values.PRIVATE_NETWORKS)
-        elif word.endswith(_VAST) and (fix := cut_prefix(word)):
-            raise _CutPrefix(fix)
-        else:
-            yield parse_span(word)
-
-
-def _read_list(path: Path) -> list[Span]:
-    try:
-        lines = path.read_text("utf-8-sig").split("\n")
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    spans: list[Span] = []
-    for number, line in enumerate(lines, 1):
-        try:
-            spans += _spans(line.partition("#")[0])
-        except _CutPrefix as fix:
-            raise ValueError(f"line {number} of {path}: {fix}") from None
-        except ValueError:
-            raise ValueError(
-                f"line {number} of {path} is not an address or a range; a comment begins with #"
-            ) from None
-    return spans
+def _listed(text: str, info: ValidationInfo) -> _Item:
+    name, *pointers = _POINTER.split(text[len(_FILE) :], 1)
+    path, pointer = values.as_file(name, info), "".join(pointers)
+    content = list_files.read_text(path)
+    if is_json := list_files.is_json(content):
+        spans = list_files.ranges_in_json(content, path, pointer)
+    else:
+        spans = list_files.ranges_in_lines(content, path)
+        if pointers and spans:
+            raise ValueError(f"{path} is not JSON, so it has no parts; remove #{pointer}")
+    file = ListFile(
+        path,
+        pointer,
+        needs_pointer=is_json and not pointers,
+        has_ranges=bool(spans),
+        has_comment=not is_json and list_files.has_comment(content),
+    )
+    return _Item(text, spans, file)
 
 
 def _item(value: object, info: ValidationInfo) -> _Item:
     text = values.as_text(value, "10.0.0.0/8")
     if text.lower().startswith(_FILE):
-        path = values.as_file(text[len(_FILE) :], info)
-        return _Item(text, _read_list(path), path)
+        return _listed(text, info)
     try:
-        spans = list(_spans(text))
-    except _CutPrefix:
+        spans, more = list_files.leading_ranges(text)
+    except list_files.Slip:
         raise
     except ValueError:
-        spans = []
-    if not spans:
+        raise ValueError(_FIX) from None
+    if more or not spans:
         raise ValueError(_FIX)
     return _Item(re.sub(r"[\s,]+", ",", text), spans)
 
@@ -79,6 +61,18 @@ def _join(items: list[_Item]) -> Networks:
         shown.append(f"and {len(items) - _SHOWN:,} more")
     spans = (span for item in items for span in item.spans)
     return Networks(spans, ",".join(shown), [item.file for item in items if item.file])
+
+
+def too_wide_to_grant(networks: Networks | None) -> str:
+    """What to do about a whole JSON file in a place that grants something; otherwise nothing."""
+    for file in networks.lists if networks else ():
+        if file.needs_pointer:
+            name = file.path.name
+            return (
+                "a provider's JSON may also list addresses that anyone can rent, so pick the part"
+                f' that you trust, as in "file:{name}#/prefixes"; "file:{name}#" is all of it'
+            )
+    return ""
 
 
 _Ranges = Annotated[_Item, PlainValidator(_item)]

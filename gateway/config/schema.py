@@ -1,12 +1,12 @@
 """The shape of gateway.toml. docs/configuration.md says what each key means."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
-from gateway.addresses import Networks
+from gateway.addresses import ListFile, Networks
 from gateway.config import ranges, sources, values
 from gateway.config.admin import Admin
 from gateway.config.decide import Decide, conflicts_without_upstream
@@ -22,7 +22,7 @@ from gateway.config.limits import (
 )
 from gateway.config.prices import Price
 from gateway.config.responses import Responses
-from gateway.config.section import Conflict, Section
+from gateway.config.section import Conflict, Key, Section
 from gateway.config.tls import Tls
 from gateway.config.upstreams import Upstream
 from gateway.config.values import Endpoint, ManyOrNone, Source
@@ -202,6 +202,26 @@ class Settings(ClientsFile):
                 yield ("upstreams", name, "url"), fix
             if upstream.sticky and (fix := self._why_never_found(upstream.sticky, name)):
                 yield ("upstreams", name, "sticky"), fix
+        for key, networks in self._granting_networks():
+            if fix := ranges.too_wide_to_grant(networks):
+                yield key, fix
+
+    def _granting_networks(self) -> Iterator[tuple[Key, Networks | None]]:
+        yield ("server", "trusted_proxies"), self.server.trusted_proxies
+        granting: dict[Key, Sequence[object]] = {}
+        for index, route in enumerate(self.routes):
+            if route.exempt:
+                yield ("routes", index, "ip"), route.ip
+            granting["routes", index, "unless"] = route.unless
+        for name, limit in self.limits.items():
+            granting["limits", name, "unless"] = limit.unless
+        for name, upstream in self.upstreams.items():
+            if upstream.queue:
+                granting["upstreams", name, "queue", "priority"] = upstream.queue.priority
+        for key, entries in granting.items():
+            for index, entry in enumerate(entries):
+                if isinstance(entry, Condition):
+                    yield (*key, index, "ip"), entry.ip
 
     def _why_never_found(self, source: Source, upstream: str) -> str:
         if source.kind == "claim" and not (self.keys.jwt or self.keys.lookup):
@@ -235,11 +255,15 @@ class Settings(ClientsFile):
         return named.union(*(each.tested_headers for each in self.conditions))
 
     @property
+    def lists(self) -> list[ListFile]:
+        networks = self.server.trusted_proxies, *(each.ip for each in self.conditions)
+        return [file for each in networks if each for file in each.lists]
+
+    @property
     def files(self) -> list[Path]:
         """The other files that these settings draw on."""
         named = [self.keys.file, *(upstream.ca for upstream in self.upstreams.values())]
-        for networks in (self.server.trusted_proxies, *(each.ip for each in self.conditions)):
-            named += networks.files if networks else ()
+        named += [each.path for each in self.lists]
         if tls := self.server.tls:
             named += tls.files
         if self.keys.jwt and self.keys.jwt.public_key:

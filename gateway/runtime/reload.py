@@ -33,10 +33,15 @@ async def load_aside(path: Path, overrides: Overrides) -> Config:
 
 
 def refuse_emptied(running: Config, new: Config) -> None:
-    """A file that is rewritten in place is empty for a moment, and would list no clients."""
+    """A file that is rewritten in place is empty for a moment, and would list nobody."""
     if emptied := sorted(new.empty_files - running.empty_files):
         fix = "is empty, perhaps while it is rewritten; to list no clients, leave a comment in it"
         raise ConfigError([f"{name}: {fix}" for name in emptied])
+    had_ranges = {(each.path, each.pointer) for each in running.settings.lists if each.has_ranges}
+    bare = (each for each in new.settings.lists if not (each.has_ranges or each.has_comment))
+    if lost := sorted(had_ranges & {(each.path, each.pointer) for each in bare}):
+        fix = "has lost all its ranges, perhaps in a download; to list none, leave only a # comment"
+        raise ConfigError([f"{path}{'#' * bool(part)}{part}: {fix}" for path, part in lost])
 
 
 def keep_fixed(running: Config, new: Config) -> tuple[Config, list[str]]:
