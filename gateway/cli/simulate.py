@@ -1,14 +1,16 @@
 """Tries a configuration on past traffic."""
 
+import bz2
 import contextlib
 import gc
 import gzip
 import heapq
 import io
 import json
+import lzma
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -22,11 +24,16 @@ from rich.progress import Progress
 from gateway.cli.common import config_option, json_option, print_table
 from gateway.config.loading import Config, load
 from gateway.net.watchdog import raise_descriptor_limit
-from gateway.simulation.reading import Log, by_time
+from gateway.simulation.reading import Log, OutOfOrder, by_time
 from gateway.simulation.replay import Replay
 from policies.model import Overloaded
 
-_GZIP = b"\x1f\x8b"
+# By the bytes that such a file begins with.
+_UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ": lzma.open,
+    b"BZh": bz2.open,
+}
 # A longer line is read in pieces, and those are skipped.
 _LONGEST_LINE = 128 * 1024
 _TOP_SHOWN = 3
@@ -47,7 +54,8 @@ def simulate(path: Path, as_json: bool, logs: tuple[str, ...]) -> None:
     """Replay access logs through the limits, and show who would be refused.
 
     A LOG is in common or combined format, nginx's `main`, AWS ALB's, or the JSON of the gateway,
-    Caddy, Traefik or nginx. It may be gzipped; - is standard input. Several are merged by time.
+    Caddy, Traefik or nginx, also inside the logs of Docker or syslog. It may be packed with gzip,
+    xz or bzip2; - is standard input. Several are merged by time.
     """
     config = load(path)
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())  # the report says it all
@@ -74,36 +82,46 @@ def _replay(config: Config, logs: tuple[str, ...]) -> dict[str, Any]:
     gc.disable()  # a request makes no cycles, and looking for them would take a tenth of the time
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        sources = [Log(_lines(name, progress), replay.reader) for name in logs]
+        sources = [
+            Log("standard input" if name == "-" else name, _lines(name, progress), replay.reader)
+            for name in logs
+        ]
         try:
             replay.run(heapq.merge(*sources, key=by_time))
         except Overloaded as bound:
             raise click.ClickException(f"{bound}; {_LESS}") from None
-    return {"skipped": sum(source.skipped for source in sources)} | replay.summary()
+        except OutOfOrder as error:
+            raise click.ClickException(str(error)) from None
+    return {
+        "skipped": sum(source.skipped for source in sources),
+        "out_of_order": sum(source.left_out for source in sources),
+    } | replay.summary()
 
 
 def _lines(name: str, progress: Progress) -> Iterator[str]:
     try:
         with click.open_file(name, "rb") as opened:
             source: Any = sys.stdin.buffer if name == "-" else opened
-            packed = source.peek(2).startswith(_GZIP)
+            start = source.peek(8)
             if name != "-" and (size := Path(name).stat().st_size):
                 source = progress.wrap_file(source, size, description=escape(Path(name).name))
             else:
                 progress.add_task("standard input", total=None)
-            text: IO[str] = io.TextIOWrapper(
-                gzip.GzipFile(fileobj=source) if packed else source, "utf-8-sig", "replace"
-            )
+            for mark, unpack in _UNPACKERS.items():
+                if start.startswith(mark):
+                    source = unpack(source)
+            text: IO[str] = io.TextIOWrapper(source, "utf-8-sig", "replace")
             yield from iter(partial(text.readline, _LONGEST_LINE), "")
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise click.ClickException(f"cannot read {name}: {error}") from None
 
 
 def _show(summary: dict[str, Any]) -> None:
     requests, refused = summary["requests"], summary["refused"]
+    denied = f", {summary['denied']:,} of them by a deny route" if summary["denied"] else ""
     click.echo(
         f"{requests:,} requests, of which {refused:,} ({refused / (requests or 1):.1%}) would be"
-        f" refused. {summary['skipped']:,} other lines were skipped.\n"
+        f" refused{denied}. {summary['skipped']:,} other lines were skipped.\n"
     )
     for warning in summary["warnings"]:
         click.echo(f"Warning: {warning}.\n")
@@ -129,14 +147,18 @@ def _show(summary: dict[str, Any]) -> None:
                 f"\n{name} would ban {banned:,} of its subjects, whose requests while banned"
                 " count as refused."
             )
+        if heavy := limit.get("heavy_senders"):
+            click.echo(
+                f"\n{name}'s burst leaves out the heaviest {heavy:,} of its subjects, which sent"
+                " over ten times the usual. If they are welcome, they need more."
+            )
     blind: dict[str, list[str]] = {}
     for name, limit in limits.items():
         for spot in limit["cannot_evaluate"] if requests else ():
             blind.setdefault(spot, []).append(name)
     notes = [f"{', '.join(names)}: {spot}" for spot, names in blind.items()]
+    notes += summary["cannot_evaluate"] if requests else []
     if late := summary["out_of_order"]:
-        notes.append(
-            f"{late:,} lines were too far out of order, and were replayed in the file's order"
-        )
+        notes.append(f"{late:,} lines were too far out of order, and were left out")
     if notes:
         click.echo("\nWhat this log cannot evaluate:\n" + "\n".join(f"  {note}" for note in notes))

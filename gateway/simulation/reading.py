@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from operator import itemgetter
+from operator import attrgetter
 
 from gateway.simulation.formats import Entry, LineReader, Unreadable
 from policies.model import SECOND
@@ -12,8 +12,10 @@ _DISORDER = 60 * SECOND
 _MAX_HELD_BYTES = 64 << 20
 _ENTRY_BYTES = 500  # what an entry takes besides its target and headers
 _SORT_EVERY = 1024
+# So many lines in a row that come too late to be sorted in are not slow requests, but another log.
+_MOST_LATE = 200
 
-by_time = itemgetter(0)
+by_time = attrgetter("time")
 
 
 def _size(entry: Entry) -> int:
@@ -21,33 +23,57 @@ def _size(entry: Entry) -> int:
     return _ENTRY_BYTES + len(entry.target) + len(entry.host) + headers
 
 
+class OutOfOrder(Exception):
+    pass
+
+
 class Log:
-    def __init__(self, lines: Iterable[str], reader: LineReader) -> None:
+    def __init__(self, name: str, lines: Iterable[str], reader: LineReader) -> None:
         self.skipped = 0
+        self.left_out = 0  # for coming too late; replayed then, they would look like a burst
+        self._name = name
         self._lines = lines
         self._reader = reader
 
     def __iter__(self) -> Iterator[Entry]:
+        """Raises OutOfOrder."""
         held: list[Entry] = []
         held_bytes, sort_at = 0, _SORT_EVERY
+        number = oldest = late = first_late = 0
         for line in self._lines:
+            number += 1
             try:
                 entry = self._reader.read(line)
             except Unreadable:
                 self.skipped += 1
                 continue
-            if not entry:
+            if entry is None:
                 continue
+            if entry.time < oldest:
+                self.left_out += 1
+                late, first_late = late + 1, first_late if late else number
+                if late > _MOST_LATE:
+                    raise self._out_of_order(first_late)
+                continue
+            late = 0
             held.append(entry)
             held_bytes += _size(entry)
             full = held_bytes > _MAX_HELD_BYTES
             if full or len(held) >= sort_at:
                 held.sort(key=by_time)
-                settled = bisect_left(held, entry.time - _DISORDER, key=by_time)
+                count = bisect_left(held, entry.time - _DISORDER, key=by_time)
                 if full:
-                    settled = max(settled, len(held) // 4)
-                held_bytes -= sum(map(_size, held[:settled]))
-                yield from held[:settled]
-                del held[:settled]
+                    count = max(count, len(held) // 4)
+                for settled in held[:count]:
+                    held_bytes -= _size(settled)
+                    oldest = settled.time - _DISORDER
+                    yield settled
+                del held[:count]
                 sort_at = len(held) + max(_SORT_EVERY, len(held) // 4)
         yield from sorted(held, key=by_time)
+
+    def _out_of_order(self, number: int) -> OutOfOrder:
+        return OutOfOrder(
+            f"the time goes back at line {number:,} of {self._name}, as when logs are joined with"
+            " cat; give each log as an argument of its own, and they are merged by time"
+        )

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from itertools import repeat
 from typing import Any
 
 from multidict import CIMultiDict, CIMultiDictProxy
@@ -14,6 +13,7 @@ from gateway.config.values import LLM, PRIVATE_NETWORKS
 from gateway.http.request import NO_HEADERS, Headers, describe_request
 from gateway.limiter.decision import Decision
 from gateway.limiter.offline import OfflineLimiter
+from gateway.rules.routes import FORBIDDEN, NO_ROUTE
 from gateway.simulation import coverage
 from gateway.simulation.findings import Findings
 from gateway.simulation.formats import FORWARDED_FOR, Entry, LineReader
@@ -35,38 +35,36 @@ def _tells_of_burst(limit: Limit, status: int) -> bool:
 class Replay:
     def __init__(self, config: Config) -> None:
         settings = config.settings
+        self._settings = settings
         self._limits = settings.limits
         self._trusted = settings.server.trusted_proxies
         self._forwarding_header = settings.server.client_ip_header.lower()
         self._now = 0
         self._limiter = OfflineLimiter(config, lambda: self._now)
         self._findings = {name: Findings() for name in self._limits}
-        self._requests = self._refused = self._late = 0
-        self._addresses: Counter[str] = Counter()
+        self._requests = self._refused = self._denied = self._unrouted = 0
+        self._addresses: dict[str, int] = {}
         self._logged = coverage.Logged()
         self.reader = LineReader(coverage.headers_needed(settings), self._trusted)
 
     def run(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
-            if entry.time >= self._now:
-                self._now = entry.time
-            else:
-                self._late += 1
+            self._now = max(self._now, entry.time)
             self._replay(entry)
             self._requests += 1
             if self._requests % _SWEEP_EVERY == 0:
                 self._limiter.memory.sweep(1 / 32)
 
     def _replay(self, entry: Entry) -> None:
-        _, peer, method, target, status, host, logged_headers, client = entry
+        peer, status, logged_headers, client = entry.peer, entry.status, entry.headers, entry.client
         self._logged.note(entry)
         trusted = FORWARDED_FOR in logged_headers or self._forwarding_header in logged_headers
         trusted = trusted and peer in self._trusted
         headers = self._headers(logged_headers) if logged_headers else NO_HEADERS
         # A tier that the file being tried states wins over the logged one.
         admission = self._limiter.admit(
-            describe_request(method, target, host, headers, peer, trusted),
-            self._limiter.authenticator.client(*client) if client else None,
+            describe_request(entry.method, entry.target, entry.host, headers, peer, trusted),
+            self._limiter.authenticator.client(client[0], client[1]) if client else None,
         )
         decision = admission.decision
         error, verdict = decision.error, decision.verdict
@@ -82,13 +80,24 @@ class Replay:
     def _record(self, decision: Decision, status: int) -> None:
         verdict, error = decision.verdict, decision.error
         banned_by = error.limit if error and error.error == "banned" else ""
-        self._refused += bool(banned_by) or not verdict.allowed
-        waits = verdict.waits or repeat(0)  # one that `max_wait` let pass has none
-        outcomes = zip(decision.limits.met, verdict.subjects, waits)  # noqa: B905 - strict is slow
-        for (limit, _, _, rule, cost), subject, wait in outcomes:
+        if banned_by or not verdict.allowed:
+            self._refused += 1
+        elif error is FORBIDDEN:
+            self._refused += 1
+            self._denied += 1
+        elif error is NO_ROUTE:
+            self._unrouted += 1
+        waits, subjects = (
+            verdict.waits,
+            verdict.subjects,
+        )  # one that `max_wait` let pass has no waits
+        for at, met in enumerate(decision.limits.met if subjects else ()):
+            rule, subject = met.rule, subjects[at]
             findings = self._findings[rule.limit]
-            findings.count(rule, cost if _tells_of_burst(limit, status) else 0, subject, self._now)
-            if wait:
+            findings.count(
+                rule, met.cost if _tells_of_burst(met.limit, status) else 0, subject, self._now
+            )
+            if waits and waits[at]:
                 findings.refused[subject] += 1
         if banned_by:
             findings = self._findings[banned_by]
@@ -105,15 +114,17 @@ class Replay:
         return CIMultiDictProxy(sent)
 
     def _count_address(self, address: Address) -> None:
-        if len(self._addresses) < _FIRST_ADDRESSES or address.text in self._addresses:
-            self._addresses[address.text] += 1
+        count = self._addresses.get(address.text, 0)
+        if count or len(self._addresses) < _FIRST_ADDRESSES:
+            self._addresses[address.text] = count + 1
 
     def summary(self) -> dict[str, Any]:
         return {
             "requests": self._requests,
             "refused": self._refused,
-            "out_of_order": self._late,
-            "warnings": self._balancer_warnings(),
+            "denied": self._denied,
+            "warnings": self.reader.forwarded.warnings(self._requests) or self._balancer_warnings(),
+            "cannot_evaluate": self._left_out(),
             "limits": {
                 name: self._findings[name].summary()
                 | {"shadow": limit.shadow, "cannot_evaluate": self._logged.blind_spots(limit)}
@@ -121,10 +132,21 @@ class Replay:
             },
         }
 
+    def _left_out(self) -> list[str]:
+        """What the figures lack, apart from each limit's own blind spots."""
+        notes = [
+            f"upstream {name}: its queue is not replayed, so no wait or 503 there is counted"
+            for name, upstream in self._settings.upstreams.items()
+            if upstream.queue
+        ]
+        if self._unrouted:
+            notes.append(f"{self._unrouted:,} requests match no route; their 404 is not a refusal")
+        return notes
+
     def _balancer_warnings(self) -> list[str]:
         busiest = {
             address: count
-            for text, count in self._addresses.most_common(_BALANCERS)
+            for text, count in Counter(self._addresses).most_common(_BALANCERS)
             if (address := ADDRESSES[text]) and address in _PRIVATE
         }
         share = sum(busiest.values()) / (self._requests or 1)

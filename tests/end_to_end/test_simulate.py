@@ -1,7 +1,9 @@
 """`gateway simulate`, on the logs that people have."""
 
+import bz2
 import gzip
 import json
+import lzma
 import resource
 from datetime import UTC, datetime
 from pathlib import Path
@@ -9,7 +11,9 @@ from typing import NamedTuple
 
 import pytest
 
+from gateway.addresses import Networks
 from gateway.simulation import findings
+from gateway.simulation.formats import LineReader
 from policies.model import SECOND, Rule
 from tests.support.gateway import command
 
@@ -43,7 +47,7 @@ LOG = "".join(
 )
 
 
-@pytest.mark.parametrize("form", ["plain", "gzip", "windows", "stdin", "split"])
+@pytest.mark.parametrize("form", ["plain", "gzip", "xz", "bzip2", "windows", "stdin", "split"])
 def test_simulate(form):
     Path("gateway.toml").write_text(f"""{UPSTREAM}
         limits.edge = {{ per = "ip", rate = "1/5s", burst = 2 }}
@@ -51,6 +55,8 @@ def test_simulate(form):
     """)
     saved = {
         "gzip": gzip.compress(LOG.encode()),
+        "xz": lzma.compress(LOG.encode()),
+        "bzip2": bz2.compress(LOG.encode()),
         "windows": LOG.replace("\n", "\r\n").encode("utf-8-sig"),
     }
     Path("log").write_bytes(saved.get(form, LOG.encode()))
@@ -73,6 +79,8 @@ def test_simulate_says_when_it_can_read_nothing():
     Path("gateway.toml").write_text(UPSTREAM)
     Path("cut.gz").write_bytes(gzip.compress(LOG.encode())[:-20])
     assert "cannot read cut.gz" in command("simulate", "cut.gz").stderr
+    Path("bad.xz").write_bytes(lzma.compress(LOG.encode())[:20] + bytes(200))
+    assert "cannot read bad.xz" in command("simulate", "bad.xz").stderr
     assert "none of the 2 lines" in command("simulate", "-", input="a\nb\n").stderr
 
 
@@ -121,6 +129,12 @@ FORMATS = {
     "main, with more": lambda v: combined(v, "10.0.0.7", f' 0.1 "{v.address}" "site.test"'),
     "host first": lambda v: "site.test " + combined(v),
     "address as host": lambda v: "198.51.100.1 " + combined(v),
+    "forwarded first": lambda v: combined(v, f"{v.address}, 10.0.0.8, 10.0.0.7"),
+    "forwarded first, with no spaces": lambda v: combined(v, f"unknown,{v.address},10.0.0.7"),
+    "forwarded first, quoted": lambda v: combined(v, f'"{v.address}"'),
+    "forwarded, after the host": lambda v: combined(v, f"site.test {v.address}, 10.0.0.7"),
+    "forwarded, after the peer": lambda v: combined(v, f"10.0.0.7 {v.address}, 10.0.0.8"),
+    "forwarded, before the peer": lambda v: combined(v, f"{v.address} 10.0.0.7"),
     "alb": alb,
     "caddy": lambda v: caddy(v, v.at.timestamp()),
     "caddy, milliseconds": lambda v: caddy(v, v.at.timestamp() * 1000),
@@ -185,6 +199,99 @@ def test_every_format_gives_the_same_report(name):
         "login": [{"subject": "2001:db8::/64", "refused": 1}],
         "agents": [{"subject": 'a "bot"', "refused": 1}],
     }
+
+
+STAMP = "2025-01-29T09:00:05.123456789Z"
+WRAPPERS = {
+    "docker": lambda text: json.dumps({"log": text, "stream": "stdout", "time": STAMP}) + "\n",
+    "journald": lambda text: json.dumps({"MESSAGE": text.strip(), "_PID": "7"}) + "\n",
+    "docker logs -t": f"{STAMP} {{}}".format,
+    "compose": "web-1  | {}".format,
+    "compose, in colour": "\x1b[36mweb_1 |\x1b[0m {}".format,
+    "compose -t": f"web-1 | {STAMP} {{}}".format,
+    "containerd": f"{STAMP} stdout F {{}}".format,
+    "kubectl": "[pod/web-1/nginx] {}".format,
+    "syslog": "Jan  9 09:00:05 web nginx: {}".format,
+    "syslog, as sent": "<190>Jan 29 09:00:05 10.0.0.7 nginx[7]: {}".format,
+    "rsyslog": f"{STAMP} web docker/web[7]: {{}}".format,
+    "RFC 5424": f'<190>1 {STAMP} web nginx 7 - [a b="c"] {{}}'.format,
+}
+
+
+def fields_of(text):
+    entry = LineReader(["user-agent"], Networks()).read(text)
+    return entry.time, entry.peer.text, entry.target, entry.status, entry.host, entry.headers
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_every_format_is_read_inside_another_log(wrapper):
+    for write in FORMATS.values():
+        for each in map(write, (VISITS[0], VISITS[-1]._replace(address="2001:db8::"))):
+            text = each if isinstance(each, str) else json.dumps(each) + "\n"
+            assert fields_of(WRAPPERS[wrapper](text)) == fields_of(text)
+
+
+@pytest.mark.parametrize("trusted, subjects", [("[]", 2), ('"private"', 1)])
+def test_a_forwarded_list_whose_proxy_is_not_trusted_is_pointed_out(trusted, subjects):
+    lines = [combined(visit, f"{visit.address}, 198.51.100.7") for visit in VISITS]
+    found = report(LIMITS.replace('"private"', trusted), lines)
+    assert found["limits"]["edge"]["subjects"] == subjects
+    (warning,) = found["warnings"]
+    assert "X-Forwarded-For list" in warning and "trusted_proxies" in warning
+
+
+def steady(day, count):
+    """A request each second."""
+    return [
+        line("192.0.2.1", n % 60).replace("29/Jan/2025:10:00", f"{day}/Jan/2025:10:{n // 60:02}")
+        for n in range(count)
+    ]
+
+
+def test_logs_that_were_joined_give_no_false_refusals():
+    toml = 'limits.a = { per = "ip", rate = "2/s" }'
+    found = report(toml, steady(29, 500) + steady(28, 2000))
+    assert (found["requests"], found["refused"], found["out_of_order"]) == (2500, 0, 0)
+    found = report(toml, steady(29, 2000) + steady(28, 100))
+    assert (found["requests"], found["refused"], found["out_of_order"]) == (2000, 0, 100)
+    result = command("simulate", "-", input="".join(steady(29, 2000) + steady(28, 2000)))
+    assert result.returncode == 1 and not result.stdout
+    assert "goes back at line 2,001 of standard input, as when logs are joined" in result.stderr
+
+
+def test_a_deny_route_refuses_and_a_queue_is_said_to_be_left_out():
+    toml = """
+        upstreams.api.queue.in_flight = 1
+        routes = [{ path = "/login", deny = true }, { headers.X-Bad = "*", deny = true }, {}]
+    """
+    found = report(toml, map(combined, VISITS))
+    assert (found["refused"], found["denied"]) == (4, 4)
+    (queue,) = found["cannot_evaluate"]
+    assert "queue is not replayed" in queue
+    shown = command("simulate", "-", input="".join(map(combined, VISITS))).stdout
+    assert "4 of them by a deny route" in shown and queue in shown
+
+
+@pytest.mark.parametrize(
+    "per_hour, peaks, burst, heavy",
+    [
+        (60, [1] * 30 + [2, 3, 4] + [120, 400, 1239], 4, 3),
+        (60, [1, 900], 1, 1),
+        (180_000, [1] * 30 + [100, 120], 120, 0),  # pages with many assets
+        (180_000, [1] * 30 + [120, 2000], 120, 1),
+    ],
+)
+def test_the_heaviest_senders_do_not_set_the_burst(per_hour, peaks, burst, heavy):
+    hour = 3600 * SECOND
+    rule = Rule(
+        limit="a", per="ip", algorithm="token_bucket", count=per_hour, period=hour, capacity=1
+    )
+    found = findings.Findings()
+    for subject, peak in enumerate(peaks):
+        for _ in range(peak):
+            found.count(rule, 1, str(subject), 0)
+    summary = found.summary()
+    assert (summary["burst_for_99_percent"], summary["heavy_senders"]) == (burst, heavy)
 
 
 @pytest.mark.parametrize("trusted, more", [("[]", ' "192.0.2.1"'), ('"private"', "")])
