@@ -27,7 +27,7 @@ def beyond_head(limit: Limit) -> dict[str, str]:
     if any(source.kind in BODY_KINDS for source in limit.per):
         needs["per"] = "body"
     for key in ("match", "unless", "costs"):
-        if any(condition.json_body for condition in getattr(limit, key) or ()):
+        if any(condition.body_tests for condition in getattr(limit, key) or ()):
             needs[key] = "body"
     return needs
 
@@ -55,8 +55,8 @@ def conflicts_without_upstream(
         if getattr(server, key):
             yield ("server", key), _NOT_FORWARDED
     for index, route in enumerate(routes):
-        if route.json_body:
-            yield ("routes", index, "json"), _UNSEEN.format("body")
+        if route.body_tests:
+            yield ("routes", index, "json" if route.json_body else "model"), _UNSEEN.format("body")
         elif route.tests_body:
             yield ("routes", index, "unless"), _UNSEEN.format("body")
         for key in route.given("max_body", "upstream", "strip_prefix"):

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, fi
 
 from gateway.config import ranges, sources, values
 from gateway.config.section import Conflict, Key, Section
-from gateway.config.values import CLIENT, GLOBAL, KEY, LLM, Many, Source
+from gateway.config.values import CLIENT, GLOBAL, KEY, LLM, MODEL, Many, Source
 from policies import rates
 from policies.model import UNLIMITED, Algorithm, Rule
 from policies.periods import Calendar
@@ -45,6 +45,7 @@ class Condition(Section):
     cookie: dict[values.Label, Many[_Value]] = Field(default_factory=dict)
     query: dict[values.Label, Many[_Value]] = Field(default_factory=dict)
     json_body: dict[sources.Pointer, Many[_Value]] = Field(default_factory=dict, alias="json")
+    model: Many[values.Label] | None = None
     user_agent: Many[str] | None = None
     tier: Many[values.Label] | None = None
     client: Many[values.Label] | None = None
@@ -54,8 +55,13 @@ class Condition(Section):
         return not any(getattr(self, name) for name in Condition.model_fields)
 
     @property
+    def body_tests(self) -> dict[Source, list[str]]:
+        tests = {Source("json", pointer): each for pointer, each in self.json_body.items()}
+        return tests | {MODEL: self.model} if self.model else tests
+
+    @property
     def tests_body(self) -> bool:
-        return bool(self.json_body)
+        return bool(self.body_tests)
 
     @property
     def tested_headers(self) -> set[str]:
@@ -72,6 +78,7 @@ class Condition(Section):
             ("with cookie", self.cookie),
             ("with query", self.query),
             ("with JSON", self.json_body),
+            ("for model", self.model),
             ("by user agent", self.user_agent),
             ("of tier", self.tier),
             ("of client", self.client),

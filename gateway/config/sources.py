@@ -8,7 +8,7 @@ from pydantic import AfterValidator
 
 from gateway.config.values import LLM, TOKEN, Source, from_text, suggest
 
-BODY_KINDS = ("form", "json")
+BODY_KINDS = ("form", "json", "model")
 
 _POINTER = re.compile(r"(/([^/~]|~[01])*)+")  # RFC 6901
 _NAMES = {"header": TOKEN, "cookie": TOKEN, "path": re.compile(r"\w+"), "json": _POINTER}
@@ -35,8 +35,8 @@ def _source(bare: list[str], named: list[str]) -> Callable[[str], Source]:
 
 _key_place = _source(["bearer"], ["header", "query", "cookie"])
 _subject = _source(
-    ["ip", "client", "key", "global", "host"],
-    ["header", "claim", "path", "query", "cookie", *BODY_KINDS],
+    ["ip", "client", "key", "global", "host", "model"],
+    ["header", "claim", "path", "query", "cookie", "form", "json"],
 )
 
 

@@ -308,8 +308,8 @@ class Source(NamedTuple):
         return f"{self.kind}{separator}{self.name}" if self.name else self.kind
 
 
-IP, CLIENT, KEY, GLOBAL, BEARER, LLM = map(
-    Source, ("ip", "client", "key", "global", "bearer", "llm")
+IP, CLIENT, KEY, GLOBAL, BEARER, LLM, MODEL = map(
+    Source, ("ip", "client", "key", "global", "bearer", "llm", "model")
 )
 
 

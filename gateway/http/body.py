@@ -46,12 +46,19 @@ class Body:
         return self._once("json", parse_json, self.data) if self.data or self._error else None
 
     def values(self, source: Source) -> list[str]:
-        """All that a `json:` or `form:` source names, with their letter case folded."""
+        """All that a `json:`, `form:` or `model` source names, with their letter case folded."""
         return self._once(source, self._find, source) if self.data or self._error else []
 
     @property
     def may_be_array(self) -> bool:
         return self.data[:1] not in b"{"
+
+    @property
+    def is_multipart(self) -> bool:
+        """Not with a preamble, which a server that ignores the type could read as JSON."""
+        return self.data.startswith((b"--", b"\r\n--")) and (
+            self._content_type().lower().startswith("multipart/")
+        )
 
     def batch(self, sources: Iterable[Source]) -> Batch | None:
         """If it is a JSON array, its items, with the values of these sources."""
@@ -90,12 +97,14 @@ class Body:
     def _find(self, source: Source) -> list[str]:
         if source.kind == "json":
             found = self._find_in_json(source, pointer_steps(source.name))
+        elif source.kind == "model" and not self.is_multipart:
+            found = find_all(self.json, ["model"])
         else:
             content_type = self._content_type()
             form = self._once("form", partial(form_fields, self.data), content_type)
-            found = [*form_values(form, FIELD_NAMES[source.name])]
+            found = [*form_values(form, FIELD_NAMES[source.name or source.kind])]
             # Rails, Laravel and Express take the same field from JSON as from a form.
-            if self._may_be_json(content_type.lower()):
+            if source.name and self._may_be_json(content_type.lower()):
                 found += self._find_in_json(source, re.findall(r"[^\[\]]+", source.name))
         return _texts(source, found)
 

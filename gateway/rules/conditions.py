@@ -76,11 +76,10 @@ class Matcher:
         number, groups = len(self.conditions), list(self._groups(condition))
         self.conditions.append(groups)
         self._rare |= len(groups) > bool(condition.path) + bool(condition.methods)
-        for kind, table in (("query", condition.query), ("json", condition.json_body)):
-            for name, patterns in table.items():
-                source = Source(kind, name)
-                tests = self.deferred.setdefault(source, DeferredPatterns(self._numbers, source))
-                self._deferred_groups.setdefault(number, {})[source] = tests.add(patterns)
+        query_tests = {Source("query", name): each for name, each in condition.query.items()}
+        for source, patterns in (query_tests | condition.body_tests).items():
+            tests = self.deferred.setdefault(source, DeferredPatterns(self._numbers, source))
+            self._deferred_groups.setdefault(number, {})[source] = tests.add(patterns)
         for test in groups[0] if groups else ():
             self._by_first_test[test].append(number)
         if not groups:

@@ -126,7 +126,7 @@ class LimitSet:
             lambda each: (
                 each.limit.per_address
                 and not (each.limit.shadow or each.limit.max_wait or each.limit.cost_from)
-                and not any(condition.json_body for condition in each.limit.conditions)
+                and not any(condition.body_tests for condition in each.limit.conditions)
             )
         )
 

@@ -11,6 +11,7 @@ from gateway.http.parameters import query_values
 from gateway.http.spelling import CUT, FIELD_NAMES, fold_case, fold_value
 from gateway.identity.caller import Caller
 from gateway.rules import paths
+from gateway.rules.model import model_of
 from gateway.rules.paths import NONE, Tests
 from gateway.rules.readings import is_plain, normalise, readings
 from policies.cache import BoundedCache
@@ -81,7 +82,7 @@ class Patterns:
 
 
 class DeferredPatterns(Patterns):
-    """The tests on one value of the query or the JSON body."""
+    """The tests on one value of the query or the body."""
 
     def __init__(self, numbers: Iterator[int], source: Source) -> None:
         super().__init__(numbers, fold_case)
@@ -95,6 +96,8 @@ class DeferredPatterns(Patterns):
         values: Sequence[str]
         if source.kind == "query":
             values = query_values(caller.request.query, FIELD_NAMES[source.name])
+        elif source.kind == "model":
+            values = [model_of(caller) or NULL]
         else:
             values = (caller.body or NO_BODY).values(source) or item.get(source, ())
         if len(distinct := set(values)) > _MOST_VALUES:

@@ -145,7 +145,7 @@ class Router:
     ) -> RouteMatch:
         """After the deferred tests that can be made now. `results` spares making any twice."""
         unclear = None
-        while match.next_test and (caller.body is not None or match.next_test[0].kind != "json"):
+        while match.next_test and (caller.body is not None or match.next_test[0].kind == "query"):
             source, strict = match.next_test
             patterns, key = self._matcher.deferred[source], (source, item.get(source))
             if key not in results:
@@ -257,7 +257,7 @@ class Router:
         rank = next((at for at, each in enumerate(priority) if each in met), len(priority))
         better = frozenset(each for each in priority[:rank] if isinstance(each, int))
         needs += [(source, True) for source in _waited_for(better, undecided)]
-        reading = [strict for source, strict in needs if source.kind == "json"]
+        reading = [strict for source, strict in needs if source.kind in BODY_KINDS]
         reading += [not limit.shadow for limit in limits.limits if limit.reads_body]
         sticky = match.sticky and self._settings.upstreams[match.upstream].sticky
         reading += [True] if sticky and sticky.kind in BODY_KINDS else []

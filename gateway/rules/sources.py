@@ -16,6 +16,7 @@ from gateway.http.parameters import cookie_values, query_values
 from gateway.http.spelling import FIELD_NAMES, fold_account, fold_value
 from gateway.identity.caller import Caller, Client
 from gateway.rules import paths
+from gateway.rules.model import model_of
 from gateway.rules.readings import decode, is_plain, normalise, readings
 from gateway.subjects import (
     GLOBAL,
@@ -249,6 +250,11 @@ class _Json(_Value):
         return (caller.body or NO_BODY).values(self._source)
 
 
+class _Model(_Value):
+    def _values(self, caller: Caller) -> Sequence[str]:
+        return [model_of(caller)]
+
+
 class _Form(_Query):
     def _values(self, caller: Caller) -> Sequence[str]:
         return [*super()._values(caller), *(caller.body or NO_BODY).values(self._source)]
@@ -349,6 +355,7 @@ _VALUES: dict[str, type[_Value]] = {
     "query": _Query,
     "form": _Form,
     "json": _Json,
+    "model": _Model,
 }
 
 

@@ -59,7 +59,7 @@ class Logged:
                 KEY in limit.per or "claim" in kinds
             ),
             "a log has no bodies, so their values counted as absent": (
-                kinds & {"form", "json"} or tests("json_body")
+                kinds & {"form", "json", "model"} or tests("body_tests")
             ),
             "the log has no queries, so their values counted as absent": (
                 not self._queries and ("query" in kinds or tests("query"))
