@@ -112,7 +112,7 @@ class Route(Condition):
 
     @property
     def tests_body(self) -> bool:
-        return any(each.json_body for each in (self, *self.unless))
+        return any(each.body_tests for each in (self, *self.unless))
 
     def __str__(self) -> str:
         exceptions = " or ".join(map(str, self.unless))
@@ -245,7 +245,7 @@ class Settings(ClientsFile):
 
     @property
     def body_sources(self) -> set[Source]:
-        tested = {Source("json", name) for each in self.conditions for name in each.json_body}
+        tested = {source for each in self.conditions for source in each.body_tests}
         return tested | {each for each in self.sources if each.kind in sources.BODY_KINDS}
 
     @property
