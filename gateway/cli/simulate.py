@@ -147,11 +147,12 @@ def _show(summary: dict[str, Any]) -> None:
                 f"\n{name} would ban {banned:,} of its subjects, whose requests while banned"
                 " count as refused."
             )
-        if heavy := limit.get("heavy_senders"):
-            click.echo(
-                f"\n{name}'s burst leaves out the heaviest {heavy:,} of its subjects, which sent"
-                " over ten times the usual. If they are welcome, they need more."
-            )
+    heavy = {name: limit.get("heavy_senders") for name, limit in limits.items()}
+    if counts := [f"{count:,} in {name}" for name, count in heavy.items() if count]:
+        click.echo(
+            "\nThe bursts leave out subjects that sent over ten times the usual, as in an attack:"
+            f" {', '.join(counts)}."
+        )
     blind: dict[str, list[str]] = {}
     for name, limit in limits.items():
         for spot in limit["cannot_evaluate"] if requests else ():
