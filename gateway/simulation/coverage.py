@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 
 from gateway.config.limits import Condition, Limit
-from gateway.config.schema import Settings
-from gateway.config.values import KEY
+from gateway.config.schema import Route, Settings
+from gateway.config.values import KEY, Source
 from gateway.simulation.formats import Entry
 
 
 def headers_needed(settings: Settings) -> set[str]:
-    needed = _tested_headers(settings.conditions).union(*map(_headers_of, settings.limits.values()))
+    needed = _tested_headers(settings.conditions) | _counted_headers(settings.sources)
     if settings.server.given("client_ip_header"):
         needed.add(settings.server.client_ip_header.lower())
     return needed
@@ -19,10 +19,9 @@ def _tested_headers(conditions: Iterable[Condition]) -> set[str]:
     return {name for condition in conditions for name in condition.tested_headers}
 
 
-def _headers_of(limit: Limit) -> set[str]:
-    counted = {source.name for source in limit.per if source.kind == "header"}
-    counted |= {"cookie" for source in limit.per if source.kind == "cookie"}
-    return counted | _tested_headers(limit.conditions)
+def _counted_headers(sources: Iterable[Source]) -> set[str]:
+    in_headers = (source for source in sources if source.kind in ("header", "cookie"))
+    return {source.name if source.kind == "header" else "cookie" for source in in_headers}
 
 
 class Logged:
@@ -43,20 +42,35 @@ class Logged:
             self._headers.update(entry.headers)
 
     def blind_spots(self, limit: Limit) -> list[str]:
-        kinds = {source.kind for source in limit.per}
-
-        def tests(*fields: str) -> bool:
-            return any(getattr(each, field) for each in limit.conditions for field in fields)
-
-        missing = ", ".join(sorted(_headers_of(limit) - self._headers))
         spots = {
             "in_flight is not replayed, so it refused nothing": limit.in_flight,
             "a log has no true costs, so each request was charged `cost` or 1": limit.cost_from,
+        }
+        own = [spot for spot, applies in spots.items() if applies]
+        return own + self._lacking(limit.per, limit.conditions, bool(limit.tiers))
+
+    def route_blind_spots(self, route: Route) -> list[str]:
+        """Only of a route that changes who is refused."""
+        return (
+            self._lacking([], [route, *route.unless], False) if route.deny or route.exempt else []
+        )
+
+    def _lacking(self, per: list[Source], conditions: list[Condition], tiers: bool) -> list[str]:
+        kinds = {source.kind for source in per}
+
+        def tests(*fields: str) -> bool:
+            return any(getattr(each, field) for each in conditions for field in fields)
+
+        missing = ", ".join(
+            sorted((_counted_headers(per) | _tested_headers(conditions)) - self._headers)
+        )
+        spots = {
             "the log names no clients, so all counted as anonymous addresses": (
-                not self._clients and (limit.per_client or limit.tiers or tests("tier", "client"))
+                not self._clients
+                and (kinds & {"client", "key"} or tiers or tests("tier", "client"))
             ),
             "a log has no keys or claims, so they counted as absent": (
-                KEY in limit.per or "claim" in kinds
+                KEY in per or "claim" in kinds
             ),
             "a log has no bodies, so their values counted as absent": (
                 kinds & {"form", "json", "model"} or tests("body_tests")

@@ -139,6 +139,8 @@ class Replay:
             for name, upstream in self._settings.upstreams.items()
             if upstream.queue
         ]
+        for index, route in enumerate(self._settings.routes):
+            notes += [f"routes[{index}]: {spot}" for spot in self._logged.route_blind_spots(route)]
         if self._unrouted:
             notes.append(f"{self._unrouted:,} requests match no route; their 404 is not a refusal")
         return notes

@@ -266,8 +266,8 @@ def test_a_deny_route_refuses_and_a_queue_is_said_to_be_left_out():
     """
     found = report(toml, map(combined, VISITS))
     assert (found["refused"], found["denied"]) == (4, 4)
-    (queue,) = found["cannot_evaluate"]
-    assert "queue is not replayed" in queue
+    queue, route = found["cannot_evaluate"]
+    assert "queue is not replayed" in queue and "routes[1]: the log lacks the header" in route
     shown = command("simulate", "-", input="".join(map(combined, VISITS))).stdout
     assert "4 of them by a deny route" in shown and queue in shown
 
