@@ -98,6 +98,7 @@ REFERENCE = {
     "[limits.NAME]": {*limits.Limit.model_fields},
     "Conditions": {*keys_of(limits.Condition)},
     '[prices."PATTERN"]': {*keys_of(schema.Price)},
+    "[geo]": {*keys_of(schema.Geo)},
     "[events]": {*keys_of(schema.Events)},
     "[decide]": {*keys_of(schema.Decide)},
 }

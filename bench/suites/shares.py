@@ -14,6 +14,8 @@ from timeit import repeat
 import jwt
 from cryptography.hazmat.primitives.asymmetric import ec
 from jwt.algorithms import ECAlgorithm
+from mmdb_writer import MMDBWriter
+from netaddr import IPSet
 from redis import Redis
 
 from bench import backends, host
@@ -38,6 +40,7 @@ _PLAIN = Gateway(redis=True)
 _SECRET = "a secret that only the benchmark uses"
 _RANGES, _BANS = 500_000, 100_000
 _FIRST_BLOCKED = IPv4Address("64.0.0.0")  # only ever written in a header
+_NETWORKS, _SYSTEMS, _CRAWLERS = 20_000, 1_000, 40_000
 _PROBE_PAUSE = 0.002
 _SAAS_USERS, _USERS_AN_ORGANISATION = 4_000, 4
 
@@ -73,6 +76,30 @@ def sources(rig: Rig) -> Table:
     }
     caption = "The third limit counts by client, or by one of 1,000 values from elsewhere."
     return Table(caption, _shares(rig, traffic, cases))
+
+
+def asn(rig: Rig) -> Table:
+    writer, path = MMDBWriter(6, ipv4_compatible=True), rig.path("asn.mmdb")
+    for network in range(_NETWORKS):
+        number = 64_512 + network % _SYSTEMS
+        record = {"autonomous_system_number": number, "autonomous_system_organization": "Example"}
+        writer.insert_network(IPSet([f"{_FIRST_BLOCKED + (network << 8)}/24"]), record)
+    writer.to_db_file(str(path))
+
+    def crawler(caller: int) -> dict[str, str]:
+        forwarded = _FIRST_BLOCKED + (caller << 7)
+        return identity(caller % CALLERS) | {"X-Forwarded-For": str(forwarded)}
+
+    by_asn = replace(_PLAIN, last_per="asn", more=f'[geo]\nfiles = "{path}"\n')
+    rows: Rows = {}
+    for count in CALLERS, _CRAWLERS:
+        cases = {f"plain, {count:,} addresses": _PLAIN, f"asn, {count:,} addresses": by_asn}
+        rows |= _shares(rig, replace(REALISTIC, callers=count, identity=crawler), cases)
+    caption = (
+        f"The third limit counts by client, or by `asn` in a database of {_NETWORKS:,} networks."
+        " With the larger number of addresses, no lookup is in the cache."
+    )
+    return Table(caption, rows)
 
 
 def _token_holder(caller: int, claims: dict[str, object], *signing: object) -> dict[str, str]:
@@ -254,5 +281,15 @@ def saas(rig: Rig) -> Table:
 
 SCENARIOS = {
     scenario.__name__.replace("_", "-"): scenario
-    for scenario in (sources, claim, json_body, blocklists, reload, decide, distant_redis, saas)
+    for scenario in (
+        sources,
+        asn,
+        claim,
+        json_body,
+        blocklists,
+        reload,
+        decide,
+        distant_redis,
+        saas,
+    )
 }

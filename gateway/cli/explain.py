@@ -8,15 +8,17 @@ import click
 import structlog
 from multidict import CIMultiDict, CIMultiDictProxy
 
-from gateway.addresses import parse_address
+from gateway.addresses import Address, parse_address
 from gateway.cli.common import config_option, print_table
 from gateway.config.advice import named_tiers
+from gateway.config.geo import FIELDS
 from gateway.config.limits import ANONYMOUS, DEFAULT_TIER, Limit
 from gateway.config.loading import load
 from gateway.config.values import suggest
 from gateway.http.body import MAX_BODY
 from gateway.http.request import Headers, RequestInfo, describe_request
 from gateway.identity.caller import Client
+from gateway.identity.geo import GeoField
 from gateway.limiter.decision import Decision
 from gateway.limiter.limiter import Limiter
 from gateway.limiter.offline import OfflineLimiter
@@ -56,7 +58,7 @@ def explain(
     facts = {
         "request": f"{request.method} {request.path} on host {request.host}",
         "read as": normalise(request.path) or "/",
-        "address": decision.caller.address.subject,
+        "address": _address(limiter, decision.caller.address),
         "client": _client(limiter, decision),
         "tier": _tier(limiter, decision, tier),
         "route": _route(limiter, route),
@@ -93,6 +95,13 @@ def explain(
     if others:
         click.echo()
         print_table(["not limit", "because"], others)
+
+
+def _address(limiter: Limiter, address: Address) -> str:
+    geo = limiter.settings.geo
+    fields = {name: GeoField(geo, name) for name in FIELDS if geo.with_field(name)}
+    places = [field.of[address.text] or f"{name} unknown" for name, field in fields.items()]
+    return address.subject + (f" ({', '.join(places)})" if places else "")
 
 
 def _other_readings(path: str) -> str:

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, field_validator
 
-from gateway.config import ranges, sources, values
+from gateway.config import geo, ranges, sources, values
 from gateway.config.section import Conflict, Key, Section
 from gateway.config.values import CLIENT, GLOBAL, KEY, LLM, MODEL, Many, Source
 from policies import rates
@@ -41,6 +41,8 @@ class Condition(Section):
     host: Many[values.HostPattern] | None = None
     path: Many[values.PathPattern] | None = None
     ip: ranges.SomeNetworks | None = None
+    asn: Many[geo.Asn] | None = None
+    country: Many[geo.Country] | None = None
     headers: dict[values.ConditionHeader, Many[str]] = Field(default_factory=dict)
     cookie: dict[values.Label, Many[_Value]] = Field(default_factory=dict)
     query: dict[values.Label, Many[_Value]] = Field(default_factory=dict)
@@ -74,6 +76,8 @@ class Condition(Section):
         if self.ip:
             parts.append(f"from {self.ip}")
         for words, given in (
+            ("from", self.asn),
+            ("in", self.country),
             ("with", self.headers),
             ("with cookie", self.cookie),
             ("with query", self.query),

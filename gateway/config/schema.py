@@ -11,6 +11,7 @@ from gateway.config import ranges, sources, values
 from gateway.config.admin import Admin
 from gateway.config.decide import Decide, conflicts_without_upstream
 from gateway.config.events import Events
+from gateway.config.geo import FIELDS, NO_GEO, Geo
 from gateway.config.keys import Keys
 from gateway.config.limits import (
     NO_CLAIMS,
@@ -164,6 +165,7 @@ class Settings(ClientsFile):
         default=[], validate_default=True
     )
     keys: Keys = Keys()
+    geo: Geo = NO_GEO
     prices: dict[values.Label, Price] = Field(default_factory=dict)
     limits: dict[values.Name, Limit] = Field(default_factory=dict)
 
@@ -205,6 +207,10 @@ class Settings(ClientsFile):
         for key, networks in self._granting_networks():
             if fix := ranges.too_wide_to_grant(networks):
                 yield key, fix
+        for field in FIELDS:
+            used = Source(field) in self.sources or any(getattr(c, field) for c in self.conditions)
+            if used and not self.geo.with_field(field):
+                yield ("geo", "files"), f"no database has {field}; add an .mmdb file that does"
 
     def _granting_networks(self) -> Iterator[tuple[Key, Networks | None]]:
         yield ("server", "trusted_proxies"), self.server.trusted_proxies
@@ -263,7 +269,7 @@ class Settings(ClientsFile):
     def files(self) -> list[Path]:
         """The other files that these settings draw on."""
         named = [self.keys.file, *(upstream.ca for upstream in self.upstreams.values())]
-        named += [each.path for each in self.lists]
+        named += [each.path for each in self.lists] + [each.path for each in self.geo.files]
         if tls := self.server.tls:
             named += tls.files
         if self.keys.jwt and self.keys.jwt.public_key:

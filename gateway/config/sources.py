@@ -35,7 +35,7 @@ def _source(bare: list[str], named: list[str]) -> Callable[[str], Source]:
 
 _key_place = _source(["bearer"], ["header", "query", "cookie"])
 _subject = _source(
-    ["ip", "client", "key", "global", "host", "model"],
+    ["ip", "client", "key", "global", "host", "asn", "country", "model"],
     ["header", "claim", "path", "query", "cookie", "form", "json"],
 )
 

@@ -16,10 +16,12 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 
 from gateway.addresses import Address, Networks
+from gateway.config.geo import NO_GEO, Geo
 from gateway.config.limits import Condition
 from gateway.config.values import Source
 from gateway.http.fields import host_name
 from gateway.identity.caller import Caller
+from gateway.identity.geo import GeoField
 from gateway.rules.headers import AgentPatterns, CookiePatterns, HeaderPatterns
 from gateway.rules.paths import NONE, Tests
 from gateway.rules.patterns import (
@@ -43,7 +45,8 @@ _MOST_READINGS = 32  # that differ in their results
 class Matcher:
     """Add every condition before the first match."""
 
-    def __init__(self, client_ip_header: str) -> None:
+    def __init__(self, client_ip_header: str, geo: Geo = NO_GEO) -> None:
+        self._geo = geo
         self._client_ip_header = client_ip_header
         self._numbers = numbers = count()
         self._methods = Patterns(numbers)
@@ -55,7 +58,8 @@ class Matcher:
         self.deferred: dict[Source, DeferredPatterns] = {}
         self._rare = False  # whether any condition tests more than the method and the path
         self._networks: dict[Networks, int] = defaultdict(numbers.__next__)
-        self._by_address = BoundedCache(16_384, self._networks_of)
+        self._places: dict[str, tuple[GeoField, Patterns]] = {}  # for `asn` and `country`
+        self._by_address = BoundedCache(16_384, self._passed_by_address)
         # A condition holds if, of each of its groups, some test is passed.
         self.conditions: list[list[Tests]] = []
         self._deferred_groups: dict[int, dict[Source, Tests]] = {}  # by condition
@@ -111,6 +115,11 @@ class Matcher:
             yield self._tiers.add(condition.tier)
         if condition.ip:
             yield frozenset([self._networks[condition.ip]])
+        for field, places in ("asn", condition.asn), ("country", condition.country):
+            if places:
+                if field not in self._places:
+                    self._places[field] = GeoField(self._geo, field), Patterns(numbers)
+                yield self._places[field][1].add(places)
         if methods := condition.methods:
             yield self._methods.add([*methods, "HEAD"] if "GET" in methods else methods)
 
@@ -140,12 +149,15 @@ class Matcher:
             passed |= self._tiers.passed[tier] | self._tiers.passed[client.tier if client else tier]
         if self._clients and client:
             passed |= self._clients.passed[client.name]
-        if self._networks:
+        if self._networks or self._places:
             passed |= self._by_address[caller.address]
         return passed
 
-    def _networks_of(self, address: Address) -> Tests:
-        return frozenset(test for networks, test in self._networks.items() if address in networks)
+    def _passed_by_address(self, address: Address) -> Tests:
+        passed = frozenset(test for networks, test in self._networks.items() if address in networks)
+        for field, patterns in self._places.values():
+            passed |= patterns.passed[field.of[address.text]]
+        return passed
 
     def evaluate(self, passed: Passed) -> tuple[Holding, dict[int, list[Source]]]:
         """The conditions that hold; and those that may yet, with the sources still to be tested."""

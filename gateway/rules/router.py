@@ -57,7 +57,7 @@ class Router:
         self._changed_clients = changes.by_client
         self._overrides = Overrides(config.settings.limits, changes)
         self._settings = settings = config.settings
-        self._matcher = matcher = Matcher(settings.server.client_ip_header)
+        self._matcher = matcher = Matcher(settings.server.client_ip_header, settings.geo)
         # Routes come first, so that a route's index is its condition's number.
         matcher.add(settings.routes)
         for index, route in enumerate(settings.routes):
@@ -93,6 +93,7 @@ class Router:
                 _paths(limit.match),
                 limit.shadow,
                 bool(limit.quota),
+                settings.geo,
             )
             for name, limit in settings.limits.items()
         }
@@ -304,7 +305,7 @@ class Router:
             strip_prefix=strip_prefix,
             restore_prefix=route.restore_prefix,
             confined=bool(strip_prefix or (upstream and any(u.base_path for u in upstream.url))),
-            sticky=sticky_extractor(sticky, settings.keys.places, _paths([route]))
+            sticky=sticky_extractor(sticky, settings.keys.places, _paths([route]), settings.geo)
             if sticky
             else None,
             max_body=min((r.max_body for r in routes if r.max_body is not None), default=None),

@@ -7,6 +7,7 @@ from typing import Protocol
 from multidict import istr
 
 from gateway.addresses import network_subject, parse_address
+from gateway.config.geo import FIELDS, NO_GEO, Geo, asn_name
 from gateway.config.values import Source
 from gateway.http.batch import Item
 from gateway.http.body import CONTAINER, NO_BODY, NULL
@@ -15,6 +16,7 @@ from gateway.http.fields import host_name
 from gateway.http.parameters import cookie_values, query_values
 from gateway.http.spelling import FIELD_NAMES, fold_account, fold_value
 from gateway.identity.caller import Caller, Client
+from gateway.identity.geo import GeoField
 from gateway.rules import paths
 from gateway.rules.model import model_of
 from gateway.rules.readings import decode, is_plain, normalise, readings
@@ -103,6 +105,20 @@ class _Network:
     def named(self, who: str, client: Client | None) -> list[str]:
         address = parse_address(who.partition("/")[0])
         return [network_subject(address, self._bits)] if address else []
+
+
+class _Place:
+    """An autonomous system or a country. An address that no database knows counts by itself."""
+
+    def __init__(self, field: GeoField) -> None:
+        self._field = field
+
+    def subject(self, caller: Caller) -> str:
+        place = self._field.of[caller.address.text]
+        return "=" + place if place else caller.address.subject
+
+    def named(self, who: str, client: Client | None) -> list[str]:
+        return address_subjects(who) or [value_subject(asn_name(who) or who.upper())]
 
 
 class _Client:
@@ -377,12 +393,18 @@ def extractor(
     patterns: Sequence[str] = (),
     lenient: bool = False,
     keeps_spaces: bool = True,
+    geo: Geo = NO_GEO,
 ) -> Extractor:
     """`patterns` are the paths in which a `path:` source finds its segment.
 
     A quota `keeps_spaces` within a value, since its usage is stored and billed under that name.
     """
-    parts = [_part(source, key_places, patterns, keeps_spaces) for source in per]
+    parts = [
+        _Place(GeoField(geo, source.kind))
+        if source.kind in FIELDS
+        else _part(source, key_places, patterns, keeps_spaces)
+        for source in per
+    ]
     if lenient:
         parts = [_Lenient(part) if isinstance(part, _Value) else part for part in parts]
     if len(parts) == 1:
@@ -391,7 +413,7 @@ def extractor(
 
 
 def sticky_extractor(
-    source: Source, key_places: Sequence[Source], patterns: Sequence[str]
+    source: Source, key_places: Sequence[Source], patterns: Sequence[str], geo: Geo
 ) -> Extractor:
     """Gives one subject for any request."""
-    return _First(extractor([source], key_places, patterns, lenient=True))
+    return _First(extractor([source], key_places, patterns, lenient=True, geo=geo))

@@ -153,6 +153,7 @@ class Worker:
         settings = config.settings
         try:
             tls, contexts = await asyncio.to_thread(_contexts, settings)
+            await asyncio.to_thread(settings.geo.open)
             self._open_quota_file(settings)
         except (OSError, QuotaFileError) as error:
             raise ConfigError([str(error)]) from None
