@@ -1,6 +1,8 @@
-FROM python:3.13-slim AS build
+# The full image has a C compiler, so the request path is compiled.
+FROM python:3.13 AS build
 WORKDIR /source
 COPY pyproject.toml README.md ./
+COPY scripts ./scripts
 COPY gateway ./gateway
 COPY policies ./policies
 RUN python -m venv /opt/gateway && /opt/gateway/bin/pip install -q --no-cache-dir .

@@ -5,7 +5,7 @@ Times and durations are whole microseconds. They count from the epoch on the sto
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from policies.periods import UNKNOWN_DAY, Calendar
@@ -114,24 +114,24 @@ class Charge(NamedTuple):
 class Plan:
     """The charges that a kind of request meets. Built once, and compared by identity."""
 
-    __slots__ = ("base", "charges", "families", "shadows", "slots")
-
-    def __init__(self, charges: list[Charge]) -> None:
-        self.base: Plan | None = None  # set if this is that plan, with one request's own costs
+    def __init__(self, charges: list[Charge], base: "Plan | None" = None) -> None:
+        self.base = base  # set if this is that plan, with one request's own costs
         self.charges = tuple(charges)
-        self.families = [(i, rule.family) for i, (rule, _) in enumerate(charges)]
-        self.shadows = [i for i, (rule, _) in enumerate(charges) if rule.shadow]
-        self.slots = [i for i, (rule, _) in enumerate(charges) if rule.algorithm == "slots"]
+        self.families: list[str] = base.families if base else [rule.family for rule, _ in charges]
+        self.shadows: list[int] = base.shadows if base else []
+        self.slots: list[int] = base.slots if base else []
+        for index, (rule, _) in enumerate([] if base else charges):
+            if rule.shadow:
+                self.shadows.append(index)
+            if rule.algorithm == "slots":
+                self.slots.append(index)
 
     def with_costs(self, costs: Mapping[int, int]) -> "Plan":
         """For one request: the charges at these indexes cost so much. Stores do not cache it."""
-        plan = Plan.__new__(Plan)
-        plan.base = self.base or self
-        plan.charges = tuple(
-            [Charge(c.rule, costs[i]) if i in costs else c for i, c in enumerate(self.charges)]
-        )
-        plan.families, plan.shadows, plan.slots = self.families, self.shadows, self.slots
-        return plan
+        charges = [
+            Charge(c.rule, costs[i]) if i in costs else c for i, c in enumerate(self.charges)
+        ]
+        return Plan(charges, self.base or self)
 
 
 class LimitStatus(NamedTuple):
@@ -148,20 +148,37 @@ class LimitStatus(NamedTuple):
 WAIT, BALANCE, RESET = range(WIDTH := 3)
 
 
-@dataclass(slots=True)
 class Verdict:
     """A store's answer, and the receipt by which its charges are settled."""
 
-    plan: Plan
-    subjects: tuple[str, ...]  # one for each charge, in order; see `Rule.own_subjects`
-    allowed: bool
-    # As Redis sends them, perhaps with the time after them, which spares every request an object
-    # for each limit. Empty if the request passed unchecked.
-    numbers: Sequence[int] = ()
-    at: int = 0
-    ticket: str = ""  # names the slots that it holds
-    shared: bool = False  # whether Redis was charged, rather than this process
-    age: int = 0  # of a remembered refusal, whose waits and resets are that much shorter by now
+    def __init__(
+        self,
+        plan: Plan,
+        subjects: tuple[str, ...],
+        allowed: bool,
+        numbers: tuple[int, ...] = (),
+        at: int = 0,
+        ticket: str = "",
+        shared: bool = False,
+        age: int = 0,
+    ) -> None:
+        self.plan = plan
+        self.subjects = subjects  # one for each charge, in order; see `Rule.own_subjects`
+        self.allowed = allowed
+        # As Redis sends them, perhaps with the time after them, which spares every request an
+        # object for each limit. Empty if the request passed unchecked.
+        self.numbers = numbers
+        self.at = at
+        self.ticket = ticket  # names the slots that it holds
+        self.shared = shared  # whether Redis was charged, rather than this process
+        self.age = age  # of a remembered refusal, whose waits and resets are that much shorter
+
+    def for_plan(self, plan: Plan) -> "Verdict":
+        """A copy for a plan that has the first of these rules, or other costs."""
+        subjects = self.subjects[: len(plan.charges)]
+        return Verdict(
+            plan, subjects, self.allowed, self.numbers, self.at, self.ticket, self.shared, self.age
+        )
 
     def wait(self, index: int) -> int:
         wait = self.numbers[WIDTH * index + WAIT] - self.age if self.numbers else 0
@@ -201,7 +218,9 @@ class Verdict:
         numbers: list[int] = []
         for (rule, _), status in zip(self.plan.charges, statuses, strict=False):
             numbers += status.wait, rule.capacity - status.used, status.reset
-        return replace(self, numbers=numbers, age=0)
+        verdict = self.for_plan(self.plan)
+        verdict.numbers, verdict.age = tuple(numbers), 0
+        return verdict
 
 
 class Pace(NamedTuple):

@@ -4,6 +4,7 @@ from importlib import import_module
 
 import click
 
+from gateway.build import BUILD
 from gateway.config.problems import ConfigError
 
 # Each command's module, which is imported only when it runs. In the order that a new user needs.
@@ -44,4 +45,6 @@ main = _Group(
     help="A rate-limiting reverse proxy. Try `gateway demo`.",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-click.version_option(package_name="gateway")(main)
+click.version_option(package_name="gateway", message=f"%(prog)s, version %(version)s ({BUILD})")(
+    main
+)

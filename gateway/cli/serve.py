@@ -18,6 +18,7 @@ from aiohttp import web
 from click.core import ParameterSource
 
 from gateway.admin.api import Admin
+from gateway.build import BUILD
 from gateway.cli import container
 from gateway.cli.common import config_option
 from gateway.config import values
@@ -137,6 +138,7 @@ async def _serve(
         urls=[endpoint.url for endpoint in supervisor.endpoints],
         admin=next((endpoint.url for endpoint in supervisor.admin_endpoints), None),
         workers=config.settings.server.workers,
+        build=BUILD,
         store="redis" if config.settings.store.url else "memory",
     )
     container.warn_if_unreachable(supervisor.endpoints)

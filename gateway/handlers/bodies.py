@@ -73,12 +73,11 @@ class BodyReader:
         self,
         client: ClientConnection,
         request: RequestInfo,
+        address: Address,
         max_size: int,
         then: Callable[[Body], None],
-        address: Address | None = None,
     ) -> None:
-        """`address` is the caller's, if that is not the peer."""
-        self.address = (address or request.peer).subject
+        self.address = address.subject
         self.forwarded = False
         self._client = client
         self._request = request

@@ -7,7 +7,7 @@ from ipaddress import ip_network
 
 from multidict import istr
 
-from gateway.addresses import Networks, span_of
+from gateway.addresses import Address, Networks, span_of
 from gateway.config.decide import for_heads
 from gateway.config.limits import ANONYMOUS
 from gateway.downstream.connection import ClientConnection
@@ -115,7 +115,9 @@ class Question:
     def start(self) -> None:
         self._admission.start()
 
-    def read_body(self, max_size: int, timeout: float, then: Callable[[Body], None]) -> None:
+    def read_body(
+        self, address: Address, max_size: int, timeout: float, then: Callable[[Body], None]
+    ) -> None:
         then(NO_BODY)
 
     def has_left(self) -> bool:

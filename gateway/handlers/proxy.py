@@ -11,6 +11,7 @@ from functools import partial
 from time import monotonic
 from typing import TypeVar, cast
 
+from gateway.addresses import Address
 from gateway.downstream.connection import ClientConnection
 from gateway.handlers.bodies import BodyReader
 from gateway.handlers.metering import MeteredExchange
@@ -108,8 +109,10 @@ class Exchange:
     def start(self) -> None:
         self._admission.start()
 
-    def read_body(self, max_size: int, timeout: float, then: Callable[[Body], None]) -> None:
-        self._reader = BodyReader(self._client, self._request, max_size, then)
+    def read_body(
+        self, address: Address, max_size: int, timeout: float, then: Callable[[Body], None]
+    ) -> None:
+        self._reader = BodyReader(self._client, self._request, address, max_size, then)
         self._reader.start(timeout)
 
     def has_left(self) -> bool:
@@ -200,7 +203,7 @@ class Exchange:
             body = self._take_body(connection)
             data = self._meter.request(decision, data, body) if self._meter else data + body
         self._sent_at = monotonic()
-        connection.send(data, self, upstream.read_timeout, request.method == "HEAD")
+        connection.send(data, self, upstream.read_timeout, request.method == "HEAD", reads)
         if connection.uploading:
             self._time_client()
 
@@ -239,7 +242,8 @@ class Exchange:
         except Exception as error:
             self.fail(as_http_error(error))
 
-    on_upstream_writable = on_request_body
+    def on_upstream_writable(self) -> None:
+        self.on_request_body()
 
     # 5. Relay
 

@@ -19,6 +19,11 @@ _TOKEN = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]++"
 _QUOTED = rb'"(?:[\t !#-\[\]-~\x80-\xff]|\\[\t -~\x80-\xff])*+"'
 _EXTENSION = rb";[ \t]*+%b(?:=(?:%b|%b))?" % (_TOKEN, _TOKEN, _QUOTED)
 _FIELD = _TOKEN + rb":[\t -~\x80-\xff]*+"
+# A size line is matched together with the line end that follows the chunk before it.
+_SIZE_LINE = re.compile(rb"\r\n(?>0*([0-9A-Fa-f]{1,15}))(?:%b)*+\r\n" % _EXTENSION)
+_TRAILER = re.compile(rb"(%b)?\r\n" % _FIELD)
+_LENIENT_SIZE_LINE = re.compile(rb"\r?\n(?>0*([0-9A-Fa-f]{1,15}))[ \t]*+(?:;[^\r\n]*+)?\r?\n")
+_LENIENT_TRAILER = re.compile(rb"([^\r\n]++)?\r?\n")
 
 
 class FramingError(ValueError):
@@ -55,11 +60,11 @@ class UntilCloseDecoder:
 class ChunkedDecoder:
     """Strict: a proxy in front that ended the body elsewhere would let a request be smuggled."""
 
-    # A size line is matched together with the line end that follows the chunk before it.
-    _size_line = re.compile(rb"\r\n(?>0*([0-9A-Fa-f]{1,15}))(?:%b)*+\r\n" % _EXTENSION)
-    _trailer_line = re.compile(rb"(%b)?\r\n" % _FIELD)
-
-    def __init__(self) -> None:
+    def __init__(
+        self, size_line: re.Pattern[bytes] = _SIZE_LINE, trailer: re.Pattern[bytes] = _TRAILER
+    ) -> None:
+        self._size_line = size_line
+        self._trailer_line = trailer
         self.done = False
         self._left = 0  # of the present chunk
         self._unfinished = b"\r\n"  # the start of a line
@@ -117,8 +122,8 @@ class ChunkedDecoder:
 class LenientChunkedDecoder(ChunkedDecoder):
     """For responses: some servers pad a size with spaces, or end lines with a bare newline."""
 
-    _size_line = re.compile(rb"\r?\n(?>0*([0-9A-Fa-f]{1,15}))[ \t]*+(?:;[^\r\n]*+)?\r?\n")
-    _trailer_line = re.compile(rb"([^\r\n]++)?\r?\n")
+    def __init__(self) -> None:
+        super().__init__(_LENIENT_SIZE_LINE, _LENIENT_TRAILER)
 
 
 def chunk(data: bytes, last: bool) -> bytes:

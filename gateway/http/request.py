@@ -1,7 +1,6 @@
 """A request's head, and where it came from."""
 
-from dataclasses import dataclass
-from typing import Final
+from typing import Final, TypeAlias
 
 from aiohttp.hdrs import CONNECTION
 from multidict import CIMultiDict, CIMultiDictProxy
@@ -10,7 +9,7 @@ from gateway.addresses import Address
 from gateway.http.fields import HOP_BY_HOP, connection_options, encode
 from policies.cache import BoundedCache
 
-Headers = CIMultiDictProxy[str]
+Headers: TypeAlias = CIMultiDictProxy[str]
 NO_HEADERS: Headers = CIMultiDictProxy(CIMultiDict())
 
 # These are read here, and then dropped or written afresh, whether or not Connection names them.
@@ -20,9 +19,8 @@ _NAMED = BoundedCache[str, set[bytes]](
 )
 
 
-@dataclass(slots=True, eq=False)
 class RequestInfo:
-    """It never changes. mypy holds that, since `frozen` would cost each request 2 µs.
+    """It never changes.
 
     It lacks the fields that Connection names. The origin never gets those, so nothing may be
     decided on them.
@@ -30,20 +28,37 @@ class RequestInfo:
     Text that was not UTF-8 is held with surrogate escapes, so it is forwarded as it came.
     """
 
-    method: Final[str]
-    target: Final[str]  # the path and the query
-    path: Final[str]
-    query: Final[str]
-    host: Final[str]
-    headers: Final[Headers]
-    peer: Final[Address]
-    trusted: Final[bool]  # whether the peer is one of trusted_proxies
-    secure: Final[bool]
-    head: Final[bytes]
-    http11: Final[bool]
-    keep_alive: Final[bool]  # as the client wishes
-    body_length: Final[int | None]  # None if it comes in chunks
-    wants_websocket: Final[bool]
+    def __init__(
+        self,
+        method: str,
+        target: str,
+        path: str,
+        query: str,
+        host: str,
+        headers: Headers,
+        peer: Address,
+        trusted: bool,
+        secure: bool,
+        head: bytes,
+        http11: bool,
+        keep_alive: bool,
+        body_length: int | None,
+        wants_websocket: bool,
+    ) -> None:
+        self.method: Final = method
+        self.target: Final = target  # the path and the query
+        self.path: Final = path
+        self.query: Final = query
+        self.host: Final = host
+        self.headers: Final = headers
+        self.peer: Final = peer
+        self.trusted: Final = trusted  # whether the peer is one of trusted_proxies
+        self.secure: Final = secure
+        self.head: Final = head
+        self.http11: Final = http11
+        self.keep_alive: Final = keep_alive  # as the client wishes
+        self.body_length: Final = body_length  # None if it comes in chunks
+        self.wants_websocket: Final = wants_websocket
 
     @property
     def is_preflight(self) -> bool:
@@ -77,7 +92,19 @@ def describe_request(
         headers = without_headers(headers, named_by_connection(headers) or set())
         asked = "upgrade" in headers[CONNECTION].lower() and not length
         upgrades = asked and headers.get("Upgrade", "").lower() == "websocket"
-    unknown = False, b"", True, True
     return RequestInfo(
-        method, target, path, query, host, headers, peer, trusted, *unknown, length, upgrades
+        method,
+        target,
+        path,
+        query,
+        host,
+        headers,
+        peer,
+        trusted,
+        False,
+        b"",
+        True,
+        True,
+        length,
+        upgrades,
     )

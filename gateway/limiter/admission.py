@@ -12,6 +12,7 @@ from typing import Protocol
 
 import structlog
 
+from gateway.addresses import Address
 from gateway.http.body import MAX_BODY, Body
 from gateway.http.errors import INTERNAL, STORE_AWAY, ErrorReply, HttpError
 from gateway.http.request import RequestInfo
@@ -33,10 +34,8 @@ from policies.model import SECOND, Overloaded, StoreError, Verdict
 from policies.stores import OnVerdict
 from policies.waiting.queue import Permit, Queue
 
-# A larger body is parsed in a thread, so that it does not hold up other requests.
-_PARSED_APART = 64 * 1024
-# A larger body is not read for an address that is over its limits. A smaller one costs less to
-# parse than to ask the store about.
+# A larger body is parsed in a thread, so that it does not hold up other requests, and is not read
+# at all for an address that is over its limits. A smaller one costs less than either precaution.
 _LARGE_BODY = 16 * 1024
 # A shadow limit holds no request up: it does without a body that takes longer.
 _SHADOW_PATIENCE = 0.1
@@ -48,7 +47,9 @@ log = structlog.get_logger()
 class Sender(Protocol):
     """Whoever handles the request."""
 
-    def read_body(self, max_size: int, timeout: float, then: Callable[[Body], None]) -> None: ...
+    def read_body(
+        self, address: Address, max_size: int, timeout: float, then: Callable[[Body], None]
+    ) -> None: ...
 
     def has_left(self) -> bool: ...
 
@@ -152,10 +153,10 @@ class Admission:
         route, stall_timeout = self._route, self._limiter.settings.server.stall_timeout
         max_size = MAX_BODY if route.max_body is None else min(route.max_body, MAX_BODY)
         timeout = _SHADOW_PATIENCE if route.shadows_only else stall_timeout
-        self._sender.read_body(max_size, timeout, partial(self._parse_body, caller))
+        self._sender.read_body(caller.address, max_size, timeout, partial(self._parse_body, caller))
 
     def _parse_body(self, caller: Caller, body: Body) -> None:
-        if len(body.data) > _PARSED_APART:
+        if len(body.data) > _LARGE_BODY:
             self._match_after(self._parsed(caller, body))
             return
         try:
@@ -223,7 +224,7 @@ class Admission:
 
     def _held(self, outcome: Verdict | StoreError | ErrorReply, only: int | None) -> None:
         if only is not None:  # no other limit has refused it, so none is reported
-            self._limits = self._limits.singly[only]
+            self._limits = self._limits.alone(only)
         self._conclude(outcome)
 
     def take_turn(

@@ -4,8 +4,6 @@ A call about a new key is first charged to the limits on the address. A real key
 reservation. For any other it stands, even if the request is then refused.
 """
 
-from dataclasses import replace
-
 from gateway.identity.authenticator import Authenticator
 from gateway.identity.caller import Caller, Client
 from gateway.identity.provider import Unresolved
@@ -71,7 +69,7 @@ class LookupReservation:
 
     def after_check(self, verdict: Verdict) -> Verdict:
         if self._restored and self._plan:
-            return replace(verdict, plan=self._plan)
+            return verdict.for_plan(self._plan)
         if self._standing and not verdict.allowed:
             twice = {index: 2 * cost for index, cost in self._lifted.items()}  # adds each once
             receipts.settle(self._store, self._standing, twice)

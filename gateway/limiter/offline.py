@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from gateway.addresses import Address
 from gateway.config.loading import Config
 from gateway.http.body import Body
 from gateway.http.request import RequestInfo
@@ -26,7 +27,9 @@ class _GivenRequest:
         self._request = request
         self._body = body
 
-    def read_body(self, max_size: int, timeout: float, then: Callable[[Body], None]) -> None:
+    def read_body(
+        self, address: Address, max_size: int, timeout: float, then: Callable[[Body], None]
+    ) -> None:
         then(Body(self._body, self._request.headers))
 
     def has_left(self) -> bool:

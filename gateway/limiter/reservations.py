@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from gateway.config.values import LLM
@@ -61,7 +60,7 @@ class Reservation:
 
     def without_companions(self, full: Verdict) -> Verdict:
         self._receipt, self.crowded, count = full, [], len(self.plan.charges)
-        verdict = replace(full, plan=self.plan, subjects=full.subjects[:count])
+        verdict = full.for_plan(self.plan)
         if full.allowed:
             return verdict
         statuses = verdict.statuses

@@ -199,7 +199,7 @@ class Scanner:
     def _value(self, data: bytes, at: int, path: Path) -> int:
         byte = data[at : at + 1]
         if path not in self._wanted:
-            if byte in (b'"', *_CLOSERS):
+            if byte == b'"' or byte in _CLOSERS:
                 self._skip = _Skip(byte)
                 return at + 1
             if scalar := _SCALAR.match(data, at):

@@ -2,8 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from copy import copy
-from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
@@ -68,27 +66,28 @@ class LimitSet:
         # Whether a request that was sent may yet cost something else.
         self.settles = bool(self.cost_sources or self.refund_statuses or self.counts_statuses)
         self._styles = styles
-        self._extractors: list[Callable[[Caller], str]] = [each.extractor.subject for each in met]
+        self._extractors = [each.extractor for each in met]
+        self._subsets: dict[object, LimitSet] = {}
+        self._repeats = BoundedCache[tuple[int, ...], LimitSet](128)
         self._batch: tuple[LimitSet, Mapping[str, Uses]] | None = None
 
     def subjects(self, caller: Caller) -> tuple[str, ...]:
         """Raises HttpError if the request does not say plainly whose it is, or SeveralSubjects."""
-        subjects: tuple[str, ...] = ()
-        for extract in self._extractors:
-            subjects += (extract(caller),)
-        return subjects
+        if self._batch:
+            raise SeveralSubjects(())
+        return tuple([extractor.subject(caller) for extractor in self._extractors])
 
     def for_each_subject(self, caller: Caller) -> tuple["LimitSet", tuple[str, ...]]:
         """These limits, each met once for every subject that it finds, and those subjects."""
         if self._batch:
             return self._batch[0]._charge_batch(caller, self._batch[1])
         found = [all_subjects(each.extractor, caller) for each in self.met]
-        return self._repeated[tuple(map(len, found))], tuple(chain(*found))
+        return self._repeated(tuple(map(len, found))), tuple(chain(*found))
 
     def for_batch(self, uses: Mapping[str, Uses]) -> "LimitSet":
         """For one request, of which the named limits count the items."""
-        limits = copy(self)
-        limits._batch, limits._extractors, limits.on_error = (self, uses), [_several], self.on_error
+        limits = LimitSet(self.met, self.tier, self._styles, self.plan)
+        limits._batch, limits._subsets = (self, uses), self._subsets
         return limits
 
     def _charge_batch(
@@ -100,56 +99,56 @@ class LimitSet:
             for each, by_subject in zip(self.met, found, strict=True)
             for units in by_subject.values()
         ]
-        plan = self._repeated[tuple(map(len, found))].plan
+        plan = self._repeated(tuple(map(len, found))).plan
         return LimitSet(met, self.tier, self._styles, plan), tuple(chain(*found))
 
-    @cached_property
-    def _repeated(self) -> BoundedCache[tuple[int, ...], "LimitSet"]:
-        return BoundedCache(128, self._repeat)
+    def _repeated(self, counts: tuple[int, ...]) -> "LimitSet":
+        if counts not in self._repeats:
+            met = [each for each, count in zip(self.met, counts, strict=True) for _ in range(count)]
+            self._repeats.put(counts, LimitSet(met, self.tier, self._styles))
+        return self._repeats[counts]
 
-    def _repeat(self, counts: tuple[int, ...]) -> "LimitSet":
-        met = [each for each, count in zip(self.met, counts, strict=True) for _ in range(count)]
-        return LimitSet(met, self.tier, self._styles)
+    def _only(self, wanted: Callable[[Limit], bool]) -> "LimitSet":
+        if wanted not in self._subsets:
+            met = [each for each in self.met if wanted(each.limit)]
+            self._subsets[wanted] = LimitSet(met, self.tier, self._styles)
+        return self._subsets[wanted]
 
-    def _only(self, wanted: Callable[[MetLimit], object]) -> "LimitSet":
-        return LimitSet(list(filter(wanted, self.met)), self.tier, self._styles)
-
-    @cached_property
+    @property
     def per_address(self) -> "LimitSet":
         """Only the limits that are per `ip` or `ip/N` alone."""
-        return self._only(lambda each: each.limit.per_address)
+        return self._only(_is_per_address)
 
-    @cached_property
+    @property
     def before_body(self) -> "LimitSet":
         """Those per address that would refuse a request at once, whatever its body holds."""
-        return self._only(
-            lambda each: (
-                each.limit.per_address
-                and not (each.limit.shadow or each.limit.max_wait or each.limit.cost_from)
-                and not any(condition.body_tests for condition in each.limit.conditions)
-            )
-        )
+        return self._only(_refuses_unread)
 
-    @cached_property
+    @property
     def on_error(self) -> "LimitSet":
         """Those that a request still meets if the gateway answers it with an error."""
-        return self._only(
-            lambda each: (
-                each.limit.per_address
-                or (
-                    each.limit.count_status
-                    and all(s.kind in _ALWAYS_READABLE for s in each.limit.per)
-                )
-            )
-        )
+        return self._only(_counts_errors)
 
-    @cached_property
-    def singly(self) -> list["LimitSet"]:
-        return [LimitSet([each], self.tier, self._styles) for each in self.met]
+    def alone(self, index: int) -> "LimitSet":
+        if index not in self._subsets:
+            self._subsets[index] = LimitSet([self.met[index]], self.tier, self._styles)
+        return self._subsets[index]
 
 
-def _several(caller: Caller) -> str:
-    raise SeveralSubjects(())
+def _is_per_address(limit: Limit) -> bool:
+    return limit.per_address
+
+
+def _refuses_unread(limit: Limit) -> bool:
+    tests_body = any(condition.body_tests for condition in limit.conditions)
+    return limit.per_address and not (
+        limit.shadow or limit.max_wait or limit.cost_from or tests_body
+    )
+
+
+def _counts_errors(limit: Limit) -> bool:
+    readable = all(source.kind in _ALWAYS_READABLE for source in limit.per)
+    return limit.per_address or (bool(limit.count_status) and readable)
 
 
 def _units_by_subject(met: MetLimit, caller: Caller, uses: Uses | None) -> dict[str, int]:

@@ -373,7 +373,7 @@ def _with(passed: Passed, tests: Tests, possible: Tests = NONE) -> Passed:
 
 
 def _waited_for(conditions: frozenset[int], undecided: _Undecided) -> list[Source]:
-    return [source for number in conditions & undecided.keys() for source in undecided[number]]
+    return [source for number in undecided.keys() & conditions for source in undecided[number]]
 
 
 def _reader(sources: list[Source], shadow: bool = False) -> BodyReader:

@@ -118,7 +118,7 @@ class MemoryStore:
             else:
                 reset = bucket.until(0)
             numbers += wait, rule.capacity - bucket.used, reset
-        return Verdict(plan, subjects, allowed, numbers, wall)
+        return Verdict(plan, subjects, allowed, tuple(numbers), wall)
 
     def _make_room(self, table: Table, now: int) -> None:
         try:

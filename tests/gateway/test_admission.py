@@ -31,12 +31,17 @@ clients.more = { keys = ["more"], tier = "batch" }
 """
 
 
-class CountingStore(MemoryStore):
-    checks = 0
+class CountingStore:
+    def __init__(self, clock):
+        self.memory = MemoryStore(clock)
+        self.checks = 0
+
+    def __getattr__(self, name):
+        return getattr(self.memory, name)
 
     def check(self, *asked):
         self.checks += 1
-        super().check(*asked)
+        self.memory.check(*asked)
 
 
 class Call:
@@ -53,7 +58,7 @@ class Call:
         self.admission = Admission(scene.limiter, self.request, self)
         self.admission.start()
 
-    def read_body(self, max_size, timeout, then):
+    def read_body(self, address, max_size, timeout, then):
         self.was_read = True
         then(Body(self.body, self.request.headers))
 
@@ -337,8 +342,10 @@ def login(user):
 @on_a_fake_clock
 async def test_an_address_limit_refuses_before_a_large_body_is_read_and_charges_once(scene):
     scene.load(LOGINS)
-    calls = [(await scene.begin("/", body=login(user)))[0] for user in "aabc"]
-    assert await scene.statuses(calls) == [200, 429, 200, 429]
+    calls = []
+    for user, status in zip("aabc", [200, 429, 200, 429], strict=True):
+        calls.append(Call(scene, body=login(user)))
+        assert await calls[-1].served() == status
     assert [call.was_read for call in calls] == [True, True, True, False]
     assert [calls[n].decision.refused_by.limit for n in (1, 3)] == ["guesses", "edge"]
 

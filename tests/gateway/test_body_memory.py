@@ -25,7 +25,7 @@ async def upload(host, units=1, whole=True):
     length = units * UNIT + (not whole)
     await client.wire.receive(request_bytes("/", "POST", {"Content-Length": length}))
     handler, address = client.service.handlers[0], parse_address(f"192.0.2.{host}")
-    reader = BodyReader(client.connection, handler.request, length, outcomes.append, address)
+    reader = BodyReader(client.connection, handler.request, address, length, outcomes.append)
     handler.on_request_body = reader.read
     reader.start(60)
     await client.wire.receive(b" " * (units * UNIT - 2) + b"{}")

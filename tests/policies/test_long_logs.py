@@ -7,7 +7,7 @@ import struct
 import pytest
 
 from policies import receipts
-from policies.algorithms.sliding_log import SlidingLog
+from policies.algorithms import sliding_log
 from policies.model import SECOND
 from tests.support.stores import EPOCH, admit, rate
 
@@ -18,8 +18,16 @@ KEY = "test:{test}:v1:limit:client:sliding_log-3600000-1:a"
 @pytest.fixture
 def work(store, shared, shared_redis, monkeypatch):
     """Entries read or deleted since the last call."""
-    reads, entry = [], SlidingLog._entry
-    monkeypatch.setattr(SlidingLog, "_entry", lambda *args: reads.append(1) or entry(*args))
+    reads, entry = [], sliding_log._ENTRY
+
+    class Counted:
+        size, pack, pack_into = entry.size, entry.pack, entry.pack_into
+
+        def unpack_from(self, *where):
+            reads.append(1)
+            return entry.unpack_from(*where)
+
+    monkeypatch.setattr(sliding_log, "_ENTRY", Counted())
 
     def work():
         stats = shared_redis.call("INFO", "commandstats")

@@ -21,15 +21,18 @@ from tests.support.stores import claim
 RANKS = {"upload": RESUMING, "pro": 0, "team": 1}
 
 
-class DistantStore(MemoryStore):
+class DistantStore:
     def __init__(self, clock):
-        super().__init__(clock)
+        self.memory = MemoryStore(clock)
         self.round_trip = self.jitter = 0
         self.rng = random.Random(0)
 
+    def __getattr__(self, name):
+        return getattr(self.memory, name)
+
     async def claim(self, *asked):
         await self._travel()
-        claim = await super().claim(*asked)
+        claim = await self.memory.claim(*asked)
         await self._travel()
         return claim
 

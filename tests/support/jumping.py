@@ -4,22 +4,32 @@ import asyncio
 import functools
 import inspect
 import selectors
+import threading
 
 from policies.model import SECOND
 from tests.support.stores import EPOCH
+from tests.support.waiting import PATIENCE
 
 
 class JumpingLoop(asyncio.SelectorEventLoop):
     def __init__(self):
         self.now = 0.0
+        self.woken = threading.Event()
         selector = selectors.SelectSelector()
         selector.select = self._jump
         super().__init__(selector)
 
     def _jump(self, timeout):
-        assert timeout is not None, "everything waits for something else"
-        self.now += timeout
+        if timeout is None:  # only a thread can end this wait
+            assert self.woken.wait(PATIENCE), "everything waits for something else"
+            self.woken.clear()
+        self.now += timeout or 0
         return []
+
+    def call_soon_threadsafe(self, *call, **options):
+        handle = super().call_soon_threadsafe(*call, **options)
+        self.woken.set()
+        return handle
 
     def time(self):
         return self.now

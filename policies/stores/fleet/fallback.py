@@ -43,7 +43,7 @@ class LocalFallback:
     def observe(self, plan: Plan, subjects: tuple[str, ...], reply: bytes) -> None:
         """Note what Redis answered."""
         seen = self._seen
-        for index, family in plan.families:
+        for index, family in enumerate(plan.families):
             seen[family][subjects[index]] = plan, reply, index
 
     def follow_slots(self, verdict: Verdict) -> None:

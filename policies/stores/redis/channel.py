@@ -9,7 +9,7 @@ of the unanswered calls it ran.
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from math import inf
 from struct import Struct
@@ -83,7 +83,7 @@ class OperationFailed(NoReply):
     """The script raised an error in this operation. Redis itself is well."""
 
 
-Numbers = Sequence[int]
+Numbers = tuple[int, ...]
 Reply = bytes | NoReply  # its numbers, packed
 OnReply = Callable[[Reply, Any], None]
 Request = tuple[Operation, Iterable[str], str]  # with its keys and its ticket
