@@ -165,14 +165,14 @@ async def test_the_token_is_asked_for_until_it_is_right(start_gateway, page):
     assert await page.texts("#sign-in") == []
 
 
-async def test_with_no_token_configured_a_reset_is_refused_and_explained(start_gateway, page):
+async def test_with_no_token_configured_it_has_no_actions_and_says_why(start_gateway, page):
     gateway = await start_gateway(NO_TOKEN + PLAN)
     await gateway.statuses(4, key=KEY)
     await page.open(gateway, "")
     await page.press("#refused", "acme")
     await page.shows("#usage", "3 of 3")
-    await page.act("#usage", "Reset")
-    await page.shows("dialog", "That failed", "needs a token")
+    assert await page.texts("#subject button") == ["Close"]
+    await page.shows("#signed-in", "Read only, since no token is set")
 
 
 async def test_with_no_token_configured_another_host_name_is_told_why(start_gateway, page):
