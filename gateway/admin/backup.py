@@ -1,4 +1,4 @@
-"""The routes that back up and restore quotas, their record, and stored changes."""
+"""The routes that back up and restore quotas, their record, stored changes and the audit trail."""
 
 import asyncio
 import io
@@ -14,6 +14,7 @@ from gateway.admin.backup_file import BadBackup, Header, Reader, Writer
 from gateway.admin.calls import call_of
 from gateway.admin.common import AdminError, changes, in_worker, needs, takes
 from gateway.admin.streams import pages, stream
+from gateway.admin.trail import TRAIL
 from gateway.control import record
 from policies.stores.ledger import Origins
 
@@ -35,6 +36,8 @@ async def _backup(request: web.Request) -> web.StreamResponse:
             yield writer.page("quotas", entries)
         async for page in stored_changes.export(request):
             yield writer.page("changes", page)
+        async for audited in request.app[TRAIL].pages():
+            yield writer.page("audit", audited)
         yield writer.end()
         log.info("backed_up")
 
@@ -72,6 +75,8 @@ async def _restore(request: web.Request) -> web.StreamResponse:
         for kind, items in reader.pages():
             if kind == "quotas":
                 await in_worker(request, record.merge_entries, items, origin)
+            elif kind == "audit":
+                await request.app[TRAIL].restore(items)
             else:
                 lifted += await stored_changes.restore(request, items)
             done += len(items)
@@ -89,7 +94,7 @@ def _line(content: object) -> bytes:
 
 
 async def _check(file: io.BytesIO) -> Counter[str]:
-    counts = Counter(quotas=0, changes=0)
+    counts = Counter(quotas=0, changes=0, audit=0)
     for kind, items in Reader(file).pages():
         counts[kind] += len(items)
         for change in items if kind == "changes" else ():

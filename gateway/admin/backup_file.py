@@ -1,6 +1,7 @@
 """A backup's format: lines of JSON, compressed with gzip, whose checksum shows any damage.
 
-The first line is a Header. Each other is {"quotas": [entry, ...]} or {"changes": [change, ...]}.
+The first line is a Header. Each other is {"quotas": [entry, ...]}, {"changes": [change, ...]} or
+{"audit": [entry, ...]}. Format 1 has no audit trail, and its grants have no parts.
 """
 
 import gzip
@@ -14,10 +15,11 @@ from typing import IO, Annotated, Any, Literal, NamedTuple
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
 from gateway.config import values
+from gateway.control.audit import Record
 from policies.model import UNLIMITED
 from policies.stores.ledger import FOREVER, Entry
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MARK = "gateway_backup"
 _LONGEST_LINE = 16 * 2**20
 _ID = re.compile(r"[\w.]{0,64}", re.ASCII)
@@ -57,7 +59,17 @@ _ENTRIES = TypeAdapter(
     ]
 )
 
-Kind = Literal["quotas", "changes"]
+_RECORD = TypeAdapter(Record)
+_AUDIT = TypeAdapter(
+    list[
+        tuple[
+            Annotated[str, Field(pattern=r"^[0-9]{16}-[0-9a-f]{12}$")],
+            Annotated[str, AfterValidator(lambda text: _RECORD.validate_json(text).encode())],
+        ]
+    ]
+)
+
+Kind = Literal["quotas", "changes", "audit"]
 
 
 class Writer:
@@ -106,7 +118,7 @@ class Reader:
     def _header(line: bytes) -> Header:
         try:
             fields = json.loads(line)
-            if fields[_MARK] != FORMAT_VERSION:
+            if fields[_MARK] not in range(1, FORMAT_VERSION + 1):
                 raise BadBackup("it is from a newer gateway; upgrade this one")
             header = Header(fields["origin"], list(fields["includes"]))
             if all(map(_ID.fullmatch, (header.origin, *header.includes))):
@@ -125,6 +137,8 @@ class Reader:
                         yield "quotas", [Entry(*e) for e in _ENTRIES.validate_python(entries)]
                     case {"changes": list(changes)}:
                         yield "changes", changes
+                    case {"audit": entries}:
+                        yield "audit", _AUDIT.validate_python(entries)
                     case _:
                         raise ValueError
             except (ValueError, ValidationError, RecursionError):

@@ -30,7 +30,7 @@ from gateway.cli.progress import progress_bar
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 @admin_options
 def backup(admin: AdminClient, file: Path) -> None:
-    """Save quotas, their history, bans and overrides to FILE."""
+    """Save quotas, their history, bans, overrides and the audit trail to FILE."""
     try:
         _refuse_to_replace_another(file)
         # FILE is replaced only by a backup that is whole.
@@ -63,7 +63,7 @@ def _refuse_to_replace_another(file: Path) -> None:
 
 
 async def _download(admin: AdminClient, file: IO[bytes]) -> Counter[str]:
-    counts = Counter(quotas=0, changes=0)
+    counts = Counter(quotas=0, changes=0, audit=0)
     async with admin.open("GET", "/api/backup") as response:
         with progress_bar("Backing up"):
             try:

@@ -8,7 +8,11 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from gateway.admin.trail import Trail
 from gateway.control import audit
+from policies.audit.model import PAGE, new_id
+from policies.model import StoreUnavailable
+from policies.stores import wall_clock
 from tests.support.gateway import command
 from tests.support.operators import FILE, GRANT, KEY, call, granted, losing_relay, trail
 from tests.support.waiting import until
@@ -86,6 +90,52 @@ async def test_each_grant_is_listed_with_its_reason(start_gateway, store):
     assert (grant["units"], grant["reason"]) == (12, "outage; goodwill")
     rows = [row.split() for row in (await run(gateway, "overrides")).stdout.splitlines()[2:]]
     assert [(row[2], row[-1]) for row in rows] == [("+5", "outage"), ("+7", "goodwill")]
+
+
+async def test_a_backup_carries_the_trail_and_each_grant(start_gateway, redis, tmp_path):
+    old, new = await start_gateway(FILE), await start_gateway(on_port(redis.port) + FILE)
+    for reason in "outage", "goodwill":
+        await call(old, "POST", "/api/grants", GRANT | {"reason": reason})
+    assert (await run(old, "backup", tmp_path / "backup.gz")).returncode == 0
+    for reason in "moving", "again":
+        restored = await run(new, "restore", tmp_path / "backup.gz", "--reason", reason)
+        assert restored.returncode == 0
+    entries = await trail(new)
+    assert entries[:2] == await trail(old)
+    assert [(each["reason"], each["confirmed"]) for each in entries[2:]] == [
+        ("moving", True),
+        ("again", True),
+    ]
+    grants = [(await call(each, "GET", "/api/overrides")).body for each in (old, new)]
+    assert grants[0] == grants[1]
+    backup = (tmp_path / "backup.gz").read_bytes()
+    first, again = [await call(new, "POST", "/api/restore", key="k", data=backup) for _ in "12"]
+    assert first.body.endswith(again.body) and json.loads(again.body)["restored"]
+    assert len(await trail(new)) == 5
+
+
+async def test_a_reset_that_may_have_been_made_is_not_repeated(start_gateway, redis):
+    gateway = await start_gateway(on_port(redis.port) + FILE)
+    await call(gateway, "DELETE", "/api/usage/acme", key="k")
+    (claim,), (entry,) = redis.call("KEYS", "*audit*call*"), await trail(gateway)
+    redis.call("SET", claim, json.dumps([entry["id"], "unconfirmed"]))
+    retry = await call(gateway, "DELETE", "/api/usage/acme", key="k")
+    assert (retry.status, retry.body["error"]) == (409, "outcome_unknown")
+
+
+async def test_the_dashboard_grants_once_when_its_answer_is_lost(start_gateway, page):
+    gateway = await start_gateway(FILE)
+    port = urlsplit(gateway.admin_url).port
+    async with losing_relay(port, b"POST /api/grants", times=100) as relay:
+        await page.open(SimpleNamespace(admin_url=f"http://127.0.0.1:{relay.port}"))
+        await page.shows("#signed-in", "role admin")
+        await page.type("#search", "acme\n")
+        await page.act("#usage", "Grant", units="5")
+        await page.shows("dialog", "No answer came")
+        relay.times = 0
+        await page.press("dialog", "Grant")
+        await page.shows("#outcome", "Granted acme")
+    assert await granted(gateway) == 5
 
 
 async def test_a_key_takes_effect_once_for_its_token_and_body(start_gateway, store):
@@ -194,3 +244,22 @@ def test_a_forgotten_name_is_masked_and_others_are_not(who, reason, masked):
     record = audit.Record("acme", "127.0.0.1", "ban", who, {"for": "1h"}, reason, True)
     after = audit.Record.decode(audit.without_name(record.encode(), "acme"))
     assert after == record._replace(who=masked[0], reason=masked[1])
+
+
+async def test_forgetting_reaches_every_page_and_the_entries_in_memory(tmp_path):
+    store = SimpleNamespace(file=tmp_path / "gateway.db")
+    limiter = SimpleNamespace(store=None, settings=SimpleNamespace(store=store))
+    entries = Trail(SimpleNamespace(ask_one=lambda _, action, *rest: action(limiter, *rest)))
+    names, now = ["acme", "bigco"] * PAGE, wall_clock()
+    written = [
+        (new_id(now + number), audit.Record("admin", "unix", "ban", who, {}, "", True).encode())
+        for number, who in enumerate(names)
+    ]
+    await entries.restore(written[1:])
+    entries.write_later(written[0], None, StoreUnavailable("the disk is full"))
+    await entries.forget("acme")
+    await entries.restore(written)
+    shown = [audit.show(*entry)["who"] async for page in entries.pages() for entry in page]
+    assert shown == [audit.FORGOTTEN, "bigco"] * PAGE
+    await entries.catch_up()
+    assert not [entry async for page in entries.pages() for entry in page if "acme" in entry[1]]

@@ -138,7 +138,7 @@ async def test_a_damaged_or_foreign_file_changes_nothing(start_gateway, tmp_path
         (b"", "empty"),
         (b"limit,subject\n", "not a gateway's backup"),
         (gzip.compress(b"[1]\n"), "not a gateway's backup"),
-        (gzip.compress(b'{"gateway_backup": 2}\n'), "newer gateway"),
+        (gzip.compress(b'{"gateway_backup": 99}\n'), "newer gateway"),
         ((source.folder / "gateway.db").read_bytes(), "a quota file"),
         (sound[:-9], "its end is missing"),
         (sound[:-6] + bytes([sound[-6] ^ 1]) + sound[-5:], "damaged"),

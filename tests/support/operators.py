@@ -44,7 +44,7 @@ async def granted(gateway):
 @contextlib.asynccontextmanager
 async def losing_relay(port, marker, times=1, hold=False):
     """Passes on what holds `marker`, and then hangs up, or with `hold` stays silent."""
-    relay = SimpleNamespace(lost=0)
+    relay = SimpleNamespace(lost=0, times=times)
     writers = []
 
     async def connect(near_reader, near):
@@ -55,7 +55,7 @@ async def losing_relay(port, marker, times=1, hold=False):
         async def ask():
             nonlocal marked
             while data := await near_reader.read(2**16):
-                marked = marked or (marker in data and relay.lost < times)
+                marked = marked or (marker in data and relay.lost < relay.times)
                 far.write(data)
             far.close()
 
