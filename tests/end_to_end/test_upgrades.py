@@ -3,12 +3,15 @@
 import shutil
 import sqlite3
 from contextlib import closing
+from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import pytest
 
+from tests.end_to_end.test_audit import run
 from tests.end_to_end.test_backup import RUN, backup, on, restore
 from tests.support import gateway as support
-from tests.support import releases
+from tests.support import operators, releases
 from tests.support.billing import PLANS, exported
 from tests.support.waiting import until
 
@@ -86,3 +89,20 @@ async def test_a_rolling_upgrade_loses_no_usage(start_release, start_gateway, re
         await new.start(*RUN)
         await until(lambda: not (new.folder / pending.name).exists())
         assert await exported(new) == {"bigco": 7, "acme": 2}
+
+
+async def test_grants_add_up_across_releases_and_none_is_made_twice(
+    start_release, start_gateway, redis
+):
+    toml = 'limits.extra = { per = "client", quota = "100/month" }\n' + on(redis)
+    old, new = await start_release("0.2.0", toml), await start_gateway(toml)
+    for gateway, reason in (old, "outage"), (new, "goodwill"):
+        await run(gateway, "grant", "acme", "extra", "5", "--reason", reason)
+    (grant,) = (await operators.call(new, "GET", "/api/overrides")).body["grants"]
+    assert [part["reason"] for part in grant["parts"]] == ["outage", "goodwill"]
+    # 0.2.0 ignores an idempotency key, so the command must not try again.
+    port = urlsplit(old.admin_url).port
+    async with operators.losing_relay(port, b"POST /api/grants") as relay:
+        through = SimpleNamespace(admin_url=f"http://127.0.0.1:{relay.port}")
+        assert (await run(through, "grant", "acme", "extra", "5")).returncode == 1
+    assert await operators.granted(old) == 15
