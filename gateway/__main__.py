@@ -1,5 +1,6 @@
 """The entry point of the `gateway` command."""
 
+import gc
 import signal
 import sys
 
@@ -9,6 +10,7 @@ def main() -> None:
     # until the supervisor can reload. Commands that do not serve still end with their terminal.
     if sys.argv[1:2] in (["run"], ["demo"]):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    gc.set_threshold(50_000)  # imports make many objects and little garbage
 
     from gateway import cli
 

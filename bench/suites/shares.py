@@ -40,7 +40,7 @@ _PLAIN = Gateway(redis=True)
 _SECRET = "a secret that only the benchmark uses"
 _RANGES, _BANS = 500_000, 100_000
 _FIRST_BLOCKED = IPv4Address("64.0.0.0")  # only ever written in a header
-_NETWORKS, _SYSTEMS, _CRAWLERS = 20_000, 1_000, 40_000
+_NETWORKS, _SYSTEMS = 20_000, 1_000  # more networks than a cache of addresses holds
 _PROBE_PAUSE = 0.002
 _SAAS_USERS, _USERS_AN_ORGANISATION = 4_000, 4
 
@@ -87,14 +87,14 @@ def asn(rig: Rig) -> Table:
     writer.to_db_file(str(path))
 
     def crawler(caller: int) -> dict[str, str]:
-        forwarded = _FIRST_BLOCKED + (caller << 7)
+        forwarded = _FIRST_BLOCKED + (caller << 8)
         return identity(caller % CALLERS) | {"X-Forwarded-For": str(forwarded)}
 
     by_asn = replace(_PLAIN, last_per="asn", more=f'[geo]\nfiles = "{path}"\n')
     rows: Rows = {}
-    for count in CALLERS, _CRAWLERS:
+    for count in CALLERS, _NETWORKS:
         cases = {f"plain, {count:,} addresses": _PLAIN, f"asn, {count:,} addresses": by_asn}
-        rows |= _shares(rig, replace(REALISTIC, callers=count, identity=crawler), cases)
+        rows |= _shares(rig, replace(REALISTIC, callers=count, urls=count, identity=crawler), cases)
     caption = (
         f"The third limit counts by client, or by `asn` in a database of {_NETWORKS:,} networks."
         " With the larger number of addresses, no lookup is in the cache."

@@ -11,7 +11,6 @@ import lzma
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,7 +23,7 @@ from rich.progress import Progress
 from gateway.cli.common import config_option, json_option, print_table
 from gateway.config.loading import Config, load
 from gateway.net.watchdog import raise_descriptor_limit
-from gateway.simulation.reading import Log, OutOfOrder, by_time
+from gateway.simulation.reading import Log, OutOfOrder, by_time, lines_of
 from gateway.simulation.replay import Replay
 from policies.model import Overloaded
 
@@ -34,8 +33,6 @@ _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     b"\xfd7zXZ": lzma.open,
     b"BZh": bz2.open,
 }
-# A longer line is read in pieces, and those are skipped.
-_LONGEST_LINE = 128 * 1024
 _TOP_SHOWN = 3
 _LESS = "replay a shorter span, or fewer limits"
 
@@ -66,6 +63,7 @@ def simulate(path: Path, as_json: bool, logs: tuple[str, ...]) -> None:
     if not summary:
         gc.collect()
         raise click.ClickException(f"these logs need more memory than there is; {_LESS}")
+    gc.freeze()  # or the exit would search all that is left for cycles
     if summary["skipped"] and not summary["requests"]:
         raise click.ClickException(
             f"none of the {summary['skipped']:,} lines is a request in a known format, as UTF-8"
@@ -98,7 +96,7 @@ def _replay(config: Config, logs: tuple[str, ...]) -> dict[str, Any]:
     } | replay.summary()
 
 
-def _lines(name: str, progress: Progress) -> Iterator[str]:
+def _lines(name: str, progress: Progress) -> Iterator[list[str]]:
     try:
         with click.open_file(name, "rb") as opened:
             source: Any = sys.stdin.buffer if name == "-" else opened
@@ -111,7 +109,7 @@ def _lines(name: str, progress: Progress) -> Iterator[str]:
                 if start.startswith(mark):
                     source = unpack(source)
             text: IO[str] = io.TextIOWrapper(source, "utf-8-sig", "replace")
-            yield from iter(partial(text.readline, _LONGEST_LINE), "")
+            yield from lines_of(text)
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise click.ClickException(f"cannot read {name}: {error}") from None
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from typing import Any
+from typing import Any, Final
 from zlib import crc32
 
 from gateway.subjects import display
@@ -11,14 +11,14 @@ from policies.model import SECOND, Rule
 # Past this many subjects, their number and their bursts are estimated from a sample.
 MAX_SUBJECTS = 100_000
 
-_TOP = 10
-_UNTOUCHED = 0.99
-_ROUNDING = 1e-6
+_TOP: Final = 10
+_UNTOUCHED: Final = 0.99
+_ROUNDING: Final = 1e-6
 # A heavy sender's peak is so many times that of three in four subjects. Short of the larger figure
 # it may be a page with many assets, so it must also be more than the rate gives in a minute.
-_USUAL = 0.75
+_USUAL: Final = 0.75
 _HEAVY, _SURELY_HEAVY = 10, 500
-_SUSTAINED = 60 * SECOND
+_SUSTAINED: Final = 60 * SECOND
 
 
 class _Backlog:
@@ -40,14 +40,16 @@ class _Backlog:
 
 
 class Findings:
-    def __init__(self) -> None:
+    def __init__(self, statuses: frozenset[int] | None = None) -> None:
+        """Only requests with these `statuses` count toward the burst. None is all."""
+        self._statuses = statuses
         self.requests = 0
         self.refused: Counter[str] = Counter()
         self.banned: set[str] = set()
         self._subjects: dict[str, _Backlog] = {}  # those of the sample
         self._one_in = 1
 
-    def count(self, rule: Rule, cost: int, subject: str, now: int) -> None:
+    def count(self, rule: Rule, cost: int, subject: str, now: int, status: int = 200) -> None:
         self.requests += 1
         backlog = self._subjects.get(subject)
         if backlog is None:
@@ -57,7 +59,8 @@ class Findings:
             if len(self._subjects) > MAX_SUBJECTS:
                 self._one_in *= 2
                 self._subjects = {s: b for s, b in self._subjects.items() if self._is_sampled(s)}
-        if cost and rule.algorithm == "token_bucket":
+        charged = cost > 0 and (self._statuses is None or status in self._statuses)
+        if charged and rule.algorithm == "token_bucket":
             backlog.add(rule, cost, now)
 
     def _is_sampled(self, subject: str) -> bool:

@@ -12,28 +12,30 @@ from gateway.simulation.wrappers import LINE_KEYS, without_prefixes
 from policies.cache import BoundedCache
 from policies.model import SECOND
 
-FORWARDED_FOR = "x-forwarded-for"
+FORWARDED_FOR: Final = "x-forwarded-for"
 
-_QUOTED = r'"([^"\\]*+(?:\\.[^"\\]*+)*+)"'
-_REQUEST = r'"([A-Z_-]++) ([^ ]+)(?: HTTP/[\d.]++)?"'
+_QUOTED: Final = r'"([^"\\]*+(?:\\.[^"\\]*+)*+)"'
+_REQUEST: Final = r'"([A-Z_-]++) ([^ ]+)(?: HTTP/[\d.]++)?"'
 # Common or combined. The first two words are the address and "-", or a host and the address.
-_COMMON = re.compile(rf"([^ ]++) ([^ ]++) [^\[]++\[([^\]]*+)\] {_REQUEST} (\d{{3}}) ")
+_COMMON: Final = re.compile(rf"([^ ]++) ([^ ]++) [^\[]++\[([^\]]*+)\] {_REQUEST} (\d{{3}}) ")
 # X-Forwarded-For in place of the address, perhaps after a host or the peer, or before the peer.
-_FORWARDED = re.compile(
+_FORWARDED: Final = re.compile(
     r'(?:([^ ,"]++) )?(?:"([^"]++)"|([^ ,]++(?:, ?[^ ,]++)++))(?: ([\da-fA-F.:]{3,}+))?(?= )'
 )
-_COMBINED = re.compile(rf"\S+ {_QUOTED} {_QUOTED}")
-_ADDRESS_LIST = re.compile(r' "((?:[^"]*, ?)?(?:[\d.]{7,15}|[\da-fA-F]*:[\da-fA-F]*:[\w:.]*))"')
-_ALB = re.compile(
+_COMBINED: Final = re.compile(rf"\S+ {_QUOTED} {_QUOTED}")
+_ADDRESS_LIST: Final = re.compile(
+    r' "((?:[^"]*, ?)?(?:[\d.]{7,15}|[\da-fA-F]*:[\da-fA-F]*:[\w:.]*))"'
+)
+_ALB: Final = re.compile(
     r"(?:https?|h2|grpcs?|wss?) (\S++) \S++ (\S++)(?: \S++){4} (\d{3}|-)(?: \S++){3}"
     rf" {_REQUEST} {_QUOTED}"
 )
-_ABSOLUTE = re.compile(r"https?://([^/?]*)/?", re.IGNORECASE)
-_ESCAPE = re.compile(rb'\\x([0-9A-Fa-f]{2})|\\(["\\])')
-_MONTH_NAMES = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec"
-_MONTHS = {name: f"{n:02}" for n, name in enumerate(_MONTH_NAMES.split(), 1)}
-_NGINX_TIMES = ("msec", "time_iso8601", "time_local", "time", "timestamp", "@timestamp")
-_YEAR_10000 = 253_402_300_800
+_ABSOLUTE: Final = re.compile(r"https?://([^/?]*)/?", re.IGNORECASE)
+_ESCAPE: Final = re.compile(rb'\\x([0-9A-Fa-f]{2})|\\(["\\])')
+_MONTH_NAMES: Final = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec"
+_MONTHS: Final = {name: f"{n:02}" for n, name in enumerate(_MONTH_NAMES.split(), 1)}
+_NGINX_TIMES: Final = ("msec", "time_iso8601", "time_local", "time", "timestamp", "@timestamp")
+_YEAR_10000: Final = 253_402_300_800
 
 _NO_HEADERS: Final[dict[str, str]] = {}
 
@@ -265,4 +267,4 @@ def _microseconds(text: str) -> int:
     return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * SECOND)
 
 
-_TIMES = BoundedCache(4096, _microseconds)
+_TIMES: Final = BoundedCache(4096, _microseconds)

@@ -2,20 +2,31 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from operator import attrgetter
+from typing import IO, Final
 
 from gateway.simulation.formats import Entry, LineReader, Unreadable
 from policies.model import SECOND
 
 # Some servers log a request when it ends, stamped with when it began.
-_DISORDER = 60 * SECOND
-_MAX_HELD_BYTES = 64 << 20
-_ENTRY_BYTES = 500  # what an entry takes besides its target and headers
-_SORT_EVERY = 1024
+_DISORDER: Final = 60 * SECOND
+_MAX_HELD_BYTES: Final = 64 << 20
+_ENTRY_BYTES: Final = 500  # what an entry takes besides its target and headers
+_SORT_EVERY: Final = 1024
 # So many lines in a row that come too late to be sorted in are not slow requests, but another log.
-_MOST_LATE = 200
+_MOST_LATE: Final = 200
+# A longer line is read in pieces, and those are skipped.
+_LONGEST_LINE: Final = 128 * 1024
+_READ_AT_ONCE: Final = 16 * 1024  # small, since thousands of logs may be open
 
 by_time = attrgetter("time")
+
+
+def lines_of(file: IO[str]) -> Iterator[list[str]]:
+    """Many at a time, which is quicker than one by one."""
+    while text := file.read(_READ_AT_ONCE):
+        yield (text + file.readline(_LONGEST_LINE)).removesuffix("\n").split("\n")
 
 
 def _size(entry: Entry) -> int:
@@ -28,7 +39,7 @@ class OutOfOrder(Exception):
 
 
 class Log:
-    def __init__(self, name: str, lines: Iterable[str], reader: LineReader) -> None:
+    def __init__(self, name: str, lines: Iterable[list[str]], reader: LineReader) -> None:
         self.skipped = 0
         self.left_out = 0  # for coming too late; replayed then, they would look like a burst
         self._name = name
@@ -40,7 +51,7 @@ class Log:
         held: list[Entry] = []
         held_bytes, sort_at = 0, _SORT_EVERY
         number = oldest = late = first_late = 0
-        for line in self._lines:
+        for line in chain.from_iterable(self._lines):
             number += 1
             try:
                 entry = self._reader.read(line)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Final
 
 from multidict import CIMultiDict, CIMultiDictProxy
 
@@ -19,17 +19,19 @@ from gateway.simulation.findings import Findings
 from gateway.simulation.formats import FORWARDED_FOR, Entry, LineReader
 from policies.model import Overloaded
 
-_SWEEP_EVERY = 4096
-_PRIVATE = Networks(map(span_of, PRIVATE_NETWORKS))
+_SWEEP_EVERY: Final = 4096
+_PRIVATE: Final = Networks(map(span_of, PRIVATE_NETWORKS))
 # A balancer is in a log from its start, and may have an address in each of a few zones.
-_FIRST_ADDRESSES = 1000
-_BALANCERS = 4
-_NEARLY_ALL = 0.9
+_FIRST_ADDRESSES: Final = 1000
+_BALANCERS: Final = 4
+_NEARLY_ALL: Final = 0.9
 
 
-def _tells_of_burst(limit: Limit, status: int) -> bool:
-    """Not if the limit left the request uncharged, or if its cost depended on a body."""
-    return status in limit.count_status if limit.count_status else limit.cost_from != LLM
+def _findings_for(limit: Limit) -> Findings:
+    """A request tells nothing of the burst if it was not charged, or its cost was in its body."""
+    if limit.count_status:
+        return Findings(limit.count_status)
+    return Findings(frozenset() if limit.cost_from == LLM else None)
 
 
 class Replay:
@@ -41,7 +43,7 @@ class Replay:
         self._forwarding_header = settings.server.client_ip_header.lower()
         self._now = 0
         self._limiter = OfflineLimiter(config, lambda: self._now)
-        self._findings = {name: Findings() for name in self._limits}
+        self._findings = {name: _findings_for(limit) for name, limit in self._limits.items()}
         self._requests = self._refused = self._denied = self._unrouted = 0
         self._addresses: dict[str, int] = {}
         self._logged = coverage.Logged()
@@ -94,9 +96,7 @@ class Replay:
         for at, met in enumerate(decision.limits.met if subjects else ()):
             rule, subject = met.rule, subjects[at]
             findings = self._findings[rule.limit]
-            findings.count(
-                rule, met.cost if _tells_of_burst(met.limit, status) else 0, subject, self._now
-            )
+            findings.count(rule, met.cost, subject, self._now, status)
             if waits and waits[at]:
                 findings.refused[subject] += 1
         if banned_by:
