@@ -125,9 +125,6 @@ class LineReader:
         return self._from_fields(time, peer, method, _unescape(url), status, "", headers.get)
 
     def _json(self, record: Record) -> Entry | None:
-        for key in LINE_KEYS:
-            if isinstance(line := record.get(key), str):
-                return self._read(line)
         if "ClientHost" in record or "ClientAddr" in record:
             return self._traefik(record)
         if isinstance(record.get("request"), dict):
@@ -136,6 +133,9 @@ class LineReader:
             return self._caddy(record) if is_access else None
         if "remote_addr" in record:
             return self._nginx(record)
+        for key in LINE_KEYS:
+            if isinstance(line := record.get(key), str):
+                return self._read(line)
         if record.get("event", "request") != "request" or "msg" in record:
             return None
         return self._own(record)
