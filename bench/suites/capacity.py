@@ -23,7 +23,6 @@ from bench.trials import throughput
 
 # Seconds into a run: the upstream changes, has had 15 s to be followed, and the run ends.
 _CHANGE, _SETTLED, _END = 8, 23, 38
-_AT_ONCE = 12
 _AUTO = 'in_flight = "auto"'
 
 
@@ -113,11 +112,11 @@ async def _run_together(rig: Rig, fronts: dict[str, Start], runs: list[Run]) -> 
     return await asyncio.gather(*(load() for load in loads))
 
 
-def _run(rig: Rig, cases: list[str], fronts: dict[str, Start]) -> dict[Run, Result]:
+def _run(rig: Rig, cases: list[str], fronts: dict[str, Start], at_once: int) -> dict[Run, Result]:
     runs, results = [(case, front) for case in cases for front in fronts], []
-    for first in range(0, len(runs), _AT_ONCE):
+    for first in range(0, len(runs), at_once):
         with Rig(rig.options) as own:
-            results += uvloop.run(_run_together(own, fronts, runs[first : first + _AT_ONCE]))
+            results += uvloop.run(_run_together(own, fronts, runs[first : first + at_once]))
     return dict(zip(runs, results, strict=True))
 
 
@@ -146,7 +145,7 @@ def capacity(rig: Rig) -> Table:
         "Envoy, adaptive": lambda rig, port: Front([envoy.adaptive(rig, port)]),
         _AUTO: partial(_gateways, _AUTO),
     }
-    results = _run(rig, list(_CASES), fronts)
+    results = _run(rig, list(_CASES), fronts, at_once=12)
     rows = {case: {front: results[case, front].share for front in fronts} for case in _CASES}
     if rig.options.charts:
         charts.capacity(rows, ours=_AUTO)
@@ -162,7 +161,7 @@ def capacity_fleet(rig: Rig) -> Table:
         "Two gateways, Redis down": partial(_gateways, _AUTO, count=2, outage=True),
         "Four workers, Redis down": partial(_gateways, _AUTO, workers=4, outage=True),
     }
-    results = _run(rig, [_SHRINKING, _GROWING], fronts)
+    results = _run(rig, [_SHRINKING, _GROWING], fronts, at_once=4)
     rows: Rows = {
         f"{front}; {case}": {"Share": share, "Latency, times unloaded": slowdown}
         for (case, front), (share, slowdown) in results.items()

@@ -37,10 +37,10 @@ class Controller:
         self._before = Samples()  # what led to a tentative trial
         self._open_when_high: list[int] = []
         self._latency = trial.latency
-        self._reached_at = self._under_ceiling_at = now
-        self._repeats = self._unanswered = self._given_up = 0
+        self._reached_at = self._under_ceiling_at = self._crowded_at = now
+        self._repeats = self._unanswered = self._given_up = self._before_guess = 0
         self._stretch = 1  # of the spells, where long requests leave no slot to a low one
-        self._guessed = self._lifted = self._backlogged = self._surging = False
+        self._draining = self._guessed = self._lifted = self._backlogged = self._surging = False
 
     def add(self, process: str, report: Report, now: float) -> None:
         self._loads[process] = now, report.open, report.waiting
@@ -60,12 +60,19 @@ class Controller:
         if demand > trial.resting:
             self._reached_at = now
         if now < trial.middle:
-            self._backlogged = open_now > trial.high
+            self._backlogged |= now >= trial.start and open_now > trial.high
         elif trial.middle + trial.latency < now <= trial.end:
             self._open_when_high.append(open_now)
 
+        if open_now > trial.high:
+            self._crowded_at = now
+
         backlog = self._onset.advance(now, open_now)
-        if backlog and not trial.resting:
+        if trial.resting:
+            unloaded = None if cut_off or self._guessed else self._search.unloaded
+            since = self._crowded_at + self._latency
+            backlog = self._onset.has_shrunk(unloaded, since) if unloaded else None
+        if backlog:
             self._guess(now, backlog, scale)
         elif not (trial.resting or trial.low):
             self._watch(now, open_now, demand, may_try=not cut_off)
@@ -74,10 +81,10 @@ class Controller:
         elif not trial.low:  # Redis is back
             self._steering, self._search = None, Search(trial.resting / SPREAD)
             self._plan(now)
-        elif self._lifted:
+        elif self._lifted and not self._confirms(self._compare()):
             self._given_up += 1
-            self._lift(self._before)
-        elif self._is_over(now):
+            self._lift(self._before, has_room=False)
+        elif self._lifted or self._is_over(now):
             self._conclude(now)
         return self.trial
 
@@ -98,16 +105,17 @@ class Controller:
         if may_try and onset.calls_for_trial and (failing or open_now >= _FEWEST_OPEN):
             self._before = onset.latest.samples
             self._latency = self._before.lasting
-            self._search = Search(onset.usually_open * (1 if failing else 0.72))
+            self._search = Search(onset.usually_open * (1 if failing else 0.72), onset.unloaded)
             self._plan(now, tentative=self._given_up < _MAX_GIVEN_UP)
 
     def _guess(self, now: float, backlog: Backlog, scale: int) -> None:
+        self._before_guess = self.trial.low if self.trial.resting else 0
         self._search = Search(scale * backlog.capacity, backlog.unloaded)
         self._latency, self._guessed = SPREAD * backlog.unloaded.lasting, True
         self._plan(now)
 
-    def _lift(self, usual: Samples) -> None:
-        self._onset.accept(usual)
+    def _lift(self, usual: Samples, has_room: bool = True) -> None:
+        self._onset.accept(usual, has_room)
         self._steering, self._lifted = None, False
         demand = sum(load[1] + load[2] for load in self._loads.values())
         ceiling = 2 * max(self.trial.high, self.trial.resting, demand)
@@ -120,7 +128,7 @@ class Controller:
         if not repeats:
             self._low, self._high = Samples(), Samples()
             self._repeats = self._unanswered = 0
-        self._open_when_high, self._lifted = [], False
+        self._open_when_high, self._lifted, self._backlogged = [], False, False
         spell = max(_SHORTEST_SPELL, (2.5 if tentative else 2) * self._latency)
         spell = min(spell * self._stretch, _LONGEST_SPELL)
         # The low limit may waste a little of the upstream, and the high one may cause errors.
@@ -146,8 +154,11 @@ class Controller:
     def _conclude(self, now: float) -> None:
         trial, search, high = self.trial, self._search, self._high
         recent, self._recent = self._recent, Samples()
-        if recent.timed and not self._backlogged:
-            self._latency = (high if high.timed >= 10 else recent).lasting
+        if high.timed >= 10:
+            self._latency = high.lasting
+        elif recent.timed and not (self._backlogged or self._draining):
+            self._latency = recent.lasting
+        self._draining = self._backlogged  # the next trial still sees the backlog's last answers
         self._unanswered = high.sent - high.ended
         starved = high.sent and not (self._low.sent or self._backlogged)
         self._stretch = min(2 * self._stretch, _MAX_STRETCH) if starved else -(-self._stretch // 2)
@@ -157,7 +168,7 @@ class Controller:
         if not trial.tentative and now - self._reached_at > max(_CALM, 2 * trial.spell):
             self._lift(recent)
         elif self._guessed_wrong():
-            self._lift(high)
+            self._undo_guess(now)
         elif search.follow_errors(found):
             self._plan(now)
         elif self._latency > (1.5 if noisy else 0.8) * trial.spell:  # the spells ran together
@@ -192,10 +203,17 @@ class Controller:
         slower = rise > 1 + error and self._high.mean > 3.5 * unloaded.lasting / SPREAD
         return slower or self._high.fastest > 2.5 * unloaded.mean
 
+    def _undo_guess(self, now: float) -> None:
+        if self._before_guess:
+            self._search = Search(self._before_guess, self._high)
+            self._plan(now)
+        else:
+            self._lift(self._high)
+
     def _confirms(self, found: Comparison) -> bool:
         """Latency must also have fallen at the low limit, or it may just be rising with time."""
         fell = found.low.typical < self._before.typical
-        return found.is_full and found.slope > 2 * found.error and fell
+        return found.is_full and found.slope > 3 * found.error and fell
 
     # While Redis is down
 

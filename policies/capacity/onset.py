@@ -35,7 +35,8 @@ class Onset:
     def __init__(self, now: float) -> None:
         self.latest = Window(now, Samples(), 0, 0)
         self.usual: Samples | None = None  # as of the last trial that found room, or better
-        self._filling, self._earliest = Samples(), Samples()
+        self.unloaded = Samples()  # the first window, or from when it last plainly had room
+        self._filling = Samples()
         self._longer = Samples()  # several windows, for changes that one is too noisy to show
         self._windows: deque[Window] = deque(maxlen=_WINDOWS_KEPT)
         self._rises = 0  # of the latest windows, how many in a row were slower than the last
@@ -66,8 +67,8 @@ class Onset:
         self.latest, self._filling = Window(now, samples, rate, open_requests), Samples()
         self.usually_open = sum(self._open) / len(self._open)
         self._open.clear()
-        if not self._earliest.timed:
-            self._earliest = samples
+        if not self.unloaded.timed:
+            self.unloaded = samples
         if risen or not self._windows:
             self._rose_at = now
         self._rises = min(self._rises + 1, 2 * _RISES) if risen else 0
@@ -93,14 +94,29 @@ class Onset:
     def _backlog(self, since: list[Window]) -> Backlog:
         self._windows.clear()
         self._rises = 0
-        first = since[0].samples  # one window alone may have been lucky
-        if not self.usual and _is_slower(self._earliest, first):
-            first = self._earliest
-        unloaded = self.usual if self.usual and self.usual.timed > first.timed else first
+        first = since[0].samples
+        known = self.unloaded.timed > first.timed or _is_slower(self.unloaded, first)
+        unloaded = self.unloaded if known else first
         rate = max(window.rate for window in since[1:])
-        return Backlog(rate * max(unloaded.mean, NEGLIGIBLE), unloaded)
+        capacity = rate * max(unloaded.mean, NEGLIGIBLE)
+        if unloaded.error > 0.15:  # the slow ones among so few may not have ended yet
+            capacity = max(capacity * math.exp(2 * unloaded.error), min(since[0].open, 4))
+        return Backlog(capacity, unloaded)
 
-    def accept(self, usual: Samples) -> None:
+    def has_shrunk(self, unloaded: Samples, since: float) -> Backlog | None:
+        """Under a limit: whether answers have lately been far slower than it should make them."""
+        windows = [window for window in self._windows if window.end - window.samples.mean > since]
+        for window in windows[-2:]:
+            samples = window.samples
+            if samples.mean < 3 * unloaded.mean or samples.fastest < 2 * unloaded.typical:
+                return None
+        if len(windows) < 2:
+            return None
+        return Backlog(windows[-1].rate * max(unloaded.mean, NEGLIGIBLE), unloaded)
+
+    def accept(self, usual: Samples, has_room: bool) -> None:
+        if has_room:
+            self.unloaded = usual
         self.usual, self._longer, self._suspect = usual, Samples(), False
 
     def _compare_with_usual(self, samples: Samples) -> None:
@@ -115,7 +131,7 @@ class Onset:
         if longer.timed >= _USUAL_SAMPLES:
             self._longer = Samples()
             if rise + 2 * error < 0 or more_errors(longer, usual) or error == math.inf:
-                self.usual = longer
+                self.usual = self.unloaded = longer
 
     @property
     def calls_for_trial(self) -> bool:
@@ -131,10 +147,13 @@ def _piling_up(windows: list[Window]) -> list[Window]:
         return more_open and _is_slower(before.samples, after.samples)
 
     last = windows[-1]
-    if last.open < 1.5 * last.rate * last.samples.mean:  # about as many end as begin
-        return []
     for (start, first), (_, second) in combinations(enumerate(windows[:-1]), 2):
-        if worse(first, second) and worse(second, last) and last.rate < second.rate:
+        # An upstream that slows down by degrees still answers nearly as many as it gets.
+        behind = last.open - second.open > 0.14 * last.rate * (last.end - second.end)
+        # While some answers are still quick, it may only have slowed down once.
+        plain = last.samples.fastest > first.samples.typical or last.open > 6 * first.open + 30
+        no_faster = last.rate < second.rate
+        if behind and plain and no_faster and worse(first, second) and worse(second, last):
             return windows[start:]
     return []
 

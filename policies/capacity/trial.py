@@ -52,7 +52,7 @@ class Trial(NamedTuple):
         Requests from before a tentative trial hold no slots, so it also waits for them to end.
         """
         first = self.start + self.latency * self.tentative
-        return first <= sent_at < self.middle - self.latency / 2
+        return first <= sent_at < self.middle - 0.7 * self.latency
 
     def measures_high(self, sent_at: float) -> bool:
         """Leaves out the first requests, which found the upstream as the low spell left it."""

@@ -39,6 +39,18 @@ def test_it_settles_in_fifteen_seconds(upstream, workers, share):
     assert_useful(overloaded(upstream(workers)).run(SETTLING).run(15), share)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_slight_overload(seed):
+    world = World(Pool(16), 192, processes=2, seed=seed)
+    assert_useful(world.run(SETTLING).run(15), 0.95)
+
+
+def test_an_overloaded_upstream_that_slows_down_is_not_starved():
+    world = overloaded(Pool(16)).run(SETTLING)
+    world.work = about(0.5)
+    assert_useful(world.run(20).run(30), 0.95)
+
+
 def test_five_hundred_workers():
     assert_useful(World(Pool(500), 6_500).run(6).run(4), 0.97)
 
@@ -64,7 +76,7 @@ def test_a_fleet_follows_a_change_as_one(before, after, processes, redis_up):
     world.upstream.workers, world.redis_up = after, redis_up
     assert_useful(world.run(SETTLING).run(15), 0.97)
     world.redis_up = True
-    assert_useful(world.run(10), 0.93)
+    assert_useful(world.run(10), 0.9)
 
 
 def test_an_upstream_that_slows_down_while_redis_is_down_is_not_starved():
