@@ -75,3 +75,11 @@ async def test_it_holds_in_an_outage(join, redis, clock, algorithm):
     redis.stop()
     assert await passes(store, 9, low := rate("10/min", algorithm)) <= 1
     assert await wait_of(store, low) <= 66 * SECOND
+
+
+@pytest.mark.parametrize("algorithm", ["token_bucket", "sliding_window"])
+async def test_a_global_rate_falls_in_an_outage_too(join, redis, clock, algorithm):
+    store = await join(clock, redis_clock=clock)
+    await admit(store, (rate("600/min", algorithm, per="global"), 500))
+    redis.stop()
+    assert await wait_of(store, rate("10/min", algorithm, per="global")) <= 66 * SECOND

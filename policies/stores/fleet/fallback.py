@@ -59,7 +59,7 @@ class LocalFallback:
             self._seen, self._seen_earlier = defaultdict(dict), self._seen
 
     def take_snapshot(self, rule: Rule, subject: str) -> Snapshot | None:
-        """The bucket's last state in Redis, which is then forgotten."""
+        """The bucket's last state in Redis, which is then forgotten. `rule` is not a share."""
         earlier = self._seen_earlier[rule.family].pop(subject, None)
         last = self._seen[rule.family].pop(subject, earlier)
         if last is None or isinstance(last, Snapshot):
@@ -70,8 +70,8 @@ class LocalFallback:
         at = min(abs(numbers[-1]) + self.clock_offset, self.memory.clock())
         capacity = plan.charges[index].rule.capacity
         used = capacity - remaining
-        # A rate that has fallen carries over no more than its capacity. A share is no such fall.
-        if rule.capacity < capacity and not rule.calendar and rule.per != "global":
+        # A rate that has fallen carries over no more than its capacity.
+        if rule.capacity < capacity and not rule.calendar:
             used = min(used, rule.capacity)
         return Snapshot(used, wait, reset, at)
 
@@ -80,8 +80,8 @@ class LocalFallback:
             self.memory.change_slots(self._with_slots.popitem()[1], 1)
         fleet = plan, self.processes, self.index
         share = self._share_of(fleet) if plan.base else self._shares[fleet]
-        for charge, subject in zip(share.charges, subjects, strict=True):
-            snapshot = self.take_snapshot(charge.rule, subject)
+        for whole, charge, subject in zip(plan.charges, share.charges, subjects, strict=True):
+            snapshot = self.take_snapshot(whole.rule, subject)
             if snapshot and charge.rule.algorithm != "slots":
                 self._resume(charge, subject, snapshot)
         verdict = self.memory.decide(share, subjects)
