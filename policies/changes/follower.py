@@ -11,7 +11,7 @@ import structlog
 
 from policies.background import repeat
 from policies.changes.copy import Changes
-from policies.changes.model import PAGE, Change, ChangeStore, Entry, Swap, change_id
+from policies.changes.model import PAGE, Change, ChangeStore, Entry, Full, Swap, change_id
 from policies.changes.saved import SavedChanges
 from policies.model import StoreError, StoreUnavailable
 
@@ -125,12 +125,33 @@ class Follower:
             entries, position = await self.store.scan(position or "")
             for change in self._take(entries):
                 gone.get((change.kind, change.limit), set()).discard(change.subject)
+        if self._cursor is not None:  # a copy from the disk may be of any age
+            missing = [tables[key].get(subject) for key in gone for subject in gone[key]]
+            for change in await self._put_back(missing):
+                gone[change.kind, change.limit].discard(change.subject)
         ids = (change_id(*key, subject) for key, subjects in gone.items() for subject in subjects)
         while page := [(id, "") for id in islice(ids, PAGE)]:
             self._take(page)
             await asyncio.sleep(0)
         if self._saved:
             self._saved.save_all()
+
+    async def _put_back(self, missing: list[Change | None]) -> list[Change]:
+        """Store again those that are in force and that nobody lifted: the store has lost them.
+
+        Automatic bans are left, since a full store drops those on purpose.
+        """
+        now, stored = self.changes.now(), []
+        rest = (each for each in missing if each and each.end > now and not each.automatic)
+        with contextlib.suppress(Full):
+            while page := list(islice(rest, PAGE)):
+                lifted = await self.store.lifted([each.version for each in page])
+                if lost := [each for each in page if each.version not in lifted]:
+                    await self.store.swap([Swap(each.id, "", each) for each in lost])
+                    stored += lost
+        if stored:
+            log.warning("changes_put_back", count=len(stored))
+        return stored
 
     async def _read_saved(self) -> None:
         if self._saved:

@@ -159,6 +159,21 @@ async def test_a_reader_that_has_missed_writes_reads_all_again(follow, redis, lo
     assert subjects(reader) == ["b", "c"]
 
 
+async def test_what_an_emptied_redis_has_lost_is_put_back_unless_it_is_lifted(follow, redis):
+    first, late = await follow(redis), await follow(redis)
+    bans = [manual(f"@{number}") for number in range(PAGE + 2)]
+    await put(first, *bans, automatic("scanner", 1))
+    await late.catch_up()
+    async with late._busy:
+        redis.call("FLUSHALL")
+        await first.catch_up()
+        assert set((await follow(redis)).changes) == set(bans)
+        await remove(first, bans.pop())
+    for each in late, first:
+        await each.catch_up()
+        assert set(each.changes) == set(bans)
+
+
 async def test_copies_agree_after_random_writes_and_lost_connections(follow, redis):
     fleet, draw = [await follow(redis, capacity=12) for _ in range(3)], random.Random(15)
 
@@ -220,4 +235,4 @@ async def test_writes_follow_sentinel_while_the_old_primary_still_answers(follow
     sentinel.call("SENTINEL", "MONITOR", "main", "127.0.0.1", new.port, 1)
     await follower.store._client.follow_primary()
     await put(follower, manual("a"))
-    assert subjects(follower) == subjects(await follow(new)) == ["a"]
+    assert subjects(follower) == subjects(await follow(new)) == ["a", "not-replicated"]
