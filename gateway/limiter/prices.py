@@ -8,7 +8,8 @@ from gateway.http.errors import ErrorReply, HttpError
 from gateway.identity.caller import Caller
 from gateway.metering.call import Call, read_call
 from gateway.metering.tokens import Tokens
-from gateway.rules.paths import glob, normalise
+from gateway.rules.paths import glob
+from gateway.rules.readings import normalise
 from policies.cache import BoundedCache
 
 NO_PRICE = ErrorReply(

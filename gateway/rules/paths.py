@@ -3,8 +3,7 @@
 import re
 from urllib.parse import quote
 
-from gateway.rules.readings import normalise as normalise
-from gateway.rules.readings import readings
+from gateway.rules.readings import normalise, readings
 
 Tests = frozenset[int]  # the numbers of patterns
 NONE: Tests = frozenset()
