@@ -6,7 +6,6 @@ later steps only read: a Caller, a Match, a Decision and an Outcome. Only the Ad
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Protocol
 
@@ -20,9 +19,10 @@ from gateway.identity.caller import Caller, Client
 from gateway.limiter.decision import UNCHECKED, Decision, Outcome
 from gateway.limiter.limiter import Limiter
 from gateway.limiter.lookup_reservation import LookupReservation
+from gateway.limiter.parsing import parse_in_turn
 from gateway.limiter.reservations import Reservation
 from gateway.limiter.settlement import settle
-from gateway.limiter.waits import Waits
+from gateway.limiter.waits import LEFT, Waits
 from gateway.metering.meter import Meter
 from gateway.rules.limit_set import NO_LIMITS, LimitSet
 from gateway.rules.routes import NO_MATCH, RouteMatch
@@ -39,7 +39,6 @@ from policies.waiting.queue import Permit, Queue
 _LARGE_BODY = 16 * 1024
 # A shadow limit holds no request up: it does without a body that takes longer.
 _SHADOW_PATIENCE = 0.1
-_PARSER = ThreadPoolExecutor(1, "body-parser")
 
 log = structlog.get_logger()
 
@@ -72,6 +71,7 @@ class Admission:
         # What is paid ahead
         self._lookup: LookupReservation | None = None
         self._reservation: Reservation | None = None
+        self._parsing: asyncio.Task[None] | None = None
         self._waits: Waits | None = None
         self._decision: Decision | None = None
 
@@ -157,18 +157,25 @@ class Admission:
 
     def _parse_body(self, caller: Caller, body: Body) -> None:
         if len(body.data) > _LARGE_BODY:
-            self._match_after(self._parsed(caller, body))
+            parse = partial(body.prepare, self._limiter.body_sources, self._limiter.meters_llm)
+            self._parsing = asyncio.create_task(parse_in_turn(caller.address.subject, parse))
+            self._parsing.add_done_callback(partial(self._parsed, caller, body))
             return
         try:
             self._match(caller.with_body(body))
         except Exception:
             self._fail()
 
-    async def _parsed(self, caller: Caller, body: Body) -> Caller:
-        limiter = self._limiter
-        parsing = _PARSER.submit(body.prepare, limiter.body_sources, limiter.meters_llm)
-        await asyncio.wrap_future(parsing)
-        return caller.with_body(body)
+    def _parsed(self, caller: Caller, body: Body, parsing: asyncio.Task[None]) -> None:
+        self._parsing = None
+        try:
+            if parsing.cancelled():
+                self._conclude(LEFT)
+            else:
+                parsing.result()
+                self._match(caller.with_body(body))
+        except Exception:
+            self._fail()
 
     # Charge
 
@@ -236,6 +243,8 @@ class Admission:
 
     def withdraw(self) -> None:
         """Its client has left. Any wait ends with an error, now or once the store has answered."""
+        if self._parsing:
+            self._parsing.cancel()
         if self._waits:
             self._waits.may_wait()
 

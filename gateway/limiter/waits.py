@@ -13,7 +13,7 @@ from policies.waiting.queue import Permit, Place, Queue
 from policies.waiting.room import RESUMING
 from policies.waiting.waiter import Shed, Waiter
 
-_LEFT = ErrorReply(408, "bad_request", "the connection closed while the request was waiting")
+LEFT = ErrorReply(408, "bad_request", "the connection closed while the request was waiting")
 _SHED_MESSAGES = {
     "queue_full": "too many requests are waiting for the upstream; retry later",
     "queue_timeout": "the request waited too long for its turn; retry later",
@@ -76,7 +76,7 @@ class Waits:
     # What the waiting room asks and tells
 
     def may_wait(self) -> bool:
-        cause = _LEFT if self._has_left() else self._limiter.bans.refusal(self._caller)
+        cause = LEFT if self._has_left() else self._limiter.bans.refusal(self._caller)
         if cause and self._waiter and not self._waiter.asking:
             self._limiter.state.room.leave(self._waiter)
             self._turn_away(cause)
