@@ -1,7 +1,7 @@
 """What an operator does about bans."""
 
 import re
-from ipaddress import ip_network
+from ipaddress import IPv6Network, ip_network
 
 from gateway.addresses import parse_address
 from gateway.config.slips import bare_key, cut_prefix, invisible_character, probable_ranges
@@ -102,6 +102,8 @@ def _range(text: str) -> str:
         network = ip_network(text, strict=False)
     except ValueError:
         raise BadChange(f"that is neither an address nor a range: {_address_fix(text)}") from None
+    if isinstance(network, IPv6Network) and (mapped := network.network_address.ipv4_mapped):
+        return _range(f"{mapped}/{network.prefixlen - 96}")  # as such callers are known
     if fix := cut_prefix(text):
         raise BadChange(f"{text} is probably mistyped: {fix}")
     if not network.prefixlen:

@@ -97,3 +97,9 @@ async def test_a_change_that_cuts_another_short_says_so(start_gateway, store):
         ]
         assert forever is longer is None
         assert "had no end (fraud)" in timed and "was to end at" in shorter
+
+
+async def test_a_range_as_a_dual_stack_log_writes_it_is_banned(start_gateway):
+    gateway = await start_gateway(f'{ADMIN}server.trusted_proxies = "127.0.0.1"')
+    await api(gateway, "POST", "/api/bans", {"who": "::ffff:203.0.113.0/120"})
+    assert [await status(gateway, ip=ip) for ip in ("203.0.113.9", "203.0.114.9")] == [403, 200]
