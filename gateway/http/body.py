@@ -12,6 +12,7 @@ from gateway.config.values import Source
 from gateway.http.batch import Batch
 from gateway.http.errors import ClientError, ErrorReply, HttpError
 from gateway.http.json_body import HUGE_NUMBER, find_all, parse_json, pointer_steps
+from gateway.http.multipart import check_json_charset
 from gateway.http.parameters import form_fields, form_values
 from gateway.http.request import NO_HEADERS, Headers
 from gateway.http.spelling import FIELD_NAMES, fold_case
@@ -43,7 +44,7 @@ class Body:
     @property
     def json(self) -> Any:
         """None if the body is empty."""
-        return self._once("json", parse_json, self.data) if self.data or self._error else None
+        return self._once("json", self._parse, self.data) if self.data or self._error else None
 
     def values(self, source: Source) -> list[str]:
         """All that a `json:`, `form:` or `model` source names, with their letter case folded."""
@@ -93,6 +94,12 @@ class Body:
         if isinstance(result := self._known[key], ErrorReply):
             raise HttpError(result)
         return cast(Result, result)
+
+    def _parse(self, data: bytes) -> Any:
+        for content_type in self._headers.getall("Content-Type", ()):
+            if ";" in content_type:
+                check_json_charset(content_type)
+        return parse_json(data)
 
     def _find(self, source: Source) -> list[str]:
         if source.kind == "json":

@@ -18,6 +18,8 @@ TOO_MANY = f"the form has over {MAX_FIELDS:,} fields; send fewer"
 _LONGEST_BOUNDARY = 256  # RFC 2046 allows 70
 _MAX_PART_HEAD = 8 * 1024
 _CHARSETS = ("utf-8", "utf8", "us-ascii", "iso-8859-1")
+# These write one ASCII character with others, so valid JSON can hide a value in them.
+_RESPELLING = re.compile(r"utf7|^u7|escape|^hz|punycode|idna")
 _PLAIN_ENCODINGS = ("7bit", "8bit", "binary")
 _MALFORMED = "the multipart body is malformed; check its boundaries"
 
@@ -60,6 +62,13 @@ def _check_known(charset: str) -> None:
 def check_charset(content_type: str) -> None:
     for charset in _parameter(content_type, "charset"):
         _check_known(charset)
+
+
+def check_json_charset(content_type: str) -> None:
+    """JSON has no charset parameter, and most servers ignore one. Express and aiohttp obey it."""
+    for charset in _parameter(content_type, "charset"):
+        if _RESPELLING.search(re.sub("[^a-z0-9]+", "", charset.lower())):
+            raise ClientError("the body's charset cannot be read; send it as UTF-8", 415)
 
 
 def multipart_fields(body: bytes, content_type: str) -> Iterator[tuple[str, bytes]]:

@@ -78,3 +78,12 @@ async def test_a_batch_is_held_and_settled_by_its_items(start_gateway, store):
     body = json.dumps([{"u": user} for user in "abbb"]).encode()
     for target, second in ("/a", 200), ("/b", 429), ("/c", 200):
         assert await gateway.statuses(2, target, "POST", body=body) == [200, second], target
+
+
+async def test_no_charset_hides_a_value_in_json(start_gateway):
+    gateway = await start_gateway('routes = [{ json."/method" = "drop", deny = true }, {}]')
+    body = b'{"method": "+AGQ-rop"}'
+    assert json.loads(body.decode("utf-7")) == {"method": "drop"}
+    for charset, status in {"utf-7": 415, '"UTF_7"': 415, "UTF-8": 200, "gbk": 200}.items():
+        headers = {"Content-Type": f"application/json; charset={charset}"}
+        assert await gateway.statuses(1, "/", "POST", headers=headers, body=body) == [status]
