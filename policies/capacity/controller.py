@@ -167,7 +167,7 @@ class Controller:
 
         if not trial.tentative and now - self._reached_at > max(_CALM, 2 * trial.spell):
             self._lift(recent)
-        elif self._guessed_wrong():
+        elif self._guessed_wrong(found):
             self._undo_guess(now)
         elif search.follow_errors(found):
             self._plan(now)
@@ -193,12 +193,14 @@ class Controller:
             ratio = min(ratio, max(working / trial.low, 1.3))
         return Comparison(self._low, self._high, ratio, working)
 
-    def _guessed_wrong(self) -> bool:
+    def _guessed_wrong(self, found: Comparison) -> bool:
         """If a backlog was what made the upstream slow, the first limit would have cured that."""
         unloaded = self._search.unloaded
-        if not (self._guessed and unloaded and self._high.timed >= 8):
+        if not (self._guessed and unloaded and self._high.timed >= 8 and self._low.timed >= 3):
             return False
         self._guessed = False
+        if found.slope - 2 * found.error > 0.3:  # the guess was only too high
+            return False
         rise, error = slowdown(unloaded, self._high)
         slower = rise > 1 + error and self._high.mean > 3.5 * unloaded.lasting / SPREAD
         return slower or self._high.fastest > 2.5 * unloaded.mean
@@ -213,7 +215,7 @@ class Controller:
     def _confirms(self, found: Comparison) -> bool:
         """Latency must also have fallen at the low limit, or it may just be rising with time."""
         fell = found.low.typical < self._before.typical
-        return found.is_full and found.slope > 3 * found.error and fell
+        return found.is_full and found.slope > 3 * found.error and found.error < 0.35 and fell
 
     # While Redis is down
 

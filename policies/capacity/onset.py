@@ -100,7 +100,7 @@ class Onset:
         rate = max(window.rate for window in since[1:])
         capacity = rate * max(unloaded.mean, NEGLIGIBLE)
         if unloaded.error > 0.15:  # the slow ones among so few may not have ended yet
-            capacity = max(capacity * math.exp(2 * unloaded.error), min(since[0].open, 4))
+            capacity = max(capacity * 1.3, min(since[0].open, 4))
         return Backlog(capacity, unloaded)
 
     def has_shrunk(self, unloaded: Samples, since: float) -> Backlog | None:
@@ -142,18 +142,22 @@ class Onset:
 def _piling_up(windows: list[Window]) -> list[Window]:
     """The windows in which open requests and latency rose twice, but answers came no faster."""
 
-    def worse(before: Window, after: Window) -> bool:
-        more_open = after.open > 1.6 * before.open + 2
+    def worse(before: Window, after: Window, growth: float) -> bool:
+        more_open = after.open > growth * before.open + 2
         return more_open and _is_slower(before.samples, after.samples)
 
     last = windows[-1]
     for (start, first), (_, second) in combinations(enumerate(windows[:-1]), 2):
         # An upstream that slows down by degrees still answers nearly as many as it gets.
         behind = last.open - second.open > 0.14 * last.rate * (last.end - second.end)
-        # While some answers are still quick, it may only have slowed down once.
-        plain = last.samples.fastest > first.samples.typical or last.open > 6 * first.open + 30
-        no_faster = last.rate < second.rate
-        if behind and plain and no_faster and worse(first, second) and worse(second, last):
+        if not (behind and worse(first, second, 1.6)):
+            continue
+        if last.samples.fastest > 2 * first.samples.typical:
+            plain = last.rate < 1.3 * second.rate and worse(second, last, 1.15)
+        else:  # while some answers are still quick, it may only have slowed down once
+            plain = last.open > 6 * first.open + 30
+            plain = plain and last.rate < second.rate and worse(second, last, 1.6)
+        if plain:
             return windows[start:]
     return []
 
