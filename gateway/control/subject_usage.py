@@ -8,7 +8,7 @@ from gateway.identity.caller import Client
 from gateway.limiter.limiter import Limiter
 from gateway.limiter.usage import Usage, describe
 from gateway.rules.limit_set import MetLimit
-from gateway.rules.sources import address_subjects
+from gateway.rules.sources import address_subjects, parts_named
 from gateway.subjects import GLOBAL, client_subject, display
 from policies.model import Charge, LimitStatus, Plan
 from policies.stores.ledger import Cursor
@@ -46,22 +46,26 @@ def _has_many_subjects(limit: Limit) -> bool:
     return len(limit.per) > 1 or values.KEY in limit.per
 
 
-async def _own_part(limiter: Limiter, name: str) -> str:
-    """How the name appears within a longer subject."""
-    addresses = [] if await find_client(limiter, name) else address_subjects(name)
-    return addresses[0] if addresses else client_subject(name)
+async def _own_parts(limiter: Limiter, name: str) -> list[str]:
+    """How the name may appear within a longer subject."""
+    if await find_client(limiter, name):
+        return [client_subject(name)]
+    extractors = limiter.router.extractors.values()
+    parts = {part for each in extractors for part in parts_named(each, name)}
+    return sorted(parts.union(address_subjects(name) or [client_subject(name)]))
 
 
 async def find_subjects(limiter: Limiter, name: str, cursor: Cursor) -> tuple[set[str], Cursor]:
     if not any(map(_has_many_subjects, limiter.settings.limits.values())):
         return set(), None
-    own = await _own_part(limiter, name)
-    subjects, cursor = await limiter.store.find_subjects(own, cursor)
+    (own, *later), place = cursor or (await _own_parts(limiter, name), None)
+    subjects, place = await limiter.store.find_subjects(own, place)
+    remaining = later if place is None else [own, *later]
 
     def is_its(subject: str) -> bool:
         return any(part == own or part.startswith(f"{own}/") for part in subject.split("|"))
 
-    return set(filter(is_its, subjects)) - {own}, cursor
+    return set(filter(is_its, subjects)) - {own}, (remaining, place) if remaining else None
 
 
 def _subjects(limiter: Limiter, who: Who, client: Client | None) -> dict[str, list[str]]:
