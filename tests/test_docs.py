@@ -100,6 +100,7 @@ REFERENCE = {
     '[prices."PATTERN"]': {*keys_of(schema.Price)},
     "[geo]": {*keys_of(schema.Geo)},
     "[events]": {*keys_of(schema.Events)},
+    "[visitors]": {*keys_of(schema.Visitors)},
     "[decide]": {*keys_of(schema.Decide)},
 }
 

@@ -219,7 +219,10 @@ def _why_not(limit: Limit, reason: str, decision: Decision) -> str:
     if reason == "match":
         return "it matches only " + " or ".join(map(str, limit.match or ()))
     if reason == "unless":
-        return "its `unless` holds: " + " or ".join(map(str, limit.unless))
+        words = "its `unless` holds: " if limit.unless else "it skips requests "
+        return words + " or ".join(map(str, limit.exceptions))
+    if reason == "tiers" and limit.challenge and decision.caller.has_key:
+        return "a challenge skips requests with a key"
     if reason == "tiers":
         tier = decision.route.limits.tier
         return "this client is unlimited" if limit.numbers(tier) else f"tier {tier} is unlimited"

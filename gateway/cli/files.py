@@ -31,6 +31,7 @@ def init(path: Path, recipe: str | None) -> None:
     text = (
         (files("gateway") / "recipes" / f"{recipe}.toml").read_text("utf-8") if recipe else STARTER
     )
+    text = text.replace("${GATEWAY_VISITOR_SECRET}", secrets.token_hex(32))
     try:
         with path.open("x", encoding="utf-8") as file:
             file.write(text)

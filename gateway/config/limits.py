@@ -6,11 +6,19 @@ from math import inf
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
-from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from gateway.config import geo, ranges, sources, values
 from gateway.config.section import Conflict, Key, Section
-from gateway.config.values import CLIENT, GLOBAL, KEY, LLM, MODEL, Many, Source
+from gateway.config.values import CLIENT, GLOBAL, KEY, LLM, MODEL, VISITOR, Many, Source
+from gateway.config.visitors import needs_visitors
 from policies import rates
 from policies.model import UNLIMITED, Algorithm, Rule
 from policies.periods import Calendar
@@ -46,19 +54,23 @@ class Condition(Section):
     headers: dict[values.ConditionHeader, Many[str]] = Field(default_factory=dict)
     cookie: dict[values.Label, Many[_Value]] = Field(default_factory=dict)
     query: dict[values.Label, Many[_Value]] = Field(default_factory=dict)
+    form: dict[values.Label, Many[_Value]] = Field(default_factory=dict)
     json_body: dict[sources.Pointer, Many[_Value]] = Field(default_factory=dict, alias="json")
     model: Many[values.Label] | None = None
     user_agent: Many[str] | None = None
     tier: Many[values.Label] | None = None
     client: Many[values.Label] | None = None
+    visitor: Annotated[bool, AfterValidator(needs_visitors)] | None = None
 
     @property
     def holds_always(self) -> bool:
-        return not any(getattr(self, name) for name in Condition.model_fields)
+        given = any(getattr(self, name) for name in Condition.model_fields)
+        return not given and self.visitor is None
 
     @property
     def body_tests(self) -> dict[Source, list[str]]:
         tests = {Source("json", pointer): each for pointer, each in self.json_body.items()}
+        tests |= {Source("form", name): each for name, each in self.form.items()}
         return tests | {MODEL: self.model} if self.model else tests
 
     @property
@@ -81,6 +93,7 @@ class Condition(Section):
             ("with", self.headers),
             ("with cookie", self.cookie),
             ("with query", self.query),
+            ("with form field", self.form),
             ("with JSON", self.json_body),
             ("for model", self.model),
             ("by user agent", self.user_agent),
@@ -89,6 +102,8 @@ class Condition(Section):
         ):
             if given:
                 parts.append(f"{words} {','.join(given)}")
+        if self.visitor is not None:
+            parts.append("from a visitor" if self.visitor else "not from a visitor")
         return " ".join(parts) or "all"
 
 
@@ -157,6 +172,7 @@ class Limit(Numbers):
     max_wait: values.Delay = 0
     ban: values.ManyOrNone[values.Timeout] = Field(default_factory=list)
     notify_at: values.ManyOrNone[values.Percent] = Field(default_factory=list)
+    challenge: bool = False
     shadow: bool = False
 
     @field_validator("per")
@@ -170,6 +186,11 @@ class Limit(Numbers):
         if GLOBAL in per and len(set(per)) > 1:
             raise ValueError('"global" is one bucket for everyone, so list nothing beside it')
         return sorted(set(per), key=str)
+
+    @field_validator("challenge")
+    @classmethod
+    def _check_challenge(cls, challenge: bool, info: ValidationInfo) -> bool:
+        return challenge and needs_visitors(challenge, info)
 
     @property
     def kind(self) -> str:
@@ -186,7 +207,14 @@ class Limit(Numbers):
 
     @property
     def conditions(self) -> list[Condition]:
-        return [*(self.match or ()), *self.unless, *self.costs]
+        return [*(self.match or ()), *self.exceptions, *self.costs]
+
+    @property
+    def exceptions(self) -> list[Condition]:
+        """`unless`, with the one that `challenge` or `per = "visitor"` implies."""
+        if self.challenge or VISITOR in self.per:
+            return [*self.unless, Condition.model_construct(visitor=self.challenge)]
+        return self.unless
 
     @property
     def reads_body(self) -> bool:
@@ -274,6 +302,13 @@ class Limit(Numbers):
                 'it needs per to be "ip", "ip/N", "client" or "key", since a stranger could send'
                 " any other value and get its owner banned",
             )
+        if self.challenge and VISITOR in self.per:
+            yield (
+                ("challenge",),
+                "a challenge skips visitors, so it cannot count by them; remove it",
+            )
+        if self.challenge and self.ban:
+            yield ("ban",), "a challenge refuses people once too, and would ban them; remove it"
         yield from self._path_conflicts()
         yield from empty_exceptions(self.unless)
         yield from self._number_conflicts((), self, kind)

@@ -171,6 +171,7 @@ def _survey(content: dict[str, Any], folder: Path) -> Surroundings:
             or _table(content, "keys").keys() & {"unlisted", "file", "lookup", "jwt"}
         ),
         has_claims=bool(_table(content, "keys").keys() & {"lookup", "jwt"}),
+        has_visitors="visitors" in content,
         keys_have_scheme="authorization" in str(_table(content, "keys").get("from")).lower(),
     )
 

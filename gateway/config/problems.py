@@ -153,7 +153,8 @@ def _show(key: Key, value: object) -> str:
     if isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
         return ""
     # The first part is a section, and the second may be the user's name for a table.
-    options = key[1:] if key[0] in ("admin", "events", "keys", "server", "store") else key[2:]
+    unnamed = "admin", "events", "keys", "server", "store", "visitors"
+    options = key[1:] if key[0] in unnamed else key[2:]
     secret = any(_SECRET.search(str(part)) for part in options)
     if secret and not isinstance(value, bool) and not re.fullmatch(r"\$\{\w+\}", str(value)):
         return " = <hidden>"

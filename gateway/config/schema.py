@@ -27,6 +27,7 @@ from gateway.config.section import Conflict, Key, Section
 from gateway.config.tls import Tls
 from gateway.config.upstreams import Upstream
 from gateway.config.values import Endpoint, ManyOrNone, Source
+from gateway.config.visitors import Visitors
 
 _THIS_MACHINE = {"127.0.0.1", "localhost", "0.0.0.0", "::"}
 
@@ -112,6 +113,10 @@ class Route(Condition):
         return super().holds_always and not self.unless
 
     @property
+    def is_blocklist(self) -> bool:
+        return self.deny and bool(self.ip or self.asn or self.country)
+
+    @property
     def tests_body(self) -> bool:
         return any(each.body_tests for each in (self, *self.unless))
 
@@ -165,6 +170,7 @@ class Settings(ClientsFile):
         default=[], validate_default=True
     )
     keys: Keys = Keys()
+    visitors: Visitors | None = None
     geo: Geo = NO_GEO
     prices: dict[values.Label, Price] = Field(default_factory=dict)
     limits: dict[values.Name, Limit] = Field(default_factory=dict)

@@ -4,9 +4,10 @@ import re
 from collections.abc import Callable
 from typing import Annotated
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, ValidationInfo
 
-from gateway.config.values import LLM, TOKEN, Source, from_text, suggest
+from gateway.config.values import LLM, TOKEN, VISITOR, Source, from_text, suggest
+from gateway.config.visitors import needs_visitors
 
 BODY_KINDS = ("form", "json", "model")
 
@@ -35,7 +36,7 @@ def _source(bare: list[str], named: list[str]) -> Callable[[str], Source]:
 
 _key_place = _source(["bearer"], ["header", "query", "cookie"])
 _subject = _source(
-    ["ip", "client", "key", "global", "host", "asn", "country", "model"],
+    ["ip", "client", "key", "global", "host", "asn", "country", "model", "visitor"],
     ["header", "claim", "path", "query", "cookie", "form", "json"],
 )
 
@@ -46,6 +47,10 @@ def _per(text: str) -> Source:
     if not (text[3:].isdecimal() and 8 <= int(text[3:]) <= 32):
         raise ValueError('write from "ip/8" to "ip/32"; IPv6 takes twice the bits by itself')
     return Source("ip", str(int(text[3:])))
+
+
+def _available(source: Source, info: ValidationInfo) -> Source:
+    return needs_visitors(source, info) if source == VISITOR else source
 
 
 def _cost_source(text: str) -> Source:
@@ -68,6 +73,6 @@ def _pointer(text: str) -> str:
 
 
 KeyPlace = Annotated[Source, from_text(_key_place, "header:X-API-Key")]
-Per = Annotated[Source, from_text(_per, "ip")]
+Per = Annotated[Source, from_text(_per, "ip"), AfterValidator(_available)]
 CostSource = Annotated[Source, from_text(_cost_source, "header:X-Cost")]
 Pointer = Annotated[str, AfterValidator(_pointer)]

@@ -61,6 +61,7 @@ class Surroundings:
     has_redis: bool = False
     knows_clients: bool = False
     has_claims: bool = False
+    has_visitors: bool = False
     keys_have_scheme: bool = False  # all of Authorization is taken for the key
 
 
@@ -308,6 +309,7 @@ class Source(NamedTuple):
         return f"{self.kind}{separator}{self.name}" if self.name else self.kind
 
 
+VISITOR = Source("visitor")
 IP, CLIENT, KEY, GLOBAL, BEARER, LLM, MODEL = map(
     Source, ("ip", "client", "key", "global", "bearer", "llm", "model")
 )

@@ -12,12 +12,37 @@ from policies.model import SECOND
 
 BUILT_IN_PAGE = files("gateway.handlers").joinpath("page.html").read_text("utf-8")
 
-_PLACEHOLDER = re.compile(r"\{(status|message|retry_after|request_id)\}")
+_PLACEHOLDER = re.compile(r"\{(status|title|message|retry_after|request_id)\}")
 _REFUSALS = {
     "rate_limited": "too many requests for limit {limit}; retry in {wait}",
     "quota_exceeded": "quota {limit} is used up; it starts again in {wait}",
     "too_many_in_flight": "too many requests at once for limit {limit}; retry when one has ended",
 }
+_BUSY = "This site is very busy just now."
+_DOWN = "This site is not answering just now."
+# For people, who know nothing of limits, queues or upstreams. Other errors show their own message.
+_IN_PLAIN_WORDS = {
+    "rate_limited": "Too many requests were sent in a short time.",
+    "quota_exceeded": "The allowance for this period is used up.",
+    "too_many_in_flight": "Too many requests are open at once.",
+    "banned": "You are blocked from this site. If that is a mistake, tell the site's owner.",
+    "forbidden": "You do not have access to this page.",
+    "no_route": "There is no page at this address.",
+    "body_too_large": "What you sent is too large.",
+    "internal_error": "Something went wrong on this site. If it goes on, tell the site's owner.",
+    **dict.fromkeys(("queue_full", "queue_timeout", "overloaded"), _BUSY),
+    **dict.fromkeys(("store_unavailable", "upstream_unavailable", "upstream_timeout"), _DOWN),
+}
+_WAITING = (
+    "One moment, please",
+    "This site is very busy. This page will try again by itself every few seconds, so keep it"
+    " open. To keep your place, allow cookies for this site.",
+)
+_SEND_AGAIN = (
+    "Please send the form again",
+    "This site is very busy, and your form was not received. Reload this page to send it again, or"
+    " go back to the form. If you keep seeing this, allow cookies for this site.",
+)
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _SPANS = (("day", 86_400), ("hour", 3600), ("minute", 60))
 
@@ -78,10 +103,27 @@ def as_json(style: str, reply: ErrorReply) -> tuple[bytes, bytes]:
 
 
 def as_page(template: str, reply: ErrorReply, request_id: str) -> tuple[bytes, bytes]:
-    message = message_of(reply)
+    message = _IN_PLAIN_WORDS.get(reply.error) or f"{reply.message[:1].upper()}{reply.message[1:]}."
+    if reply.retry_after:
+        message += f" Try again in {_in_words(whole_seconds(reply))}."
+    elif reply.status in (502, 504):
+        message += " Try again later."
+    return _filled(template, reply, request_id, "This page could not be loaded", message)
+
+
+def as_waiting_page(
+    template: str, reply: ErrorReply, request_id: str, reloads: bool
+) -> tuple[bytes, bytes]:
+    return _filled(template, reply, request_id, *(_WAITING if reloads else _SEND_AGAIN))
+
+
+def _filled(
+    template: str, reply: ErrorReply, request_id: str, title: str, message: str
+) -> tuple[bytes, bytes]:
     values = {
         "status": reply.status,
-        "message": f"{message[0].upper()}{message[1:]}.",
+        "title": title,
+        "message": message,
         "retry_after": whole_seconds(reply) or "",
         "request_id": request_id,
     }

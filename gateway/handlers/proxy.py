@@ -29,6 +29,7 @@ from gateway.http.errors import (
 )
 from gateway.http.framing import chunk
 from gateway.http.request import RequestInfo
+from gateway.identity.visitors import without_cookie
 from gateway.limiter.admission import Admission
 from gateway.limiter.decision import Decision, Outcome
 from gateway.limiter.limiter import Limiter
@@ -68,6 +69,7 @@ class Proxy:
         self.recorder = recorder
         self.stats = recorder.stats
         self.replies = LocalReplies(limiter.settings)
+        self.has_visitors = limiter.settings.visitors is not None
 
     def handler(self, connection: ClientConnection, request: RequestInfo) -> "Exchange":
         return Exchange(self, connection, request)
@@ -197,6 +199,8 @@ class Exchange:
         data = upstream.heads.build(
             request, decision.caller.client, server, route.strip_prefix, reads, route.restore_prefix
         )
+        if self._proxy.has_visitors:
+            data = without_cookie(data)
         if decision.request_id and (ids := self._proxy.replies.ids):
             data = ids.added_to(data, request, decision.request_id)
         if request.body_length != 0:
@@ -288,7 +292,7 @@ class Exchange:
         subject, pauses = self._decision.caller.subject, head.status in upstream.pause_on
         pause = upstream.pool.on_response(connection.backend, head, pauses, subject)
         if pause and self._slot:
-            self._slot.permit.queue.pause(pause, subject)
+            self._slot.permit.queue.pause(pause, self._slot.permit.waiter.subject)
 
     def on_response_body(self, body: bytes, done: bool, head: bytes = b"") -> None:
         if self._meter:

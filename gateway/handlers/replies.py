@@ -5,15 +5,17 @@ from functools import partial
 from http import HTTPStatus
 
 import structlog
-from aiohttp.hdrs import ACCEPT
 
 from gateway.config.schema import Settings
 from gateway.downstream.connection import ClientConnection
-from gateway.handlers.error_bodies import BUILT_IN_PAGE, as_json, as_page
+from gateway.handlers.error_bodies import BUILT_IN_PAGE, as_json, as_page, as_waiting_page
 from gateway.handlers.request_ids import RequestIds
+from gateway.http import browsers
 from gateway.http.errors import INTERNAL, STORE_AWAY, ErrorReply, HttpError
 from gateway.http.fields import date_field, encode
 from gateway.http.request import RequestInfo
+from gateway.identity.caller import Caller
+from gateway.identity.visitors import VisitorCookies
 from gateway.limiter.decision import Decision
 from policies.cache import BoundedCache
 from policies.model import MILLISECOND, SECOND, Rule, StoreUnavailable
@@ -60,6 +62,14 @@ def _refusal(rule: Rule, seconds: int, crowded: bool) -> ErrorReply:
     return ErrorReply(429, error, "", seconds * SECOND, rule.limit)
 
 
+def _cookie_helps(decision: Decision, error: ErrorReply) -> bool:
+    """Whether the request was shed, or refused by nothing but challenges."""
+    if decision.error or not decision.refused_by:
+        return error.error in ("queue_full", "queue_timeout")
+    waits = zip(decision.limits.limits, decision.verdict.waits, strict=True)
+    return all(limit.challenge or limit.shadow for limit, wait in waits if wait)
+
+
 def _wait_fields(wait: int) -> bytes:
     line = b"Retry-After: %d\r\nRetry-After-Ms: %d\r\n"
     return line % (-(-wait // SECOND), -(-wait // MILLISECOND))
@@ -72,6 +82,7 @@ class LocalReplies:
         self.ids = RequestIds(responses.request_id) if responses.request_id else None
         self._as_json = partial(as_json, responses.errors)
         self._page = responses.page.text if responses.page else BUILT_IN_PAGE
+        self._cookies = VisitorCookies(settings.visitors) if settings.visitors else None
         self._refusals = BoundedCache(4096, self._refusal_parts)
         exposed = [_EXPOSED, responses.request_id]
         if "x-ratelimit" in responses.fields:
@@ -82,8 +93,7 @@ class LocalReplies:
 
     def answer(self, decision: Decision, error: ErrorReply | None = None) -> Answer:
         """To the error given, or else to the decision's own error or refusal."""
-        headers = decision.caller.request.headers
-        wants_page = "application/xhtml+xml" in headers.get(ACCEPT, "")
+        request = decision.caller.request
         if error := error or decision.error:
             status, wait = error.status, error.retry_after
             fields, body = self._as_json(error)
@@ -93,8 +103,16 @@ class LocalReplies:
             rule, reservation = decision.refused_by, decision.reservation
             crowded = reservation is not None and rule in reservation.crowded
             error, fields, body = self._refusals[rule, -(-wait // SECOND), crowded]
-        if wants_page:
+        may_return = self._cookies is not None and _cookie_helps(decision, error)
+        waits = may_return and browsers.is_person_loading_page(request)
+        if waits:
+            reloads = request.method == "GET"
+            fields, body = as_waiting_page(self._page, error, decision.request_id, reloads)
+            fields += browsers.reload_field(request) if reloads else b""
+        elif browsers.wants_page(request):
             fields, body = as_page(self._page, error, decision.request_id)
+        if waits or (may_return and browsers.is_from_own_page(request)):
+            fields += self._cookie_field(decision.caller)
         if wait:
             fields += _wait_fields(wait)
         if status == 401:
@@ -103,6 +121,13 @@ class LocalReplies:
         elif error.error == "quota_exceeded":
             fields += b"X-Should-Retry: false\r\n"
         return status, fields + self._common_fields(decision), body
+
+    def _cookie_field(self, caller: Caller) -> bytes:
+        """A visitor keeps the cookie that it has, since its age is its place in the queue."""
+        if caller.visitor or not self._cookies:
+            return b""
+        cookie = self._cookies.issue(caller.address, browsers.uses_https(caller.request))
+        return encode(f"Set-Cookie: {cookie}\r\n")
 
     def _refusal_parts(self, key: tuple[Rule, int, bool]) -> tuple[ErrorReply, bytes, bytes]:
         reply = _refusal(*key)

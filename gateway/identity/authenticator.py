@@ -16,6 +16,7 @@ from gateway.identity.caller import Caller, Client
 from gateway.identity.lookup import KeyLookup
 from gateway.identity.provider import LONGEST_CACHE_KEY, IdentityProvider, Unresolved, key_id
 from gateway.identity.tokens import TokenVerifier, looks_like_token
+from gateway.identity.visitors import VisitorCookies
 from policies.cache import BoundedCache
 from policies.periods import UNKNOWN_DAY
 
@@ -65,6 +66,8 @@ class Authenticator:
         self._places = [_place(place) for place in dict.fromkeys(keys.places)]
         self._by_key = BoundedCache(16_384, self._without_asking, LONGEST_CACHE_KEY)
         self._clients = BoundedCache(16_384, self._with_listing)
+        visitors = config.settings.visitors
+        self.visitors = VisitorCookies(visitors) if visitors else None
         self.tokens: TokenVerifier | None = None
         self.lookup: KeyLookup | None = None
         if keys.jwt:
@@ -86,6 +89,8 @@ class Authenticator:
 
     def identify(self, request: RequestInfo, address: Address, client: Client | None) -> Caller:
         caller = Caller(request, address, client)
+        if self.visitors:
+            caller.visitor = self.visitors.read(request)
         for header, find in self._places:
             lines = request.headers.getall(header, None) if header else []
             if lines is None:

@@ -60,6 +60,15 @@ class Client:
         self.key_subject = key_subject(self.subject, key_id)
 
 
+class Visitor:
+    """A browser with our signed cookie."""
+
+    def __init__(self, id: str, issued: int, address_hash: str) -> None:
+        self.id = id
+        self.issued = issued  # milliseconds since 1970
+        self.address_hash = address_hash  # of the address that it was issued to
+
+
 class Caller:
     """Only the Authenticator writes to one, and only before handing it on."""
 
@@ -75,6 +84,12 @@ class Caller:
         self.unresolved: tuple[str, ...] = ()  # keys about which a provider has yet to be asked
         self.key_unchecked = False  # that provider could not say
         self.token_rejected = False
+        self.visitor: Visitor | None = None
+
+    @property
+    def has_key(self) -> bool:
+        """A verified key or token."""
+        return self.client is not None and self.client.terms.verified
 
     @property
     def subject(self) -> str:
@@ -84,5 +99,5 @@ class Caller:
         caller = Caller(self.request, self.address, self.client)
         caller.body, caller.credential, caller.error = body, self.credential, self.error
         caller.unresolved, caller.key_unchecked = self.unresolved, self.key_unchecked
-        caller.token_rejected = self.token_rejected
+        caller.token_rejected, caller.visitor = self.token_rejected, self.visitor
         return caller

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
+from gateway.http.browsers import wants_page
 from gateway.http.errors import STORE_AWAY, ErrorReply
 from gateway.identity.caller import Caller
+from gateway.identity.visitors import VisitorCookies
 from gateway.limiter.limiter import Limiter
 from gateway.rules.routes import RouteMatch
 from policies.model import Plan, StoreError, Verdict
@@ -12,6 +14,11 @@ from policies.waiting.holds import Hold
 from policies.waiting.queue import Permit, Place, Queue
 from policies.waiting.room import RESUMING
 from policies.waiting.waiter import Shed, Waiter
+
+# An older cookie goes no sooner, or those who came last week would keep out those who came today.
+_GREATEST_AGE = 600.0
+# When a crawl begins, a person gets in sooner by the waiting page than by waiting out `max_wait`.
+_WAIT_WITHOUT_COOKIE = 3.0
 
 LEFT = ErrorReply(408, "bad_request", "the connection closed while the request was waiting")
 _SHED_MESSAGES = {
@@ -32,7 +39,7 @@ class Waits:
         self._caller = caller
         self._route = route
         self._has_left = has_left
-        self._has_key = caller.client is not None and caller.client.terms.verified
+        self._has_key = caller.has_key
         self._waiter: Waiter | None = None  # while it waits
         self._hold: Hold | None = None
         self._ask: Callable[[OnVerdict], None] | None = None
@@ -63,7 +70,21 @@ class Waits:
             "GET",
             "HEAD",
         )
+        if cookies := self._limiter.authenticator.visitors:
+            self._place_by_cookie(place, cookies)
         queue.enter(place)
+
+    def _place_by_cookie(self, place: Place, cookies: VisitorCookies) -> None:
+        """An address is one subject with all the cookies issued to it, wherever they are used."""
+        caller = self._caller
+        if caller.visitor and not self._has_key:
+            place.subject = caller.visitor.address_hash
+            excess = max(0.0, cookies.age(caller.visitor) - _GREATEST_AGE)
+            place.cookie_issued = caller.visitor.issued + int(excess * 1000)
+        elif not caller.client:
+            place.subject = cookies.address_hash(caller.address)
+            if wants_page(caller.request):
+                place.newcomer_wait = _WAIT_WITHOUT_COOKIE
 
     def finish(self, passed: bool, sent: bool) -> None:
         waiter, hold, state = self._waiter, self._hold, self._limiter.state

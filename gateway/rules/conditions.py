@@ -55,6 +55,7 @@ class Matcher:
         self._headers: dict[Source, HeaderPatterns | CookiePatterns] = {}
         self._tiers: Patterns | None = None
         self._clients: Patterns | None = None
+        self._visitors: Patterns | None = None
         self.deferred: dict[Source, DeferredPatterns] = {}
         self._rare = False  # whether any condition tests more than the method and the path
         self._networks: dict[Networks, int] = defaultdict(numbers.__next__)
@@ -120,6 +121,9 @@ class Matcher:
                 if field not in self._places:
                     self._places[field] = GeoField(self._geo, field), Patterns(numbers)
                 yield self._places[field][1].add(places)
+        if condition.visitor is not None:
+            self._visitors = self._visitors or Patterns(numbers)
+            yield self._visitors.add(["yes" if condition.visitor else "no"])
         if methods := condition.methods:
             yield self._methods.add([*methods, "HEAD"] if "GET" in methods else methods)
 
@@ -149,6 +153,8 @@ class Matcher:
             passed |= self._tiers.passed[tier] | self._tiers.passed[client.tier if client else tier]
         if self._clients and client:
             passed |= self._clients.passed[client.name]
+        if self._visitors:
+            passed |= self._visitors.passed["yes" if caller.visitor else "no"]
         if self._networks or self._places:
             passed |= self._by_address[caller.address]
         return passed

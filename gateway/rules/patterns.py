@@ -100,6 +100,8 @@ class DeferredPatterns(Patterns):
             values = [model_of(caller) or NULL]
         else:
             values = (caller.body or NO_BODY).values(source) or item.get(source, ())
+        if source.kind == "form":  # many frameworks take a form's field from the query too
+            values = [*values, *query_values(caller.request.query, FIELD_NAMES[source.name])]
         if len(distinct := set(values)) > _MOST_VALUES:
             raise ClientError(f"{source} has over {_MOST_VALUES} values; send fewer")
         results = {self._by_value[value] for value in distinct}
@@ -110,7 +112,8 @@ class DeferredPatterns(Patterns):
     def _in_either_spelling(self, value: str) -> tuple[Tests, Tests]:
         if value == NULL:
             return NONE, NONE
-        text = fold_case(value) if self._source.kind == "query" else value  # a body's is folded
+        # Only what comes from the query has yet to be folded.
+        text = fold_case(value) if self._source.kind in ("query", "form") else value
         passed = NONE.union(*map(self._evaluate, {text, fold_value(text)}))
         if not text.endswith(CUT):
             return passed, NONE

@@ -71,7 +71,7 @@ class Router:
                 name,
                 limit,
                 matcher.add(limit.match or [Condition()]),
-                matcher.add(limit.unless),
+                matcher.add(limit.exceptions),
                 [(matcher.add([entry]), entry.cost) for entry in limit.costs],
             )
             for name, limit in settings.limits.items()
@@ -221,8 +221,10 @@ class Router:
         return dict(terms.own_numbers).get(name, self._settings.limits[name].numbers(tier))
 
     def _counts(self, name: str, tier: str, terms: Terms) -> bool:
-        billed = terms.verified and self._settings.limits[name].billable
-        return billed or bool(self.numbers(name, tier, terms))
+        limit = self._settings.limits[name]
+        if terms.verified and limit.challenge:
+            return False
+        return (terms.verified and limit.billable) or bool(self.numbers(name, tier, terms))
 
     def _holding(self, caller: Caller) -> Holding:
         return self._matcher.evaluate(self._match(caller, caller.request.method).passed)[0]
@@ -239,6 +241,9 @@ class Router:
         exempt = max(indexes) < count and not (rivals or unclear) and all(r.exempt for r in routes)
         unlimited = exempt and not marks >= _IN_BATCH
         costs = () if unlimited else self._costs(holding, tier, terms)
+        if any(route.is_blocklist for route in routes):
+            # Counting its 403s could bring a ban that outlasts the address's place on the list.
+            costs = tuple(each for each in costs if not self._settings.limits[each[0]].count_status)
         limits = self._limit_sets[costs, tier, terms]
         if unclear:
             error = UNCLEAR_PATH if marks >= ODD_PATH else UNCLEAR_HEADERS

@@ -61,6 +61,12 @@ def all_subjects(extractor: Extractor, caller: Caller) -> list[str]:
         return several.subjects
 
 
+def parts_named(extractor: Extractor, who: str) -> list[str]:
+    """How `who` could appear within a compound subject."""
+    parts = extractor.parts if isinstance(extractor, _Compound) else []
+    return [subject for part in parts for subject in part.named(who, None)]
+
+
 def subjects_by_item(extractor: Extractor, caller: Caller, items: list[Item]) -> list[list[str]]:
     """For each item of a batch. The rest of the request is read only once. Raises HttpError."""
     if isinstance(extractor, _Json | _Form | _Lenient | _Compound):
@@ -266,6 +272,11 @@ class _Json(_Value):
         return (caller.body or NO_BODY).values(self._source)
 
 
+class _Visitor(_Value):
+    def _values(self, caller: Caller) -> Sequence[str]:
+        return [caller.visitor.id] if caller.visitor else ()
+
+
 class _Model(_Value):
     def _values(self, caller: Caller) -> Sequence[str]:
         return [model_of(caller)]
@@ -333,25 +344,25 @@ class _First(_Lenient):
 
 class _Compound:
     def __init__(self, parts: list[Extractor]) -> None:
-        self._parts = parts
+        self.parts = parts
 
     def subject(self, caller: Caller) -> str:
         try:
-            return "|".join([part.subject(caller) for part in self._parts])
+            return "|".join([part.subject(caller) for part in self.parts])
         except SeveralSubjects:
-            choices = product(*(all_subjects(part, caller) for part in self._parts))
+            choices = product(*(all_subjects(part, caller) for part in self.parts))
             raise SeveralSubjects(map("|".join, choices)) from None
 
     def by_item(self, caller: Caller, items: list[Item]) -> list[list[str]]:
-        parts = [subjects_by_item(part, caller, items) for part in self._parts]
+        parts = [subjects_by_item(part, caller, items) for part in self.parts]
         combined = (map("|".join, product(*each)) for each in zip(*parts, strict=True))
         return [SeveralSubjects(subjects).subjects for subjects in combined]
 
     def named(self, who: str, client: Client | None) -> list[str]:
         texts = who.split("|")
-        if len(texts) != len(self._parts):
+        if len(texts) != len(self.parts):
             return []
-        choices = (part.named(text, client) for part, text in zip(self._parts, texts, strict=True))
+        choices = (part.named(text, client) for part, text in zip(self.parts, texts, strict=True))
         return ["|".join(each) for each in product(*choices)]
 
 
@@ -372,6 +383,7 @@ _VALUES: dict[str, type[_Value]] = {
     "form": _Form,
     "json": _Json,
     "model": _Model,
+    "visitor": _Visitor,
 }
 
 

@@ -72,6 +72,9 @@ class Logged:
             "a log has no keys or claims, so they counted as absent": (
                 KEY in per or "claim" in kinds
             ),
+            "a log has no cookies, so nobody counted as a visitor": any(
+                each.visitor is not None for each in conditions
+            ),
             "a log has no bodies, so their values counted as absent": (
                 kinds & {"form", "json", "model"} or tests("body_tests")
             ),

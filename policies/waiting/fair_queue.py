@@ -105,6 +105,12 @@ class FairQueue:
         """The subject with most waiting; of equals, the last to have that many."""
         return next(reversed(self._by_length[max(self._by_length)]))
 
+    def least_deserving(self) -> str:
+        """The subject with most waiting; where each has one, the last with the highest load."""
+        if len(self._lanes) < self.size:
+            return self.longest()
+        return next(reversed(self._by_load[max(self._by_load)]))
+
     def oldest(self, subject: str) -> Waiter:
         return next(iter(self._lanes[subject].waiters))
 

@@ -1,4 +1,5 @@
 """Who is next: the best rank, and within it subjects in turn, with all newcomers as one subject.
+Among newcomers, visitors go first, by the age of their cookies.
 
 A subject can be demoted: its waiters then leave after all who are waiting at the next departure,
 whatever their rank. Demotion does not change who is shed.
@@ -30,47 +31,57 @@ def _lane(waiter: Waiter) -> str:
 class _Rank:
     def __init__(self) -> None:
         self.all = FairQueue()
-        self._newcomers = FairQueue()  # they take turns among themselves too
+        # Newcomers take turns among themselves too. A visitor's load is the time of its cookie.
+        self._visitors = FairQueue()
+        self._strangers = FairQueue()
         self._passed_over = 0  # turns for which they have waited
+
+    def _among(self, newcomer: Waiter) -> FairQueue:
+        return self._strangers if newcomer.cookie_issued is None else self._visitors
+
+    def _has_newcomers(self) -> bool:
+        return self._visitors.size + self._strangers.size > 0
 
     def add(self, waiter: Waiter, load: int) -> None:
         self.all.add(_lane(waiter), waiter, load)
         if waiter.newcomer:
-            self._newcomers.add(waiter.subject, waiter)
+            self._among(waiter).add(waiter.subject, waiter, waiter.cookie_issued or 0)
 
     def remove(self, waiter: Waiter) -> None:
         self.all.remove(_lane(waiter), waiter)
         if waiter.newcomer:
-            self._newcomers.remove(waiter.subject, waiter)
+            self._among(waiter).remove(waiter.subject, waiter)
 
     def owes_newcomers(self) -> bool:
-        return self._newcomers.size > 0 and self._passed_over >= _NEWCOMERS_SHARE - 1
+        return self._has_newcomers() and self._passed_over >= _NEWCOMERS_SHARE - 1
 
     def first(self, by_load: bool) -> Waiter:
         subject = NEWCOMERS if self.owes_newcomers() else self.all.next_subject(by_load)
         if subject == NEWCOMERS:
-            return self._newcomers.oldest(self._newcomers.next_subject(False))
+            newcomers = self._visitors if self._visitors.size else self._strangers
+            return newcomers.oldest(newcomers.next_subject(newcomers is self._visitors))
         return self.all.oldest(subject)
 
     def note_turn(self, waiter: Waiter) -> None:
         if waiter.newcomer:
             self._passed_over = 0
-            self._newcomers.note_turn(waiter.subject)
+            self._among(waiter).note_turn(waiter.subject)
             self.all.note_turn(NEWCOMERS)
-        elif self._newcomers.size:
+        elif self._has_newcomers():
             self._passed_over += 1
         self.all.note_turn(waiter.subject)
 
     def give_next_turn(self, waiter: Waiter) -> None:
         self.all.give_next_turn(_lane(waiter))
         if waiter.newcomer:
-            self._newcomers.give_next_turn(waiter.subject)
+            self._among(waiter).give_next_turn(waiter.subject)
             self._passed_over = _NEWCOMERS_SHARE
 
     def excess(self) -> Waiter:
         subject = self.all.longest()
         if subject == NEWCOMERS:
-            return self._newcomers.newest(self._newcomers.longest())
+            newcomers = self._strangers if self._strangers.size else self._visitors
+            return newcomers.newest(newcomers.least_deserving())
         return self.all.newest(subject)
 
 

@@ -1,6 +1,7 @@
 """Everyone who waits in this process: who is a newcomer, and whose wait must end.
 
 A newcomer has no key, and has not been served in the last minute by any process of the fleet.
+For a visitor, which has our cookie, that time is 15 minutes.
 """
 
 import asyncio
@@ -17,6 +18,7 @@ from policies.waiting.waiter import Gate, Shed, Waiter
 RESUMING = -1
 
 _REMEMBERED = 60.0
+_VISITOR_REMEMBERED = 900.0
 # A busy subject is noted in the store only this often, and so may be remembered that much longer.
 _NOTED_EVERY = 3.0
 # A forgotten subject is looked up in the store, or else is a newcomer for one request.
@@ -97,9 +99,10 @@ class WaitingRoom:
     def note_served(self, waiter: Waiter) -> None:
         if waiter.has_key:
             return
-        until = self.clock() + _REMEMBERED
+        length = _REMEMBERED if waiter.cookie_issued is None else _VISITOR_REMEMBERED
+        until = self.clock() + length
         if self._served_until.get(waiter.subject, 0.0) < until:
-            self._store.note_served(waiter.subject, round((_REMEMBERED + _NOTED_EVERY) * SECOND))
+            self._store.note_served(waiter.subject, round((length + _NOTED_EVERY) * SECOND))
             self._remember(waiter.subject, until + _NOTED_EVERY)
 
     def _remember(self, subject: str, until: float) -> None:
@@ -129,7 +132,8 @@ class WaitingRoom:
         gate = waiter.gate
         assert gate is not None
         late = waiter.deadline - self.clock() < _TIMER_PRECISION
-        brief = waiter.newcomer and waiter.gives_way and gate.is_shedding()
+        waited_long = self.clock() - waiter.arrived > waiter.newcomer_wait - _TIMER_PRECISION
+        brief = waiter.newcomer and waiter.gives_way and (waited_long or gate.is_shedding())
         if (late or brief) and not waiter.asking:
             gate.time_out(waiter)
         else:

@@ -1,6 +1,7 @@
 """A waiting request, and what it waits at."""
 
 import asyncio
+from math import inf
 from typing import Literal, NamedTuple, Protocol
 
 Reason = Literal["queue_full", "queue_timeout", "store_unavailable"]
@@ -28,6 +29,8 @@ class Waiter:
         self.has_key = has_key
         self.cost = 1
         self.gives_way = False  # as a newcomer, it waits only briefly where others are being shed
+        self.newcomer_wait = inf  # if it gives way, its longest wait where none are being shed
+        self.cookie_issued: int | None = None  # a visitor's time; the lowest goes first
         # The room sets the rest.
         self.newcomer = False
         self.arrived = self.deadline = 0.0

@@ -22,20 +22,30 @@ FLAGS = [
 
 
 @pytest.fixture(scope="session")
-def browser(tmp_path_factory):
+def start_browser(tmp_path_factory):
+    return lambda preferences: _chromium(tmp_path_factory.mktemp("chromium"), preferences)
+
+
+@pytest.fixture(scope="session")
+def browser(start_browser):
+    with start_browser({}) as browser:
+        browser.get("about:blank")
+        yield browser
+
+
+def _chromium(profile, preferences):
     chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
     assert chromium and driver, "these tests need chromium and chromedriver on PATH"
     options = webdriver.ChromeOptions()
     options.binary_location = chromium
-    for flag in (*FLAGS, f"--user-data-dir={tmp_path_factory.mktemp('chromium')}"):
+    for flag in (*FLAGS, f"--user-data-dir={profile}"):
         options.add_argument(flag)
     if os.geteuid() == 0:  # Chromium's sandbox does not run as root
         options.add_argument("--no-sandbox")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
+    options.add_experimental_option("prefs", preferences)
     # Given the driver's path, selenium downloads nothing.
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
-        browser.get("about:blank")
-        yield browser
+    return webdriver.Chrome(options, webdriver.ChromeService(driver))
 
 
 class Page:

@@ -173,7 +173,10 @@ def test_check_names_the_limits_that_a_decision_for_another_proxy_leaves_out():
 @pytest.mark.parametrize("recipe", ["saas", "llm", "website"])
 def test_init_writes_a_recipe_that_is_valid_once_the_variables_it_names_are_set(recipe):
     said = command("init", recipe).stdout
-    assert Path("gateway.toml").read_text() == (ROOT / f"gateway/recipes/{recipe}.toml").read_text()
+    written = re.sub(
+        '"[0-9a-f]{64}"', '"${GATEWAY_VISITOR_SECRET}"', Path("gateway.toml").read_text()
+    )
+    assert written == (ROOT / f"gateway/recipes/{recipe}.toml").read_text()
     names = re.findall(r"\b[A-Z]+_[A-Z_]+", said)
     variables = {name: str(number) * 44 for number, name in enumerate(names)}
     checked = command("check", "--strict", env=variables)

@@ -75,7 +75,7 @@ async def test_a_browser_shows_a_page(start_gateway, browser):
     gateway = await start_gateway(ONE)
     await gateway.request()
     await asyncio.to_thread(browser.get, gateway.url)
-    assert "retry in 60 minutes." in browser.find_element("tag name", "body").text
+    assert "Try again in 60 minutes." in browser.find_element("tag name", "body").text
     assert browser.title == "Error 429"
 
 

@@ -5,6 +5,7 @@ import random
 from bisect import bisect_left
 from collections import Counter
 from itertools import count, pairwise
+from math import inf
 
 import pytest
 
@@ -44,12 +45,13 @@ class DistantStore:
 class Request:
     """A subject's name gives its rank. One that begins with "ip" has no key."""
 
-    def __init__(self, scene, queue, subject, gives_way=True):
+    def __init__(self, scene, queue, subject, gives_way=True, cookie_issued=None, wait=inf):
         self.scene = scene
         self.turn = scene.loop.create_future()
         rank = RANKS.get(subject.partition("-")[0], 2)
         self.place = Place(self, subject, rank, not subject.startswith("ip"))
-        self.place.gives_way = gives_way
+        self.place.gives_way, self.place.cookie_issued = gives_way, cookie_issued
+        self.place.newcomer_wait = wait
         self.turn.add_done_callback(lambda _: scene.room.leave(self.place))
         self.on_shed = self.on_permit = self.turn.set_result
         queue.enter(self.place)
@@ -485,3 +487,55 @@ async def test_a_pause_holds_other_processes_and_tells_them_who_caused_it(shared
     assert (await claim(shared, pace, 1)).pause == 3 * SECOND
     clock.set(-97)
     assert (await claim(shared, pace, 1)).tickets
+
+
+@on_a_fake_clock
+async def test_among_newcomers_visitors_go_first_and_the_oldest_cookie_first_of_all(scene):
+    queue = scene.queue(in_flight=1)
+    sent = scene.send(queue, "a", takes=0.1)
+    await asyncio.sleep(0.01)
+    for name, issued in ("ip-none", None), ("ip-young", 30), ("ip-old", 10), ("ip-middle", 20):
+        sent += scene.send(queue, name, takes=0.1, cookie_issued=issued)
+    await asyncio.gather(*sent)
+    assert scene.order == ["a", "ip-old", "ip-middle", "ip-young", "ip-none"]
+
+
+@on_a_fake_clock
+async def test_a_full_queue_sheds_those_without_a_cookie_and_then_the_youngest(scene):
+    queue = scene.queue(in_flight=1, size=2)
+    sent = scene.send(queue, "a", takes=0.5)
+    arrivals = ("ip-none", None), ("ip-young", 30), ("ip-old", 10), ("ip-middle", 20)
+    for name, issued in arrivals:
+        await asyncio.sleep(0.05)
+        sent += scene.send(queue, name, cookie_issued=issued)
+        await asyncio.sleep(0.01)
+        assert sent[1].done() == (len(sent) > 3)
+    await asyncio.gather(*sent)
+    assert scene.order == ["a", "ip-old", "ip-middle"]
+
+
+@on_a_fake_clock
+async def test_a_newcomers_own_shorter_wait_ends_once_it_has_been_served(scene):
+    queue = scene.queue(in_flight=1)
+    (first,) = scene.send(queue, "ip-known", takes=8)
+    await asyncio.sleep(0.5)
+    (known,) = scene.send(queue, "ip-known", wait=3)
+    assert (await scene.request(queue, "ip-new", wait=3)).reason == "queue_timeout"
+    assert scene.loop.now == pytest.approx(3.5)
+    assert await asyncio.gather(first, known) == [None, None]
+
+
+@on_a_fake_clock
+async def test_a_visitor_is_a_newcomer_only_after_fifteen_minutes(scene):
+    queue = scene.queue(in_flight=1)
+    await scene.request(queue, "ip-visitor", cookie_issued=0)
+    await scene.request(queue, "ip-other")
+
+    def newcomers():
+        names = "ip-visitor", "ip-other"
+        return [name for name in names if scene.room.is_newcomer(Waiter(None, name, 0, False))]
+
+    await asyncio.sleep(890)
+    assert newcomers() == ["ip-other"]
+    await asyncio.sleep(20)
+    assert newcomers() == ["ip-visitor", "ip-other"]

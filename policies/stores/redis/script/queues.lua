@@ -96,12 +96,13 @@ function operations.give_back(claim)
   end
 end
 
--- Answers for how much longer a subject counts as served. The ticket is a new length, or 0.
+-- Answers for how much longer a subject counts as served. The ticket can lengthen that.
 function operations.served()
   return function(ticket)
     local key, length = own_key(1), tonumber(ticket)
-    if length > 0 then call('SET', key, pack('<d', now + length), 'PXAT', deadline(length)) end
     local stored = call('GET', key)
-    answer(0, stored and max(0, unpack_state('<d', stored) - now) or 0)
+    local left = stored and max(0, unpack_state('<d', stored) - now) or 0
+    if length > left then call('SET', key, pack('<d', now + length), 'PXAT', deadline(length)) end
+    answer(0, max(left, length))
   end
 end

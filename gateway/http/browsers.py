@@ -1,0 +1,55 @@
+"""What a request says about the browser behind it, which any program could say too."""
+
+import re
+from string import punctuation
+from urllib.parse import quote
+
+from aiohttp.hdrs import ACCEPT, USER_AGENT, X_FORWARDED_PROTO
+
+from gateway.http.request import RequestInfo
+
+# Search crawlers and feed readers accept what a browser does, but say what they are.
+_ROBOT = re.compile(r"https?://|compatible[;)]|bot[/;-]|crawl|spider|feed|rss")
+_LONGEST_AGENT = 512
+# Proxies in front have little room for a response's headers.
+_LONGEST_RELOAD_URL = 1024
+
+
+def wants_page(request: RequestInfo) -> bool:
+    return "application/xhtml+xml" in request.headers.get(ACCEPT, "")
+
+
+def is_person_loading_page(request: RequestInfo) -> bool:
+    headers = request.headers
+    if request.method not in ("GET", "POST") or not wants_page(request):
+        return False
+    if "Sec-Fetch-Mode" in headers:  # browsers send it only over HTTPS
+        if headers["Sec-Fetch-Mode"] != "navigate":
+            return False
+    elif "atom+xml" in headers[ACCEPT] or "rss+xml" in headers[ACCEPT]:
+        return False
+    return not _ROBOT.search(headers.get(USER_AGENT, "")[:_LONGEST_AGENT].lower())
+
+
+def is_from_own_page(request: RequestInfo) -> bool:
+    return request.headers.get("Sec-Fetch-Site") == "same-origin"
+
+
+def reload_field(request: RequestInfo) -> bytes:
+    """Loads the same URL again. As a header, it needs no script and works with any page.
+
+    Without a URL, a browser whose address has a #fragment would only scroll there. This one is
+    relative, so it can lead to no other site.
+    """
+    url = f"?{request.query}" if "?" in request.target else f"./{request.path.rpartition('/')[2]}"
+    url = quote(url, punctuation, errors="surrogateescape")
+    if len(url) > _LONGEST_RELOAD_URL:
+        return b"Refresh: 2\r\n"
+    return f"Refresh: 2; url={url}\r\n".encode()
+
+
+def uses_https(request: RequestInfo) -> bool:
+    """The browser does, whatever a proxy between us uses."""
+    if request.trusted and (proto := request.headers.get(X_FORWARDED_PROTO)):
+        return proto.lower().startswith("https")
+    return request.secure
