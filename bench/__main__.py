@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Callable
 from http.client import HTTPException
+from pathlib import Path
 
 from bench import host
 
@@ -22,6 +23,7 @@ try:
         soak,
         stalls,
         tenfold,
+        website,
     )
     from bench.table import Table
 except ModuleNotFoundError as error:
@@ -36,6 +38,7 @@ _SUITES = {
     "commands": commands,
     "queue": queue,
     "capacity": capacity,
+    "website": website,
     "stalls": stalls,
     "soak": soak,
 }
@@ -62,6 +65,7 @@ def _parse() -> tuple[dict[str, Callable[[Rig], Table]], Options]:
     add("--seconds", type=_positive, default=2, metavar="S", help="of one run; default %(default)s")
     add("--subjects", type=_positive, default=1_000_000, metavar="N", help="default a million")
     add("--charts", action="store_true", help="write the charts in docs/")
+    add("--access-log", type=Path, metavar="PATH", help="for calm-day, in place of a made-up one")
     given = parser.parse_args()
 
     def choose(known: dict, wanted: list[str]) -> dict:
@@ -71,7 +75,9 @@ def _parse() -> tuple[dict[str, Callable[[Rig], Table]], Options]:
 
     suites = choose(_SUITES, given.suites).values()
     scenarios = {name: run for suite in suites for name, run in suite.SCENARIOS.items()}
-    options = Options(given.rounds, given.seconds, given.subjects, given.peers, given.charts)
+    options = Options(
+        given.rounds, given.seconds, given.subjects, given.peers, given.charts, given.access_log
+    )
     return choose(scenarios, given.only), options
 
 

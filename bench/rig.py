@@ -27,6 +27,7 @@ class Options:
     subjects: int
     peers: list[str]
     charts: bool
+    access_log: Path | None = None
 
 
 @dataclass(frozen=True)

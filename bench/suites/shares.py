@@ -30,6 +30,9 @@ from bench.rig import LOOPBACK, Rig, Server, free_port
 from bench.rounds import Trial, Worst, in_turns
 from bench.table import Figures, Rows, Table, with_ratios
 from bench.trials import throughput
+from gateway.addresses import LOOPBACK as LOOPBACK_ADDRESS
+from gateway.config.visitors import Visitors
+from gateway.identity.visitors import VisitorCookies
 from policies.changes.model import PAGE, Change, Swap
 from policies.changes.redis import RedisChanges
 from policies.stores import wall_clock
@@ -98,6 +101,30 @@ def asn(rig: Rig) -> Table:
     caption = (
         f"The third limit counts by client, or by `asn` in a database of {_NETWORKS:,} networks."
         " With the larger number of addresses, no lookup is in the cache."
+    )
+    return Table(caption, rows)
+
+
+def visitor(rig: Rig) -> Table:
+    cookies = VisitorCookies(Visitors(secret=_SECRET))
+
+    def with_cookie(caller: int) -> dict[str, str]:
+        ours = cookies.issue(LOOPBACK_ADDRESS, False).partition(";")[0]
+        return identity(caller % CALLERS) | {"Cookie": f"{API_HEADERS['Cookie']}; {ours}"}
+
+    headers = {name: value for name, value in API_HEADERS.items() if name != "Cookie"}
+    checking = replace(_PLAIN, more=f'[visitors]\nsecret = "{_SECRET}"\n')
+    rows: Rows = {}
+    for count in CALLERS, REALISTIC.urls:
+        identities = list(map(with_cookie, range(count)))
+        traffic = replace(
+            REALISTIC, callers=count, identity=identities.__getitem__, headers=headers
+        )
+        cases = {f"plain, {count:,} cookies": _PLAIN, f"checked, {count:,} cookies": checking}
+        rows |= _shares(rig, traffic, cases)
+    caption = (
+        "Every request has a visitor's cookie, which [visitors] checks and takes out."
+        " With the larger number of cookies, no signature is in the cache."
     )
     return Table(caption, rows)
 
@@ -284,6 +311,7 @@ SCENARIOS = {
     for scenario in (
         sources,
         asn,
+        visitor,
         claim,
         json_body,
         blocklists,
