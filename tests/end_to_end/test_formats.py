@@ -76,7 +76,7 @@ async def test_a_browser_shows_a_page(start_gateway, browser):
     await gateway.request()
     await asyncio.to_thread(browser.get, gateway.url)
     assert "Try again in 60 minutes." in browser.find_element("tag name", "body").text
-    assert browser.title == "Error 429"
+    assert browser.title == "This page could not be loaded"
 
 
 async def test_an_own_page_is_filled_in(start_gateway):
