@@ -15,7 +15,7 @@ from gateway.identity.tokens import looks_like_token
 from gateway.rules.router import Router
 from gateway.subjects import HASHED, display
 from policies.changes.copy import Changes
-from policies.changes.model import Change
+from policies.changes.model import FOREVER, Change
 from policies.model import SECOND, Verdict
 from policies.rates import format_duration
 
@@ -28,8 +28,11 @@ log = structlog.get_logger()
 
 def hashed_key(key: str) -> str:
     """A token is hashed without its signature, which can be spelt in several ways."""
-    signed = key.rpartition(".")[0] if looks_like_token(key) else key
-    return f"={HASHED}{digest(signed)[:12].hex()}"
+    return _hashed(key.rpartition(".")[0] if looks_like_token(key) else key)
+
+
+def _hashed(text: str) -> str:
+    return f"={HASHED}{digest(text)[:12].hex()}"
 
 
 def is_address(subject: str) -> bool:
@@ -112,10 +115,12 @@ class Bans:
                 subject = caller.credential.key_subject
                 found += [manual.by_subject[subject]] if subject in manual.key_ids else []
             if manual.keys:
-                subjects = map(hashed_key, self._authenticator.keys(caller.request))
+                # A token may also be banned by the hash of all of it, as the file would list it.
+                keys = self._authenticator.keys(caller.request)
+                subjects = [each for key in keys for each in (hashed_key(key), _hashed(key))]
                 found += (manual.by_subject[each] for each in manual.keys.intersection(subjects))
-            if found and max(ban.end for ban in found) > self._changes.now():
-                return BANNED
+            if found and (end := max(ban.end for ban in found)) > (now := self._changes.now()):
+                return BANNED if end == FOREVER else BANNED._replace(retry_after=end - now)
         for name, table in self.automatic.items():
             if table and self._router.extractors[name].subject(caller) in table:
                 return None if caller.unresolved else self._reply(caller)

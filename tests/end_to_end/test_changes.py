@@ -3,12 +3,14 @@
 import asyncio
 import json
 import signal
+from hashlib import sha256
 from urllib.parse import urlsplit
 
 import jwt
 import pytest
 
 from tests.support.gateway import ADMIN, command
+from tests.support.visitors import BROWSER
 from tests.support.waiting import until
 from tests.support.wire import Wire
 
@@ -139,6 +141,24 @@ async def test_a_key_is_banned_wherever_it_is_sent_and_never_stored(start_gatewa
     assert not any(secret.encode() in kept for secret in ("acme-key", "acme-spare", token))
     await run(gateway, "unban", "--key", input="acme-key")
     assert await status(gateway, key="acme-key") == 200
+
+
+async def test_a_listed_key_that_looks_like_a_token_is_banned_by_its_hash(start_gateway):
+    key = jwt.encode({"sub": "acme"}, SECRET)
+    gateway = await start_gateway(SITE.replace("acme-key", key))
+    assert await status(gateway, key=key) == 200
+    await api(gateway, "POST", "/api/bans", {"who": f"sha256:{sha256(key.encode()).hexdigest()}"})
+    assert [await status(gateway, key=each) for each in (key, "acme-spare")] == [403, 200]
+
+
+async def test_a_timed_ban_says_when_it_ends(start_gateway):
+    gateway = await start_gateway(SITE)
+    await api(gateway, "POST", "/api/bans", {"who": VISITOR, "for": "3h", "reason": "spam"})
+    await api(gateway, "POST", "/api/bans", {"who": STRANGER})
+    page = await gateway.request("/", headers=BROWSER, ip=VISITOR)
+    assert page.status == 403 and 10_700 < int(page.headers["Retry-After"]) <= 10_800
+    assert b"Try again in 3 hours." in page.body and b"spam" not in page.body
+    assert "Retry-After" not in (await gateway.request("/", ip=STRANGER)).headers
 
 
 async def test_a_key_is_banned_by_the_name_that_top_gives_it(start_gateway):
