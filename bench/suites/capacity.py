@@ -49,7 +49,7 @@ _CASES = {
     _GROWING: Case(4, 16),
     "4 workers, mixed requests": Case(4, 4, rate=170, mixed=True),
     "Half used, in bursts": Case(8, 8, rate=40, burst=40, overloaded=False),
-    "Never full; then five times slower": Case(1000, 1000, rate=100, slower=5, overloaded=False),
+    "Never full; then slower": Case(1000, 1000, rate=100, slower=5, overloaded=False),
 }
 
 
