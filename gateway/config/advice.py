@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from gateway.config.keys import Keys
 from gateway.config.limits import ANONYMOUS, DEFAULT_TIER, Condition, Limit
 from gateway.config.loading import Config
+from gateway.config.prices import shadowed
 from gateway.config.schema import Route
 from gateway.config.upstreams import Upstream
 from gateway.config.values import CLIENT, IP, LLM, Source, is_gateway_header, suggest
@@ -46,6 +47,7 @@ def warnings(config: Config) -> Iterator[str]:
     if not settings.events:
         for name in (name for name, limit in settings.limits.items() if limit.notify_at):
             yield f"limit {name} has notify_at, which without [events] only writes to the log"
+    yield from shadowed(settings.prices)
     yield from _unused_routes(settings.routes)
     has_proxies = settings.server.trusted_proxies or settings.decide
     if settings.server.given("client_ip_header") and not has_proxies:

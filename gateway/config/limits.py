@@ -167,6 +167,7 @@ class Limit(Numbers):
     cost: values.Cost = 1
     costs: values.ManyOrNone[CostEntry] = Field(default_factory=list)
     cost_from: sources.CostSource | None = None
+    tokens: Literal["all", "uncached", "input", "output"] = "all"
     refund_status: values.Statuses = frozenset()
     count_status: values.Statuses = frozenset()
     max_wait: values.Delay = 0
@@ -309,6 +310,8 @@ class Limit(Numbers):
             )
         if self.challenge and self.ban:
             yield ("ban",), "a challenge refuses people once too, and would ban them; remove it"
+        if self.given("tokens") and (self.cost_from != LLM or self.in_dollars):
+            yield ("tokens",), 'it needs cost_from = "llm", and a limit that is not in dollars'
         yield from self._path_conflicts()
         yield from empty_exceptions(self.unless)
         yield from self._number_conflicts((), self, kind)

@@ -342,7 +342,10 @@ class Exchange:
             follows = self._decision.limits.reads_response_body
         if not (follows and connection and upstream):
             self._finish()
-        elif not self._pending:
+            return
+        if self._meter:
+            self._meter.on_client_left(connection.time_out)
+        if not self._pending:
             connection.set_reading(True)
             self._time_client()
             loop = asyncio.get_running_loop()

@@ -103,6 +103,9 @@ class LocalReplies:
             rule, reservation = decision.refused_by, decision.reservation
             crowded = reservation is not None and rule in reservation.crowded
             error, fields, body = self._refusals[rule, -(-wait // SECOND), crowded]
+            if reservation and rule in reservation.explanations:
+                error = error._replace(message=reservation.explanations[rule])
+                fields, body = self._as_json(error)
         may_return = self._cookies is not None and _cookie_helps(decision, error)
         waits = may_return and browsers.is_person_loading_page(request)
         if waits:

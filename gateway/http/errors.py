@@ -13,6 +13,7 @@ class ErrorReply(NamedTuple):
     message: str
     retry_after: int = 0  # microseconds
     limit: str = ""  # the one that it follows from, if any
+    model: str = ""  # likewise, the model that has no price
 
 
 STORE_AWAY = ErrorReply(

@@ -186,7 +186,8 @@ class Admission:
             except SeveralSubjects:
                 limits, subjects = limits.for_each_subject(caller)
             if limits.metered and not self._error:
-                self._reservation = Reservation(limits.metered, caller, self._limiter.prices)
+                prices, cache_use = self._limiter.prices, self._limiter.state.cache_use
+                self._reservation = Reservation(limits.metered, caller, prices, cache_use)
         except HttpError as error:
             self._error, limits = error.reply, limits.on_error
             subjects = limits.subjects(caller)

@@ -5,14 +5,14 @@ from time import monotonic
 
 from gateway.addresses import Address
 from gateway.config.loading import Config
-from gateway.config.values import LLM
+from gateway.config.values import LLM, MODEL
 from gateway.http.request import RequestInfo
 from gateway.identity.authenticator import Authenticator
 from gateway.identity.caller import Caller, Client
 from gateway.identity.proxies import Proxies
 from gateway.limiter.bans import Bans, ManualBans
 from gateway.limiter.decision import UNCHECKED, Decision
-from gateway.limiter.prices import PriceList
+from gateway.limiter.prices import CacheUse, PriceList
 from gateway.rules.limit_set import NO_LIMITS
 from gateway.rules.router import Router
 from gateway.rules.routes import NO_MATCH
@@ -35,6 +35,7 @@ class LimiterState:
         self.shadow_bans = Changes(changes.now)
         self.room = WaitingRoom(store, lambda: changes.bans_made, clock)
         self.holds = Holds(self.room, store)
+        self.cache_use = CacheUse()
 
     def note_tier(self, client: Client) -> None:
         """So that `usage` on another gateway knows it too."""
@@ -70,8 +71,8 @@ class Limiter:
             state.shadow_bans,
         )
         self.prices = PriceList(settings.prices)
-        self.body_sources = settings.body_sources
         self.meters_llm = any(each.cost_from == LLM for each in settings.limits.values())
+        self.body_sources = settings.body_sources | ({MODEL} if self.meters_llm else set())
         self.body_may_exempt = any(each.exempt and each.tests_body for each in settings.routes)
 
     def with_rules(self, config: Config) -> "Limiter":

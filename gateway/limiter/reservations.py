@@ -5,16 +5,21 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gateway.config.values import LLM
+from gateway.http.errors import ErrorReply, HttpError
 from gateway.identity.caller import Caller
-from gateway.limiter.prices import PricedCall, PriceList
+from gateway.limiter.prices import CacheUse, PricedCall, PriceList
 from gateway.metering.meter import Meter
 from gateway.rules.metered import MeteredLimit, MeteredLimits
 from policies import receipts
 from policies.model import MAX_UNITS, SECOND, Plan, Rule, Verdict
-from policies.rates import DOLLAR
+from policies.rates import DOLLAR, Dollars
 from policies.stores import LimitStore
 
 SHORT_WAIT = SECOND
+
+NO_WEBSOCKET = ErrorReply(
+    426, "use_http", "a WebSocket's tokens cannot be metered here; make the call over HTTP"
+)
 
 
 class Settled(NamedTuple):
@@ -23,39 +28,45 @@ class Settled(NamedTuple):
     place: int
     limit: str
     units: int
-    reported: bool  # if not, it is the reservation or an estimate
+    reported: bool  # if not, it is the reservation or an estimate, or lacks a part
+    unpriced: tuple[str, ...] = ()  # the names of those parts
 
 
 class Reservation:
     """What one request is charged up front, until its true cost is known."""
 
-    __slots__ = ("_metered", "_receipt", "crowded", "llm", "plan")
-
-    def __init__(self, metered: MeteredLimits, caller: Caller, prices: PriceList) -> None:
+    def __init__(
+        self, metered: MeteredLimits, caller: Caller, prices: PriceList, cache_use: CacheUse
+    ) -> None:
         """Raises HttpError for a request that cannot be metered."""
         self._metered = metered
         self._receipt: Verdict | None = None  # the store's, with the companion buckets too
         self.crowded: list[Rule] = []  # those that refused only because of open reservations
+        self.explanations: dict[Rule, str] = {}  # of quotas that refused, though some remains
+        self._free: tuple[int, ...] = ()  # the places at which it can cost nothing
         self.llm: PricedCall | None = None
         self.plan = metered.plan
         if metered.llm:
+            if caller.request.wants_websocket and metered.strict:
+                raise HttpError(NO_WEBSOCKET)
             if caller.request.method == "POST":
-                self.llm = PricedCall(caller, prices, metered.strict, metered.needs_price)
+                self.llm = PricedCall(caller, prices, cache_use, metered)
+            llm = self.llm
+            self._free = tuple([m.place for m in metered.llm if not llm or llm.is_free(m)])
             self.plan = self.plan.with_costs({m.place: self._to_reserve(m) for m in metered.llm})
 
     def _to_reserve(self, limit: MeteredLimit) -> int:
-        if not self.llm:
+        if not self.llm or limit.place in self._free:
             return 0
         if limit.stated_cost is not None:
             return limit.stated_cost
-        most = self.llm.cost(self.llm.call.most, limit.in_dollars) or 0
-        return min(most, limit.rule.ceiling, MAX_UNITS)
+        return min(self.llm.to_reserve(limit), limit.rule.ceiling, MAX_UNITS)
 
     def with_companions(self, subjects: tuple[str, ...]) -> tuple[Plan, tuple[str, ...]]:
         """The plan and subjects to check, so that the companions are charged in the same step."""
         refusing, costs = self._metered.refusing, [cost for _, cost in self.plan.charges]
         costs += [costs[place] for place in refusing]
-        plan = self._metered.with_companions.with_costs(dict(enumerate(costs)))
+        plan = self._metered.with_companions(self._free).with_costs(dict(enumerate(costs)))
         return plan, (*subjects, *[subjects[place] for place in refusing])
 
     def without_companions(self, full: Verdict) -> Verdict:
@@ -65,37 +76,57 @@ class Reservation:
             return verdict
         statuses = verdict.statuses
         for companion, place in enumerate(self._metered.refusing, count):
+            if not full.wait(place):
+                continue
             rule, cost = self.plan.charges[place]
-            if full.wait(place) and full.used(place) - full.used(companion) <= rule.room(cost):
+            spent = full.used(place) - full.used(companion)
+            if spent <= rule.room(cost):
                 statuses[place] = statuses[place]._replace(wait=min(full.wait(place), SHORT_WAIT))
                 self.crowded.append(rule)
+            elif rule.calendar and spent < rule.ceiling and self._reserves_by_call(place):
+                self.explanations[rule] = _too_large(rule, cost, rule.ceiling - spent)
         return verdict.reporting(statuses)
+
+    def _reserves_by_call(self, place: int) -> bool:
+        return any(m.place == place and m.stated_cost is None for m in self._metered.llm)
 
     def true_costs(self, status: int, meter: Meter | None) -> Iterator[Settled]:
         """`meter` has followed the response, if it came through the gateway."""
+        if self.llm and meter:
+            self.llm.settle(status, meter)
         for limit in self._metered.limits:
-            units, reported = self._true_cost(limit, status, meter)
-            yield Settled(limit.place, limit.rule.limit, min(units, MAX_UNITS), reported)
+            units, reported, unpriced = self._true_cost(limit, status, meter)
+            yield Settled(limit.place, limit.rule.limit, min(units, MAX_UNITS), reported, unpriced)
 
-    def _true_cost(self, limit: MeteredLimit, status: int, meter: Meter | None) -> tuple[int, bool]:
+    def _true_cost(
+        self, limit: MeteredLimit, status: int, meter: Meter | None
+    ) -> tuple[int, bool, tuple[str, ...]]:
         reserved = self.plan.charges[limit.place].cost
         if status in limit.refund_status:
-            return 0, True
+            return 0, True, ()
         if limit.source != LLM:
             if (figure := meter.figure(limit.source) if meter else None) is None:
-                return reserved, False
-            return math.ceil(figure * DOLLAR if limit.in_dollars else figure), True
-        if not (self.llm and 200 <= status < 300):
-            return 0, True
-        if not meter:
-            return reserved, False
-        cost = self.llm.cost(meter.tokens(self.llm.call.most.input), limit.in_dollars)
-        if cost is not None and meter.tokens_are_final:
-            return cost, True
-        return max(cost or 0, reserved), False
+                return reserved, False, ()
+            return math.ceil(figure * DOLLAR if limit.in_dollars else figure), True, ()
+        if status == 101:  # only a shadow limit lets one through
+            return 0, False, ("websocket",)
+        if self.llm and (usage := self.llm.usage) is not None:
+            units, unpriced = self.llm.cost(usage, limit)
+            return units, not (usage.estimated or unpriced), unpriced
+        return (reserved, False, ()) if self.llm and 200 <= status < 300 else (0, True, ())
 
     def close(self, store: LimitStore) -> None:
         """Call it once the limits themselves are settled."""
         if receipt := self._receipt:
             companions = range(len(self.plan.charges), len(receipt.subjects))
             receipts.settle(store, receipt, dict.fromkeys(companions, 0))
+
+
+def _too_large(rule: Rule, cost: int, remaining: int) -> str:
+    def amount(units: int) -> str:
+        return str(Dollars(units)) if rule.in_dollars else f"{units:,} tokens"
+
+    return (
+        f"this call reserves {amount(cost)}, and quota {rule.limit} has {amount(remaining)} left;"
+        " lower max_tokens, or shorten the prompt"
+    )

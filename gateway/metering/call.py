@@ -1,17 +1,17 @@
-"""What a request to an LLM asks for: which model, and how many tokens at most."""
+"""What a request to an LLM asks for: how many tokens at most, and whether as a stream."""
 
-import re
 from typing import Any, NamedTuple
 
 from gateway.http.errors import ClientError, ErrorReply, HttpError
 from gateway.http.json_body import pairs_of
-from gateway.metering.tokens import Tokens, tokens_in
+from gateway.metering.text import tokens_in
 
 DEFAULT_OUTPUT = 1024
 # Past this many values a body is not looked through, and its whole length counts as text.
 MAX_VALUES = 20_000
 # Of the call, or of its settings. The longest lists of parameters have under a hundred.
 MAX_FIELDS = 256
+MAX_FALLBACKS = 16
 
 BACKGROUND = ErrorReply(
     400,
@@ -19,42 +19,74 @@ BACKGROUND = ErrorReply(
     "a background response reports no usage, so it cannot be metered; leave background out",
 )
 
-# Gemini's and Azure's. They go by the path, whatever the body says.
-_MODEL_IN_PATH = re.compile(r"/(?:tuned)?models/([^/]+):\w+$|/deployments/([^/]+)/")
-_NOT_TEXT = frozenset({"model", "role", "type", "file_data", "encrypted_content", "signature"})
-_URLS = frozenset({"url", "image_url", "audio_url", "video_url"})
+_NOT_TEXT = frozenset(
+    {"model", "role", "type", "encrypted_content", "signature", "thoughtSignature"}
+)
+_MAY_BE_MEDIA = frozenset(
+    {"url", "image_url", "audio_url", "video_url", "file_url", "uri", "file_uri", "fileUri"}
+    | {"data", "file_data", "file_id", "images", "result", "id"}
+)
+# These bring in context that the provider keeps.
+_STORED = frozenset(
+    {"previous_response_id", "previous_interaction_id", "conversation"}
+    | {"cachedcontent", "cached_content"}
+)
 _SETTINGS = ("generationconfig", "generation_config", "options")  # Gemini's and Ollama's
 _MAX_OUTPUT = frozenset(
     {"max_tokens", "max_completion_tokens", "max_output_tokens", "maxoutputtokens", "num_predict"}
 )
 _ANSWERS = frozenset({"n", "best_of", "candidatecount", "candidate_count"})
+_STREAM_UNASKED = (":streamgeneratecontent", "/api/chat", "/api/generate")
 _FALSE = (None, False, "", "false")
 
 
 class Call(NamedTuple):
-    model: str
-    most: Tokens  # its text, and its maximum output
+    prompt: int  # the tokens of its text
+    is_sized: bool  # whether that text is all its input
+    output: int  # the most that it may write, or a default
+    states_output: bool
+    fallbacks: list[str]  # the other models that it may go to
+    streams: bool
     withholds_usage: bool  # a stream that reports usage only if asked, and was not
     has_stream_options: bool
 
 
 def read_call(path: str, document: Any, body_length: int) -> Call:
-    """`path` is the normalised one. Raises HttpError for a call that cannot be metered."""
+    """`path` is the normalised one. Raises HttpError for a call that cannot be metered.
+
+    Without a `document`, as for a form, the input is not sized.
+    """
     fields = _folded(document)
     if fields.get("background") not in _FALSE:
         raise HttpError(BACKGROUND)
-    in_path = _MODEL_IN_PATH.search(path)
-    model = in_path[1] or in_path[2] if in_path else fields.get("model")
+    streams = fields.get("stream", path.endswith(_STREAM_UNASKED)) not in _FALSE
     withholds_usage = False
-    if fields.get("stream") not in _FALSE and path.endswith("/completions"):
+    if streams and path.endswith("/completions"):
         options = _folded(fields.get("stream_options")) and document.get("stream_options")
         withholds_usage = not (options and options.get("include_usage") is True)
+    prompt, is_sized = _input(document, body_length)
+    stored = any(map(fields.get, _STORED)) or isinstance(fields.get("prompt"), dict)
+    fallbacks = _fallbacks(fields.get("fallbacks"))
+    each, answers = _output(fields, fallbacks)
     return Call(
-        model if isinstance(model, str) else "",
-        Tokens(_input(document, body_length), _output(fields)),
+        prompt,
+        is_sized and not stored and document is not None,
+        (each or DEFAULT_OUTPUT) * answers,
+        each > 0,
+        [model for one in fallbacks if isinstance(model := one.get("model"), str)],
+        streams,
         withholds_usage,
         "stream_options" in fields,
     )
+
+
+def _fallbacks(listed: Any) -> list[dict[str, Any]]:
+    """Anthropic's are objects, and LiteLLM's may be names."""
+    if not isinstance(listed, list):
+        return []
+    if len(listed) > MAX_FALLBACKS:
+        raise ClientError(f"the call has over {MAX_FALLBACKS} fallbacks; send fewer")
+    return [{"model": each} if isinstance(each, str) else _folded(each) for each in listed]
 
 
 def _folded(value: Any) -> dict[str, Any]:
@@ -71,9 +103,11 @@ def _folded(value: Any) -> dict[str, Any]:
     return fields
 
 
-def _output(fields: dict[str, Any]) -> int:
+def _output(fields: dict[str, Any], fallbacks: list[dict[str, Any]]) -> tuple[int, int]:
+    """The stated maximum of one answer, or 0; and the number of answers."""
     each = answers = 0
-    for settings in fields, *[_folded(fields[name]) for name in _SETTINGS if name in fields]:
+    nested = [_folded(fields[name]) for name in _SETTINGS if name in fields]
+    for settings in [fields, *nested, *fallbacks]:
         for name, value in settings.items():
             if type(value) in (int, float) and 0 < value < 2**63:
                 if name in _MAX_OUTPUT:
@@ -82,32 +116,40 @@ def _output(fields: dict[str, Any]) -> int:
                     answers = max(answers, int(value))
     prompts = fields.get("prompt")
     several = isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)
-    return (each or DEFAULT_OUTPUT) * (answers or 1) * (len(prompts or ()) if several else 1)
+    return each, (answers or 1) * (len(prompts or ()) if several else 1)
 
 
-def _input(document: Any, body_length: int) -> int:
-    """Media count for nothing: what they cost has little to do with their size."""
+def _input(document: Any, body_length: int) -> tuple[int, bool]:
+    """The tokens of its text, and whether that is all of it.
+
+    Media count for nothing: what they cost has little to do with their size.
+    """
     text_bytes = token_ids = 0
-    values = [document]
+    values, is_all = [document], True
     for value in values:
         if isinstance(value, str):
             text_bytes += len(value if value.isascii() else value.encode(errors="replace"))
         elif isinstance(value, list) and value and type(value[0]) is int:
             token_ids += len(value)
-        elif isinstance(value, (list, dict)):
-            if len(values) + len(value) > MAX_VALUES:
-                return tokens_in(body_length)
-            values += value if isinstance(value, list) else _text_members(value)
-    return tokens_in(text_bytes) + token_ids
+        elif isinstance(value, (list, dict)) and len(values) + len(value) > MAX_VALUES:
+            return tokens_in(body_length), is_all
+        elif isinstance(value, list):
+            values += value
+        elif isinstance(value, dict):
+            for name, member in value.items():
+                if name in _MAY_BE_MEDIA and _is_media(name, member, value.get("type")):
+                    is_all = False
+                elif not (name in _NOT_TEXT and isinstance(member, str)):
+                    values.append(member)
+    return tokens_in(text_bytes) + token_ids, is_all
 
 
-def _text_members(fields: dict[str, Any]) -> list[Any]:
-    return [
-        value
-        for name, value in fields.items()
-        if not (
-            (isinstance(value, str) and (name in _NOT_TEXT or name in _URLS))
-            or (name == "data" and isinstance(value, str) and fields.get("type") != "text")
-            or name == "images"
-        )
-    ]
+def _is_media(name: str, value: Any, kind: Any) -> bool:
+    """`kind` is the type of the object that has this member."""
+    if name == "images":
+        return isinstance(value, list) and bool(value)
+    if name == "result":
+        return bool(kind == "image_generation_call")
+    if name == "id":
+        return bool(kind == "item_reference")
+    return isinstance(value, str) and not (name == "data" and kind == "text")

@@ -1,37 +1,12 @@
-"""How OpenAI, Anthropic, Gemini and Ollama report the tokens that a call used."""
+"""Turns a provider's usage into tokens by kind, for each model that did some of the work."""
 
-import re
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from gateway.metering.scanner import Path, value_at
+from gateway.metering import shapes
 
-BYTES_PER_TOKEN = 4
-
-_PLACES: list[Path] = [("usage",), ("response", "usage"), ("message", "usage"), ("usageMetadata",)]
-_OLLAMA_COUNTS = ("prompt_eval_count", "eval_count")
-_OUTERMOST = frozenset([*(place[0] for place in _PLACES), *_OLLAMA_COUNTS])
-_DETAILS = ("prompt_tokens_details", "input_tokens_details")
-_NO_COUNTS = dict.fromkeys(
-    (
-        *("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens", "total_tokens"),
-        *("cached_tokens", "cache_write_tokens"),
-        *("cache_read_input_tokens", "cache_creation_input_tokens"),
-        *("promptTokenCount", "toolUsePromptTokenCount", "cachedContentTokenCount"),
-        *("candidatesTokenCount", "thoughtsTokenCount", "totalTokenCount"),
-        *_OLLAMA_COUNTS,
-    ),
-    0,
-)
-
-_START = 256  # enough of a response to tell its kind
-_EMBEDDINGS = re.compile(rb'"embeddings?"\s*:')
-_STRING = rb'((?:[^"\\]++|\\.?)*+)'
-_DELTAS = re.compile(rb'"delta": ?"' + _STRING)
-_TEXTS = re.compile(
-    rb'"(?:content|text|response|thinking|reasoning|reasoning_content|arguments|partial_json)": ?"'
-    + _STRING
-)
+MAX_ITERATIONS = 256
+_MAX_ENTRIES = 32  # of any other list
+_MAX_DEPTH = 4
 
 
 class Tokens(NamedTuple):
@@ -41,115 +16,136 @@ class Tokens(NamedTuple):
     output: int = 0
     cached_input: int = 0
     cache_write: int = 0
+    cache_write_1h: int = 0
+    audio_input: int = 0
+    audio_output: int = 0
 
 
-def tokens_in(text_bytes: int) -> int:
-    return -(-text_bytes // BYTES_PER_TOKEN)
+def all_output(tokens: Tokens) -> int:
+    return tokens.output + tokens.audio_output
 
 
-def _counts(document: Any) -> dict[str, int]:
-    """Only the places that the provider fills are read, never one where the model can write."""
-    if not isinstance(document, dict) or _OUTERMOST.isdisjoint(document):
-        return {}
-    fields = {name: document.get(name) for name in _OLLAMA_COUNTS}
-    for place in _PLACES:
-        if isinstance(usage := value_at(document, place), dict):
-            fields |= usage
-    for name in _DETAILS:
-        if isinstance(details := fields.get(name), dict):
-            fields = details | fields
-    counts, steps = _numbers(fields), fields.get("iterations")
-    # Anthropic bills for compacting a long context, and leaves that out of the other counts.
-    for step in steps if isinstance(steps, list) else ():
-        if isinstance(step, dict) and step.get("type") == "compaction":
-            counts |= {name: counts.get(name, 0) + more for name, more in _numbers(step).items()}
-    return counts
+def all_input(tokens: Tokens) -> int:
+    return sum(tokens) - all_output(tokens)
 
 
-def _numbers(fields: dict[str, Any]) -> dict[str, int]:
-    return {
-        name: int(count)
-        for name, count in fields.items()
-        if name in _NO_COUNTS and type(count) in (int, float) and 0 <= count < 2**63
-    }
+class Part(NamedTuple):
+    """What one model did for a call."""
+
+    model: str  # empty if the response does not say
+    tokens: Tokens
+    searches: int = 0
 
 
-def _tokens(count: dict[str, int]) -> Tokens:
-    """Servers that imitate several providers give one count under several names."""
-    read, written = count["cache_read_input_tokens"], count["cache_creation_input_tokens"]
-    given = max(
-        count["prompt_tokens"],
-        count["input_tokens"] + read + written,  # Anthropic's leaves the cache out
-        count["promptTokenCount"] + count["toolUsePromptTokenCount"],
-        count["prompt_eval_count"],
-    )
-    made = max(
-        count["completion_tokens"],
-        count["output_tokens"],
-        count["candidatesTokenCount"] + count["thoughtsTokenCount"],
-        count["eval_count"],
-    )
+class Usage(NamedTuple):
+    parts: list[Part]
+    unpriced: list[str]  # the names of what it reports, and no price can stand for
+    estimated: bool = False
+
+
+def total(usage: Usage) -> Tokens:
+    if len(usage.parts) == 1:
+        return usage.parts[0].tokens
+    kinds = zip(*[part.tokens for part in usage.parts], strict=True)
+    return Tokens(*[sum(counts) for counts in kinds])
+
+
+def _index() -> dict[str, list[tuple[str, str]]]:
+    index: dict[str, list[tuple[str, str]]] = {}
+    for shape, figures in shapes.SHAPES.items():
+        for figure, names in figures.items():
+            for name in names:
+                index.setdefault(name, []).append((shape, figure))
+    return index
+
+
+_ADDS_TO = _index()  # for each field, the shapes' figures that it is part of
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < 2**63
+
+
+def has_counts(fields: dict[str, Any]) -> bool:
+    return any(name in _ADDS_TO and _is_count(value) for name, value in fields.items())
+
+
+def usage_of(fields: dict[str, Any], model: str) -> Usage:
+    unpriced: list[str] = []
+    whole = _part(fields, model, unpriced)
+    listed = fields.get("iterations")
+    if not isinstance(listed, list):
+        return Usage([whole], unpriced)
+    if len(listed) > MAX_ITERATIONS:
+        unpriced.append("iterations")
+    # Anthropic's own counts leave out compactions, advisors, and the models that declined.
+    steps = [step for step in listed[:MAX_ITERATIONS] if isinstance(step, dict)]
+    if any(step.get("type") == "fallback_message" for step in steps):
+        whole, model = Part(model, Tokens(), whole.searches), ""
+    else:
+        steps = [step for step in steps if step.get("type") != "message"]
+    others = [_part(step, model_in(step) or model, unpriced) for step in steps]
+    return Usage([whole, *others], unpriced)
+
+
+def model_in(holder: dict[str, Any]) -> str:
+    for name in shapes.MODEL_NAMES:
+        if isinstance(model := holder.get(name), str):
+            return model
+    return ""
+
+
+def _part(fields: dict[str, Any], model: str, unpriced: list[str]) -> Part:
+    """Adds to `unpriced`."""
+    counts: dict[str, int] = {}
+    _flatten(fields, "", counts, _MAX_DEPTH)
+    sums: dict[tuple[str, str], int] = {}
+    figures: dict[str, int] = {}
+    for name, count in counts.items():
+        if name in _ADDS_TO:
+            for place in _ADDS_TO[name]:
+                sums[place] = so_far = sums.get(place, 0) + count
+                figures[place[1]] = max(so_far, figures.get(place[1], 0))
+        elif not shapes.NO_EXTRA_COST.fullmatch(name):
+            unpriced.append(name)
+    for name in shapes.SERVICE_FIELDS:
+        service = fields.get(name)
+        if isinstance(service, str) and not shapes.USUAL_SERVICE.fullmatch(service.lower()):
+            unpriced.append(f"{name}={service}")
+    return Part(model, _tokens(figures), figures.get("searches", 0))
+
+
+def _flatten(fields: dict[str, Any], prefix: str, counts: dict[str, int], depth: int) -> None:
+    """Puts each count above zero in `counts`, under its path."""
+    for name, value in fields.items():
+        if not value:
+            continue
+        if _is_count(value):
+            counts[prefix + name] = int(value)
+        elif isinstance(value, dict) and depth:
+            _flatten(value, f"{prefix}{name}.", counts, depth - 1)
+        elif isinstance(value, list) and name != "iterations":
+            for entry in value[:_MAX_ENTRIES]:
+                if isinstance(entry, dict) and _is_count(
+                    count := _first(entry, shapes.ENTRY_COUNTS)
+                ):
+                    path = f"{prefix}{name}.{str(_first(entry, shapes.ENTRY_NAMES)).lower()}"
+                    counts[path] = counts.get(path, 0) + int(count)
+
+
+def _first(entry: dict[str, Any], names: tuple[str, ...]) -> Any:
+    return next((entry[name] for name in names if entry.get(name)), None)
+
+
+def _tokens(figures: dict[str, int]) -> Tokens:
+    given, made = figures.get("input", 0), figures.get("output", 0)
     # Some count reasoning in the total alone, and some give nothing but a total.
-    if (total := count["total_tokens"] or count["totalTokenCount"]) > given + made:
-        given, made = (given, total - given) if given else (total - made, made)
-    read = min(given, read or count["cached_tokens"] or count["cachedContentTokenCount"])
-    written = min(given - read, written or count["cache_write_tokens"])
-    return Tokens(given - read - written, made, read, written)
-
-
-class UsageReader:
-    """Keeps each count's last value, as a stream's are cumulative."""
-
-    paths = (*_PLACES, *((name,) for name in _OLLAMA_COUNTS))
-    clues = (b'_tokens"', b'TokenCount"', b'eval_count"')
-    unwraps = True
-
-    def __init__(self) -> None:
-        self._counts = _NO_COUNTS
-        self.is_complete = False
-
-    def read(self, from_last: Iterable[Any]) -> None:
-        found: dict[str, int] = {}
-        for document in from_last:
-            if counts := _counts(document):
-                if not found:
-                    self.is_complete = document.get("type") != "message_start"
-                found = counts | found
-                # Anthropic's last event need not repeat what its first one said.
-                if document.get("type") != "message_delta":
-                    break
-        self._counts = self._counts | found
-
-    @property
-    def tokens(self) -> Tokens:
-        return _tokens(self._counts)
-
-
-class TextCounter:
-    """Roughly how much the model has written, for a response that never says."""
-
-    def __init__(self) -> None:
-        self._pattern: re.Pattern[bytes] | None = None
-        self._bytes = 0
-        self._is_embeddings = False
-        self._reopening = b""  # takes up a text that the last batch ended within
-
-    def feed(self, batch: bytes) -> None:
-        if self._pattern is None:
-            # The Responses API streams its text in deltas, and then several times whole.
-            self._pattern = _DELTAS if b'"response.created"' in batch[:_START] else _TEXTS
-            self._is_embeddings = bool(_EMBEDDINGS.search(batch, 0, _START))
-        if self._is_embeddings:  # the largest of responses, and they have no text
-            return
-        texts, self._reopening = self._pattern.findall(self._reopening + batch), b""
-        if texts and texts[-1] and texts[-1].endswith(batch[-len(texts[-1]) :]):
-            backslashes = len(batch) - len(batch.rstrip(b"\\"))
-            name = b"delta" if self._pattern is _DELTAS else b"text"
-            self._reopening = b'"%b":"' % name + b"\\" * (backslashes % 2)
-        text = b"".join(texts)
-        # An escape stands for one byte, or as \uXXXX for about three.
-        self._bytes += len(text) - text.count(b"\\") - 2 * text.count(b"\\u")
-
-    @property
-    def tokens(self) -> int:
-        return tokens_in(self._bytes)
+    if (both := figures.get("total", 0)) > given + made:
+        given, made = (given, both - given) if given else (both - made, made)
+    read = min(given, figures.get("cached_input", 0))
+    written = min(given - read, figures.get("cache_write", 0))
+    for_an_hour = min(written, figures.get("cache_write_1h", 0))
+    heard = min(given - read - written, figures.get("audio_input", 0))
+    spoken = min(made, figures.get("audio_output", 0))
+    text = given - read - written - heard
+    return Tokens(text, made - spoken, read, written - for_an_hour, for_an_hour, heard, spoken)

@@ -6,11 +6,12 @@ refusal can tell a spent budget from one that will have room when other calls en
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from gateway.config.limits import Limit
 from gateway.config.values import LLM, Source
-from policies.model import MAX_UNITS, SECOND, Charge, Plan, Rule
+from policies.model import MAX_UNITS, SECOND, UNLIMITED, Charge, Plan, Rule
 
 # A reservation counts as open for at least this long, and a crashed gateway's for little longer.
 _LONGEST_OPEN = 900 * SECOND
@@ -24,6 +25,7 @@ class MeteredLimit(NamedTuple):
     in_dollars: bool
     refund_status: frozenset[int]
     stated_cost: int | None  # None if the reservation comes from the request
+    tokens: str  # which of a call's count
 
 
 def companion_rule(rule: Rule) -> Rule:
@@ -54,6 +56,7 @@ class MeteredLimits:
                 limit.in_dollars,
                 limit.refund_status,
                 cost if limit.given("cost") or cost != limit.cost else None,
+                limit.tokens,
             )
             for place, (limit, (rule, cost)) in enumerate(zip(limits, plan.charges, strict=True))
             if limit.cost_from
@@ -65,4 +68,13 @@ class MeteredLimits:
         companions = [
             Charge(companion_rule(plan.charges[place].rule), 0) for place in self.refusing
         ]
-        self.with_companions = Plan([*plan.charges, *companions])
+        self._plans: dict[tuple[int, ...], Plan] = {(): Plan([*plan.charges, *companions])}
+
+    def with_companions(self, free: tuple[int, ...]) -> Plan:
+        """At the places that are `free`, even a bucket in debt admits the request."""
+        if free not in self._plans:
+            charges = list(self._plans[()].charges)
+            for place in free:
+                charges[place] = Charge(replace(charges[place].rule, overage=UNLIMITED), 0)
+            self._plans[free] = Plan(charges)
+        return self._plans[free]

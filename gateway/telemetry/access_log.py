@@ -4,6 +4,8 @@ import time
 from json.encoder import encode_basestring_ascii as quoted
 
 from gateway.limiter.decision import Outcome
+from gateway.limiter.prices import PricedCall
+from gateway.metering.tokens import Tokens, total
 from gateway.telemetry import logs
 from gateway.telemetry.stats import CLIENT_LEFT
 from policies.cache import BoundedCache
@@ -39,8 +41,21 @@ def write(outcome: Outcome, seconds: float) -> None:
     if outcome.costs:
         costs = ", ".join(f'"{cost.limit}": {cost.units}' for cost in outcome.costs)
         line += f', "costs": {{{costs}}}'
+    if decision.reservation and decision.reservation.llm:
+        line += _llm_fields(decision.reservation.llm)
+    elif decision.error and decision.error.model:
+        line += f', "model": {quoted(decision.error.model)}'
     if decision.refused_by:
         line += f', "limit": "{decision.refused_by.limit}"'
     if outcome.error:
         line += f', "error": "{outcome.error}"'
     logs.write_json(line + "}")
+
+
+def _llm_fields(call: PricedCall) -> str:
+    fields = f', "model": {quoted(call.model)}' if call.model else ""
+    if (usage := call.usage) is not None:
+        counts = zip(Tokens._fields, total(usage), strict=True)
+        tokens = ", ".join([f'"{kind}": {count}' for kind, count in counts if count])
+        fields += f', "tokens": {{{tokens}}}, "estimated": {"true" if usage.estimated else "false"}'
+    return fields

@@ -22,6 +22,7 @@ _ROWS_HELD = 128
 BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 CLIENT_LEFT = 499  # nginx's status for a client that left before its response
 # Refusals that no limit made: with 503 for want of room, and with 4xx.
+_MOST_MISSING = 1000  # different costs that are logged as missing
 ERROR_EVENTS = ("shed", "denied")
 
 # A metric's name and then its labels' values. Those of several workers simply add up.
@@ -55,7 +56,8 @@ class Stats:
         self._refusal_logs: dict[tuple[str, str, bool], SummedLog] = {}
         self._rejections = SummedLog("request_rejected", "cause")
         self._series = Series()
-        self._missing_logged: set[str] = set()
+        self._missing_logged: set[tuple[str, str]] = set()  # by limit and part
+        self._unpriced = SummedLog("model_unpriced", "model", "warning")
 
     def record_decision(self, decision: Decision) -> None:
         """Before the request ends, which for a stream may be hours later."""
@@ -82,23 +84,32 @@ class Stats:
             client = caller.client.subject if caller.client else ""
             event = "shed" if status == 503 else "denied"
             self._turned_away[event, error][caller.subject, client] += 1
+            if (reply := outcome.decision.error) and reply.model:
+                self._unpriced.add(reply.model)
         if outcome.costs:
             self._count_costs(outcome)
 
     def _count_costs(self, outcome: Outcome) -> None:
         for cost in outcome.costs:
             self._series["settled_units", cost.limit, outcome.decision.tier] += cost.units
-        for limit in [cost.limit for cost in outcome.costs if not cost.reported]:
-            self._series["costs_missing", limit] += 1
-            if limit not in self._missing_logged:
-                self._missing_logged.add(limit)
-                log.warning(
-                    "cost_missing",
-                    limit=limit,
-                    status=outcome.status or CLIENT_LEFT,
-                    path=outcome.decision.caller.request.path[:256],
-                    effect="it costs its reservation or an estimate; later cases are only counted",
-                )
+            if not cost.reported:
+                self._series["costs_missing", cost.limit] += 1
+                for part in cost.unpriced or ("usage",):
+                    self._log_missing(outcome, cost.limit, part)
+
+    def _log_missing(self, outcome: Outcome, limit: str, part: str) -> None:
+        if (limit, part) in self._missing_logged or len(self._missing_logged) >= _MOST_MISSING:
+            return
+        self._missing_logged.add((limit, part))
+        charge = "its reservation or an estimate" if part == "usage" else "what can be priced"
+        log.warning(
+            "cost_missing",
+            limit=limit,
+            part=part,
+            status=outcome.status or CLIENT_LEFT,
+            path=outcome.decision.caller.request.path[:256],
+            effect=f"it costs {charge}; later cases are only counted",
+        )
 
     def record_rejection(self, reply: ErrorReply) -> None:
         """Of what never became a request."""

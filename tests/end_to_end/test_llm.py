@@ -22,9 +22,10 @@ BUDGETS = f"""{ADMIN}
 """
 RECIPE = files("gateway").joinpath("recipes/llm.toml").read_text()
 KEYS = {"PROVIDER_KEY": "secret", "SUPPORT_KEY": "k", "RESEARCH_KEY": "other"}
-USAGE = 'server.usage_path = "/usage"\n'
+KEYS["GATEWAY_ADMIN_LISTEN"] = "127.0.0.1:0"
 MESSAGES = [{"role": "user", "content": "x" * 400}]
 CHAT = "/v1/chat/completions"
+WEBSOCKET = {"Connection": "Upgrade", "Upgrade": "websocket"}
 TEXT = "".join(llm.WORDS)
 
 
@@ -115,7 +116,7 @@ async def test_each_sdk_gets_its_text_and_is_charged_its_usage(start_gateway, st
     assert not await gateway.samples("gateway_costs_missing_total")
 
 
-async def test_a_cut_stream_costs_its_reservation_or_its_text(start_gateway, provider):
+async def test_a_cut_stream_costs_its_prompt_and_its_text(start_gateway, provider):
     gateway = await start_gateway(BUDGETS)
     # Anthropic and Gemini have reported the prompt by then. Otherwise it is taken as 100 tokens.
     prompts = [100, 100, 40_000, 40_000, 100]
@@ -126,7 +127,7 @@ async def test_a_cut_stream_costs_its_reservation_or_its_text(start_gateway, pro
             before, _ = await used(gateway)
             with pytest.raises(Exception, match=r"(?i)incomplete|not completed|connection"):
                 await sdk(gateway.url, True)
-            assert (await used(gateway))[0] - before == max(100 + 1024, prompt + written), sdk
+            assert (await used(gateway))[0] - before == prompt + written, sdk
     await gateway.metric_reaches(10, "gateway_costs_missing_total", limit="tokens")
     assert [each["limit"] for each in gateway.events("cost_missing")] == ["tokens", "budget"]
 
@@ -200,7 +201,7 @@ async def test_only_a_post_that_succeeds_is_charged(start_gateway, origin):
     assert await used(gateway) == (0, 0)
     origin.answer = always(response_bytes(b"{}"))
     assert (await post(gateway, max_tokens=50)).status == 200
-    assert await used(gateway) == (150, 750)
+    assert await used(gateway) == (100, 250)
 
 
 async def test_what_cannot_be_metered_is_refused(start_gateway, origin, provider):
@@ -211,8 +212,20 @@ async def test_what_cannot_be_metered_is_refused(start_gateway, origin, provider
     for body in b'{"model": "dear", "model": "m"}', b'{"model": "m", "Model": "dear"}', b"{":
         assert (await gateway.request(CHAT, "POST", body=body, key="k")).status == 400
     assert (origin.requests, await used(gateway)) == ([], (0, 0))
+    for fields, cause in [
+        ({"model": "dear"}, "'dear' has no price"),
+        ({"fallbacks": [{"model": "m2"}, {"model": "dearer"}]}, "'dearer' has no price"),
+        ({"model": None}, "names no model"),
+    ]:
+        refusal = await post(gateway, **fields)
+        assert refusal.status == 403 and cause in refusal.json["message"]
+    refusal = await gateway.request("/v1/realtime", key="k", headers=WEBSOCKET)
+    assert refusal.status == 426 and "over HTTP" in refusal.json["message"]
+    await until(lambda: "dearer" in [each.get("model") for each in gateway.events("request")])
+    assert "dearer" in [each["model"] for each in gateway.events("model_unpriced")]
     await gateway.reload('"llm"', '"llm", shadow = true')
     assert (await post(gateway, "/v1/responses", background=True, model="unpriced")).status == 200
+    assert (await gateway.request("/v1/models", key="k", headers=WEBSOCKET)).status == 200
 
 
 @pytest.fixture
@@ -233,7 +246,7 @@ def held(origin):
     [
         'quota = "1000000/month", cost = 100000, cost_from = "json:/usage/total_tokens"',
         'quota = "1000000/month", cost_from = "llm"',
-        'rate = "1000000/month", cost_from = "llm"',
+        'rate = "1000000/month", cost = 100000, cost_from = "llm"',
     ],
 )
 async def test_open_reservations_cause_only_a_short_wait(start_gateway, store, origin, held, limit):
@@ -258,7 +271,9 @@ async def test_a_spent_budget_says_so_though_calls_are_open(start_gateway, store
     await until(lambda: origin.requests)
     origin.answer = llm.Provider(given=999_000, made=0)
     assert (await post(gateway)).status == 200
-    assert (await post(gateway)).json["error"] == "quota_exceeded"
+    refusal = (await post(gateway)).json
+    assert refusal["error"] == "quota_exceeded"
+    assert "reserves 1,124 tokens, and quota tokens has 1,000 tokens left" in refusal["message"]
     assert (await post(gateway, max_tokens=900)).json["error"] == "rate_limited"
     held.set()
     await open_call
@@ -295,7 +310,7 @@ async def test_a_stated_cost_is_read_as_dollars(start_gateway, origin, source):
 async def test_the_recipe_forwards_only_metered_calls(start_gateway, origin, provider):
     import openai
 
-    gateway = await start_gateway(USAGE + RECIPE, env=KEYS | {"GATEWAY_UPSTREAM": origin.url})
+    gateway = await start_gateway(RECIPE, env=KEYS | {"GATEWAY_UPSTREAM": origin.url})
     own = {"organization": "org", "project": "proj", "default_headers": {"X-API-Key": "k"}}
     async with openai_client(gateway.url, **own) as client:
         chat = client.chat.completions
@@ -305,19 +320,24 @@ async def test_the_recipe_forwards_only_metered_calls(start_gateway, origin, pro
             chat.list(),
             chat.retrieve("c"),
             chat.update("c", metadata={}),
-            client.models.list(),
+            client.files.list(),
         ):
             with pytest.raises(openai.NotFoundError):
                 await refused
-        with pytest.raises(openai.PermissionDeniedError, match="no price"):
-            await chat.create(model="o1-pro", messages=MESSAGES)
+        with pytest.raises(openai.PermissionDeniedError, match=r"gpt-4o-audio.*no price"):
+            await chat.create(model="gpt-4o-audio-preview", messages=MESSAGES)
+        assert (await client.models.list()).data[0].id == "m"
+        counted = await client.responses.input_tokens.count(model="gpt-4o", input="text")
+        assert counted.input_tokens == 40_000
+    assert (await gateway.request("/v1/responses", key="k", headers=WEBSOCKET)).status == 426
     assert (await post(gateway, key="made-up", model="gpt-4o")).status == 401
-    (sent,) = origin.requests
+    sent, _, _ = origin.requests
     assert sent.headers.getall("Authorization") == ["Bearer secret"]
     assert not any(
         name in sent.headers for name in ("X-API-Key", "OpenAI-Organization", "OpenAI-Project")
     )
-    assert (await used(gateway))[1] == 200_000
+    assert (await gateway.request("/usage", key="k")).json["limits"]["budget"]["used"] == 0.2
+    assert not await gateway.samples("gateway_costs_missing_total")
 
 
 @pytest.mark.parametrize(
@@ -328,12 +348,12 @@ async def test_the_recipe_forwards_only_metered_calls(start_gateway, origin, pro
     ],
 )
 async def test_the_recipe_suits_other_providers(start_gateway, origin, provider, sdk, header, path):
-    toml = RECIPE.replace('X-API-Key = ""\n', "").replace('"gpt-4o*"', '"m"')
+    toml = RECIPE.replace('X-API-Key = ""\n', "").replace('"gpt-4o" =', '"m" =')
     toml = toml.replace('"Bearer ${PROVIDER_KEY}"', f'""\n{header} = "${{PROVIDER_KEY}}"')
     toml = toml.replace("/v1/completions", path)
     if sdk is gemini_content:
         toml = f'keys.from = "header:{header}"\n{toml}'
-    gateway = await start_gateway(ADMIN + toml, env=KEYS | {"GATEWAY_UPSTREAM": origin.url})
+    gateway = await start_gateway(toml, env=KEYS | {"GATEWAY_UPSTREAM": origin.url})
     assert await sdk(gateway.url, True) == TEXT
     assert origin.requests[0].headers.getall(header) == ["secret"]
     await gateway.metric_reaches(200_000, "gateway_settled_units_total", limit="budget")

@@ -5,11 +5,12 @@ import json
 import pytest
 from pydantic import ValidationError
 
-from gateway.config.prices import Price
+from gateway.config.prices import Price, shadowed
 from gateway.http.errors import HttpError
 from gateway.http.json_body import parse_json
-from gateway.limiter.prices import PriceList
+from gateway.limiter.prices import CacheUse, PriceList
 from gateway.metering.call import MAX_VALUES, read_call
+from gateway.metering.tokens import Tokens
 
 CHAT = "/v1/chat/completions"
 TEXT, MEDIA = "x" * 400, "A" * 100_000
@@ -38,17 +39,18 @@ def message(*parts):
         message({"text": TEXT}, {"type": "input_audio", "input_audio": {"data": MEDIA}}),
         message({"text": TEXT}, {"type": "file", "file": {"file_data": MEDIA}}),
         message({"text": TEXT}, {"type": "image", "source": {"type": "base64", "data": MEDIA}}),
+        {"input": [TEXT, {"type": "image_generation_call", "result": MEDIA * 6}]},
         {"contents": [{"parts": [{"text": TEXT}, {"inlineData": {"data": MEDIA}}]}]},
         {"messages": [{"role": "user", "content": TEXT, "images": [MEDIA]}]},
     ],
 )
 def test_text_counts_at_four_bytes_a_token_and_media_do_not(fields):
-    assert call(fields).most.input == 100
+    assert call(fields).prompt == 100
 
 
 def test_a_body_with_too_many_values_counts_by_its_length():
     body = b'{"input": [%b""]}' % (b'"a",' * MAX_VALUES)
-    assert call(body).most.input == pytest.approx(MAX_VALUES, abs=5)
+    assert call(body).prompt == pytest.approx(MAX_VALUES, abs=5)
 
 
 @pytest.mark.parametrize(
@@ -59,6 +61,7 @@ def test_a_body_with_too_many_values_counts_by_its_length():
         ({"max_output_tokens": 7.0}, 7),
         ({"generationConfig": {"maxOutputTokens": 7, "candidateCount": 2}}, 14),
         ({"generation_config": {"max_output_tokens": 7}}, 7),
+        ({"max_tokens": 1, "fallbacks": [{"model": "m", "max_tokens": 7}]}, 7),
         ({"options": {"num_predict": 7}}, 7),
         ({"max_tokens": 7, "n": 3, "prompt": ["a", "b"]}, 42),
         ({"max_tokens": 7, "prompt": [1, 2, 3]}, 7),
@@ -67,19 +70,25 @@ def test_a_body_with_too_many_values_counts_by_its_length():
     ],
 )
 def test_the_maximum_output_is_the_stated_one(fields, output):
-    assert call(fields).most.output == output
+    assert call(fields).output == output
 
 
 @pytest.mark.parametrize(
-    ("path", "model"),
+    ("fields", "sized"),
     [
-        (CHAT, "in-body"),
-        ("/v1beta/models/gemini-pro:streamgeneratecontent", "gemini-pro"),
-        ("/openai/deployments/ours/chat/completions", "ours"),
+        (message({"text": TEXT}), True),
+        ({"previous_response_id": None, "tools": [{"properties": {"url": {}, "id": {}}}]}, True),
+        ({"input": [{"type": "function_call", "id": "1", "result": "x"}]}, True),
+        ({"previous_response_id": "r"}, False),
+        ({"cachedContent": "c"}, False),
+        ({"prompt": {"id": "stored"}}, False),
+        ({"input": [{"type": "item_reference", "id": "1"}]}, False),
+        (message({"type": "input_file", "file_id": "f"}), False),
+        (message({"type": "image_url", "image_url": {"url": "https://example.com"}}), False),
     ],
 )
-def test_a_model_in_the_path_wins(path, model):
-    assert call({"Model": "in-body"}, path).model == model
+def test_which_inputs_can_be_sized(fields, sized):
+    assert call(fields).is_sized == sized
 
 
 @pytest.mark.parametrize(
@@ -130,3 +139,33 @@ def test_the_first_pattern_that_matches_gives_the_price():
     prices = PriceList({"GPT-4o-mini*": small, "gpt-4o*": large, "gpt-4.1": large})
     models = "gpt-4o-Mini-1", "gpt-4o", "gpt-4x1", "my-gpt-4o"
     assert [prices.by_model[model] for model in models] == [small, large, None, None]
+
+
+def test_a_long_call_has_the_higher_prices_and_its_cache_prices_scale():
+    price = Price(
+        input=3, cached_input=0.3, output=15, above={"tokens": 200, "input": 6, "output": 22.5}
+    )
+    assert price.of(100, 10, cached_input=100) == 300 + 150 + 30
+    assert price.of(100, 10, cached_input=100, cache_write_1h=1) == 600 + 225 + 60 + 12
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "warned"),
+    [
+        ("m-*", "M-1-mini", True),
+        ("m*", "m-*-mini*", True),
+        ("m-1-mini", "m-*", False),
+        ("m-*-mini", "m-*", False),
+        ("m[1]?", "m1x", False),
+    ],
+)
+def test_a_pattern_that_is_never_used_is_warned_of(first, second, warned):
+    assert bool(list(shadowed([first, second]))) == warned
+
+
+def test_a_prompt_is_expected_to_be_cached_like_the_last():
+    use = CacheUse()
+    use.note("team", "m", Tokens(100, 5, cached_input=900))
+    assert use.expected("team", "m", 500) == Tokens(50, 0, 450)
+    assert use.expected("team", "m", 100_000) == Tokens(99_000, 0, 1000)
+    assert use.expected("team", "n", 500) == use.expected("other", "m", 500) == Tokens(500)

@@ -13,7 +13,7 @@ from gateway.config.values import LLM, Source
 from gateway.metering import bodies, scanner
 from gateway.metering import meter as meter_module
 from gateway.metering.meter import Meter
-from gateway.metering.tokens import Tokens
+from gateway.metering.tokens import Tokens, total
 from gateway.metering.usage_chunk import MAX_HELD, UsageChunkFilter, asking_for_usage
 from tests.support import llm
 from tests.support.llm import EVENTS, JSON, LINES
@@ -26,6 +26,10 @@ def metered(chunks, content_type, source=LLM, whole=True):
         meter.feed(chunk)
     meter.end(whole)
     return meter
+
+
+def tokens_of(meter, prompt=0):
+    return total(meter.usage(Tokens(prompt)))
 
 
 def figure(chunks, content_type=JSON, pointer="/usage/tokens"):
@@ -146,7 +150,7 @@ def test_any_bytes_are_a_cost_or_none(chunks, batch):
     with patch.object(meter_module, "BATCH", batch), patch.object(bodies, "MAX_RECORD", batch):
         for content_type in EVENTS, LINES, "":
             assert (figure(chunks, content_type) or 0) >= 0
-            assert min(metered(chunks, content_type).tokens(0)) >= 0
+            assert min(tokens_of(metered(chunks, content_type))) >= 0
 
 
 # Tokens
@@ -154,7 +158,7 @@ def test_any_bytes_are_a_cost_or_none(chunks, batch):
 CACHED = Tokens(input=3700, output=15, cached_input=300)
 SHAPES = {
     f"{api.__name__}-{stream}": (partial(api, 4000, 15, 300, stream=stream), CACHED)
-    for api in (llm.chat, llm.responses, llm.anthropic, llm.gemini)
+    for api in (llm.chat, llm.responses, llm.anthropic, llm.gemini, llm.interactions)
     for stream in (False, True)
 } | {
     "gemini-array": (partial(llm.gemini, 4000, 15, 300, stream="array"), CACHED),
@@ -170,7 +174,7 @@ each_shape = pytest.mark.parametrize(("shape", "tokens"), SHAPES.values(), ids=S
 
 def reported(chunks, content_type):
     meter = metered(chunks, content_type)
-    return meter.tokens(0) if meter.tokens_are_final else None
+    return tokens_of(meter) if meter.tokens_are_final else None
 
 
 @each_shape
@@ -264,6 +268,7 @@ def test_a_compaction_is_added_to_the_usage_that_leaves_it_out():
         (llm.responses, 1, 7),
         (llm.anthropic, 2, 4000),
         (llm.gemini, 1, 4000),
+        (llm.interactions, 1, 7),
         (llm.ollama, 1, 7),
     ],
 )
@@ -271,7 +276,49 @@ def test_a_cut_stream_is_estimated_from_its_text(api, unsent, prompt):
     answer = api(4000, 15, words=["eight by"] * 3000, stream=True)
     meter = metered(answer.parts[:-unsent], answer.content_type, whole=False)
     assert not meter.tokens_are_final
-    assert meter.tokens(7) == (prompt, pytest.approx(6000, abs=2), 0, 0)
+    assert tokens_of(meter, 7) == Tokens(prompt, pytest.approx(6000, abs=2))
+
+
+@pytest.mark.parametrize("api", [llm.chat, llm.anthropic])
+def test_a_stream_that_is_cut_after_its_usage_costs_that(api):
+    meter = metered(api(4000, 15, stream=True).parts[:-1], EVENTS, whole=False)
+    assert (meter.tokens_are_final, tokens_of(meter)) == (True, Tokens(4000, 15))
+
+
+ERRORS = [
+    {"type": "error", "error": {"type": "overloaded_error"}},
+    {"error": {"message": "overloaded"}},
+    {"type": "error", "code": "server_error"},
+    {"type": "response.failed", "response": {"error": {"code": "server_error"}, "usage": None}},
+]
+
+
+@pytest.mark.parametrize("error", ERRORS)
+def test_a_stream_that_fails_costs_only_what_came_before(error):
+    def cost(parts):
+        return tokens_of(metered([*parts, *llm.events([error]).parts], EVENTS), 7)
+
+    words = ["four" * 5] * 3
+    assert cost([]) == cost(llm.responses(4000, 15, stream=True).parts[:1]) == Tokens()
+    assert cost(llm.chat(4000, 15, words=words, stream=True).parts[:2]) == Tokens(7, 10)
+    assert cost(llm.anthropic(4000, 15, stream=True).parts[:1]) == Tokens(4000, 1)
+    assert cost(llm.gemini(4000, 15, words=words, stream=True).parts[:2]) == Tokens(4000, 10)
+
+
+def test_an_error_that_the_caller_has_echoed_is_none():
+    begun = {"type": "response.created", "response": {"error": None, "metadata": {"error": "x"}}}
+    assert tokens_of(metered(llm.events([begun]).parts, EVENTS, whole=False), 7) == Tokens(7)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "maximum", "output"), [(60, None, 3000), (60, 2000, 2000), (1, 2000, 100)]
+)
+def test_a_cancelled_call_may_have_been_reasoning(seconds, maximum, output):
+    meter = Meter([LLM])
+    meter.begin({"Content-Type": EVENTS})
+    meter.feed(llm.chat(1, 1, words=["four" * 100], stream=True).parts[0])
+    meter.end(False, seconds)
+    assert total(meter.usage(Tokens(7), maximum)) == Tokens(7, output)
 
 
 def test_the_count_that_begins_a_stream_is_not_its_usage():
@@ -280,7 +327,7 @@ def test_the_count_that_begins_a_stream_is_not_its_usage():
 
 def test_a_long_text_without_usage_is_counted_whole():
     body = llm.encoded({"choices": [{"text": "a line.\n" * 100_000}]})
-    assert metered(pieces(body), JSON).tokens(0).output == pytest.approx(200_000, rel=0.001)
+    assert tokens_of(metered(pieces(body), JSON)).output == pytest.approx(200_000, rel=0.001)
 
 
 # The usage chunk

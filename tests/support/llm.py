@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from typing import NamedTuple
 
 JSON, EVENTS, LINES = "application/json", "text/event-stream; charset=utf-8", "application/x-ndjson"
@@ -148,6 +149,27 @@ def gemini(given, made, cached=0, words=WORDS, stream=False):
     return Answer(EVENTS, [b"data: %b\r\n\r\n" % encoded(each) for each in chunks])
 
 
+def interactions(given, made, cached=0, words=WORDS, stream=False):
+    usage = {
+        "total_input_tokens": given,
+        "total_cached_tokens": cached,
+        "total_output_tokens": made - made // 2,
+        "total_thought_tokens": made // 2,
+        "total_tokens": given + made,
+    }
+    ended = {"id": "i", "status": "completed", "model": "m", "usage": usage}
+    if not stream:
+        content = [{"type": "text", "text": "".join(words)}]
+        return whole(ended | {"steps": [{"type": "model_output", "content": content}]})
+    deltas = [{"type": "text", "text": word} for word in words]
+    return events(
+        [
+            *({"event_type": "step.delta", "index": 0, "delta": delta} for delta in deltas),
+            {"event_type": "interaction.completed", "interaction": ended},
+        ]
+    )
+
+
 def ollama(given, made, words=WORDS, stream=False):
     def line(text, **more):
         return {"model": "m", "message": {"role": "assistant", "content": text}, **more}
@@ -169,7 +191,11 @@ class Provider:
         self.cut = None  # how many parts go before the connection closes
 
     def answer_to(self, request):
-        asked, target = json.loads(request.body), request.target
+        asked, target = json.loads(request.body or "{}"), request.target
+        if target.endswith("/models"):
+            return whole({"object": "list", "data": [{"id": "m", "object": "model"}]})
+        if target.endswith(("/count_tokens", "/input_tokens", ":countTokens")):
+            return whole({"input_tokens": self.given, "totalTokens": self.given})
         used = {"given": self.given, "made": self.made, "words": self.words}
         stream = asked.get("stream", False)
         if target.endswith("/completions"):
@@ -185,6 +211,8 @@ class Provider:
     async def __call__(self, request, wire):
         content_type, parts = self.answer_to(request)
         parts = parts[: self.cut]
+        if named := re.search(rb'"model": ?("[^"]*")', request.body):
+            parts = [re.sub(rb'("model": ?)"m"', rb"\1" + named[1], part) for part in parts]
         if self.piece:
             body = b"".join(parts)
             parts = [body[at : at + self.piece] for at in range(0, len(body), self.piece)]
