@@ -22,10 +22,10 @@ _LENGTH_LINE = re.compile(rb"\ncontent-length:[^\r]*", re.IGNORECASE)
 
 class MeteredExchange:
     def __init__(self, decision: Decision) -> None:
-        self._meter = Meter(decision.limits.cost_sources)
+        self._llm = llm = decision.reservation.llm if decision.reservation else None
+        self._meter = Meter(decision.limits.cost_sources, bool(llm and llm.call.has_hosted_tools))
         self._asked = self._whole = False
         self._filter: UsageChunkFilter | None = None
-        self._llm = decision.reservation.llm if decision.reservation else None
         # A figure at a pointer has no estimate, so its response is always followed.
         self._may_cancel = all(source.kind != "json" for source in decision.limits.cost_sources)
         self._begun_at = self._cancelled_after = 0.0

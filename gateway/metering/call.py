@@ -46,6 +46,7 @@ class Call(NamedTuple):
     output: int  # the most that it may write, or a default
     states_output: bool
     fallbacks: list[str]  # the other models that it may go to
+    has_hosted_tools: bool  # which the provider runs, perhaps for a fee
     streams: bool
     withholds_usage: bool  # a stream that reports usage only if asked, and was not
     has_stream_options: bool
@@ -65,7 +66,8 @@ def read_call(path: str, document: Any, body_length: int) -> Call:
         options = _folded(fields.get("stream_options")) and document.get("stream_options")
         withholds_usage = not (options and options.get("include_usage") is True)
     prompt, is_sized = _input(document, body_length)
-    stored = any(map(fields.get, _STORED)) or isinstance(fields.get("prompt"), dict)
+    stored_prompt = isinstance(fields.get("prompt"), dict)
+    stored = stored_prompt or any(map(fields.get, _STORED))
     fallbacks = _fallbacks(fields.get("fallbacks"))
     each, answers = _output(fields, fallbacks)
     return Call(
@@ -74,9 +76,20 @@ def read_call(path: str, document: Any, body_length: int) -> Call:
         (each or DEFAULT_OUTPUT) * answers,
         each > 0,
         [model for one in fallbacks if isinstance(model := one.get("model"), str)],
+        stored_prompt or _any_hosted(fields.get("tools")),
         streams,
         withholds_usage,
         "stream_options" in fields,
+    )
+
+
+def _any_hosted(tools: Any) -> bool:
+    """Gemini's have no type. Nor need Anthropic's own functions, but those have a name."""
+    if not isinstance(tools, list):
+        return False
+    return len(tools) > MAX_FIELDS or any(
+        isinstance(tool, dict) and tool.get("type") != "function" and "name" not in tool
+        for tool in tools
     )
 
 

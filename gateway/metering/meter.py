@@ -28,7 +28,9 @@ class Head(Protocol):
 class Meter:
     """Follows one response, for each `cost_from` that its request met."""
 
-    def __init__(self, sources: Iterable[Source]) -> None:
+    def __init__(self, sources: Iterable[Source], watches_tools: bool = False) -> None:
+        """`watches_tools` is for a call that may use tools which the provider runs."""
+        self._watches_tools = watches_tools
         self.begun = False
         self.is_stream = False  # of events or lines
         self._whole = False  # whether the response came to its end
@@ -98,7 +100,7 @@ class Meter:
         self._batch, self._batch_size = [], 0
         for body in self._bodies:
             body.feed(batch, last)
-        if self._text:
+        if self._watches_tools:
             self._usage.note_tools(batch)
         return batch
 

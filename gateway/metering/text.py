@@ -1,8 +1,11 @@
 """Sizes text that no provider has counted."""
 
 import re
+from collections import deque
 
 BYTES_PER_TOKEN = 4
+# This much of a response waits uncounted. Most end within it, with their usage, and never need it.
+MAX_UNCOUNTED = 96 * 1024
 
 _START = 256  # enough of a response to tell its kind
 _EMBEDDINGS = re.compile(rb'"embeddings?"\s*:')
@@ -26,8 +29,21 @@ class TextCounter:
         self._bytes = 0
         self._is_embeddings = False
         self._reopening = b""  # takes up a text that the last batch ended within
+        self._uncounted: deque[bytes] = deque()
+        self._uncounted_size = 0
 
     def feed(self, batch: bytes) -> None:
+        self._uncounted.append(batch)
+        self._uncounted_size += len(batch)
+        self._count_down_to(MAX_UNCOUNTED)
+
+    def _count_down_to(self, size: int) -> None:
+        while self._uncounted_size > size:
+            batch = self._uncounted.popleft()
+            self._uncounted_size -= len(batch)
+            self._count(batch)
+
+    def _count(self, batch: bytes) -> None:
         if self._pattern is None:
             # The Responses API streams its text in deltas, and then several times whole.
             self._pattern = _DELTAS if b'"response.created"' in batch[:_START] else _TEXTS
@@ -45,4 +61,5 @@ class TextCounter:
 
     @property
     def tokens(self) -> int:
+        self._count_down_to(0)
         return tokens_in(self._bytes)

@@ -7,6 +7,7 @@ from gateway.metering import shapes
 MAX_ITERATIONS = 256
 _MAX_ENTRIES = 32  # of any other list
 _MAX_DEPTH = 4
+_MAX_COUNTS = 128  # so many have unknown names among them, and are reported as unpriced
 
 
 class Tokens(NamedTuple):
@@ -118,7 +119,7 @@ def _part(fields: dict[str, Any], model: str, unpriced: list[str]) -> Part:
 def _flatten(fields: dict[str, Any], prefix: str, counts: dict[str, int], depth: int) -> None:
     """Puts each count above zero in `counts`, under its path."""
     for name, value in fields.items():
-        if not value:
+        if not value or len(counts) > _MAX_COUNTS:
             continue
         if _is_count(value):
             counts[prefix + name] = int(value)

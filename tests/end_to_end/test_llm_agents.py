@@ -68,6 +68,7 @@ BILLS = [
         20_000,
         ["web_search"],
     ),
+    (usage() | {"output": [{"type": "file_search_call"}]}, 2000, ["file_search_call"]),
     (usage(speed="fast"), 2000, ["speed=fast"]),
     (usage(iterations=[OWN, step("advisor_message", "large", 500, 10)]), 8000, []),
     (usage(iterations=[OWN, step("advisor_message", "new", 500, 10)]), 2600, ["model=new"]),
@@ -88,12 +89,12 @@ async def test_each_part_has_its_own_price_or_is_named(start_gateway, origin):
     gateway = await start_gateway(BUDGETS)
     for document, _, _ in BILLS * 2:
         origin.answer = replying(document)
-        await post(gateway)
+        await post(gateway, tools=[{"type": "file_search"}])
     calls = await logged_calls(gateway, 2 * len(BILLS))
     assert [each["costs"]["budget"] for each in calls] == [cost for _, cost, _ in BILLS] * 2
     named = [(each["limit"], each["part"]) for each in gateway.events("cost_missing")]
     assert named == [("budget", part) for _, _, parts in BILLS for part in parts]
-    await gateway.metric_reaches(10, "gateway_costs_missing_total")
+    await gateway.metric_reaches(12, "gateway_costs_missing_total")
     tokens = {"input": 1000, "output": 100, "cache_write": 100, "cache_write_1h": 400}
     assert (calls[4]["model"], calls[4]["tokens"], calls[4]["estimated"]) == ("m", tokens, False)
 

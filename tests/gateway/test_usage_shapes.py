@@ -109,7 +109,7 @@ def reading(document):
     usage = TOTALS | {name: each for name, each in document.get("usage", {}).items() if each}
     usage["iterations"] = [TOTALS | step for step in usage.get("iterations", ())]
     document = document | {"usage": usage}
-    meter = Meter([LLM])
+    meter = Meter([LLM], watches_tools=True)
     meter.begin({"Content-Type": llm.JSON})
     meter.feed(llm.encoded(document))
     meter.end(True)
