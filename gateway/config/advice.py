@@ -1,6 +1,7 @@
 """Things that are valid, and probably not what was meant."""
 
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 
 from gateway.config.keys import Keys
 from gateway.config.limits import ANONYMOUS, DEFAULT_TIER, Condition, Limit
@@ -31,6 +32,7 @@ def warnings(config: Config) -> Iterator[str]:
         yield f'no limit names tier "{tier}"; {suggest(tier, named)}its clients get the defaults'
     for tier in sorted((named | {DEFAULT_TIER}) - {ANONYMOUS}):
         yield from _capped_by_address(settings.limits, tier)
+        yield from _named_only_once(settings.limits, tier)
     for name, limit in settings.limits.items():
         most = max(numbers.capacity for numbers in (limit, *limit.tiers.values()) if numbers)
         if limit.algorithm == "sliding_log" and most // (limit.cost or 1) > _LONG_LOG:
@@ -136,3 +138,25 @@ def _capped_by_address(limits: dict[str, Limit], tier: str) -> Iterator[str]:
                     f"limit {name} gives tier {tier} {limit.numbers(tier)}, but {cap_name} allows"
                     f' one address only {cap}; raise it, or add tiers.{tier} = "unlimited" to it'
                 )
+
+
+def _named_only_once(limits: dict[str, Limit], tier: str) -> Iterator[str]:
+    """A limit that names no plan at all is taken to be meant for every client alike."""
+    naming = [name for name, limit in limits.items() if tier in limit.tiers]
+    if len(naming) != 1 or tier == DEFAULT_TIER or not limits[naming[0]].per_client:
+        return
+    for name, limit in limits.items():
+        has_plans = limit.tiers.keys() - {ANONYMOUS}
+        if limit.per_client and has_plans and tier not in limit.tiers and _may_meet(limit, tier):
+            yield (
+                f'only limit {naming[0]} names tier "{tier}", so under {name} its clients get the'
+                f" default, {limit}; add tiers.{tier} to {name}, even if that is what you want"
+            )
+
+
+def _may_meet(limit: Limit, tier: str) -> bool:
+    def allows(condition: Condition) -> bool:
+        return any(fnmatchcase(tier, pattern) for pattern in condition.tier or ["*"])
+
+    excepted = any(allows(each) for each in limit.unless if each.model_fields_set == {"tier"})
+    return any(map(allows, limit.match or [Condition()])) and not excepted
