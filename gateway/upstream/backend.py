@@ -29,6 +29,7 @@ class Backend(Generic[Connection]):
         self.name = name or endpoint.url  # in logs and metrics
         self.open = 0  # requests
         self.consecutive_failures = 0
+        self.consecutive_errors = 0  # answers of 400 or over
         self.responsive = True  # it takes connections, answers, and passes its checks
         self.statuses = StatusRecord()
         self.taken_out = False  # for its statuses, which no check can undo

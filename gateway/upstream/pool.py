@@ -18,6 +18,10 @@ from gateway.upstream.retry_after import pause_length
 
 Backend = backends.Backend[UpstreamConnection]
 
+# Errors are quick, so a server that gives nothing else always has fewest open requests. After this
+# many in a row, it is chosen only in its turn.
+_MANY_ERRORS = 5
+
 
 def _rank(backend: Backend, subject: str) -> bytes:
     """Rendezvous hashing: every gateway agrees, and a lost server moves only its own subjects."""
@@ -64,9 +68,14 @@ class Pool:
         if subject:
             return min(self.backends, key=lambda b: (_unfitness(b, avoid, now), _rank(b, subject)))
         first = self._turn % len(self.backends)
+        in_turn = self.backends[first]
         return min(
             self.backends[first:] + self.backends[:first],
-            key=lambda backend: (_unfitness(backend, avoid, now), backend.open),
+            key=lambda backend: (
+                _unfitness(backend, avoid, now),
+                backend.consecutive_errors >= _MANY_ERRORS and backend is not in_turn,
+                backend.open,
+            ),
         )
 
     def take_idle(self, subject: str = "") -> UpstreamConnection | None:
@@ -160,6 +169,7 @@ class Pool:
         if self._only:
             return pause_length(head) if pauses else 0.0
         now = self.clock()
+        backend.consecutive_errors = backend.consecutive_errors + 1 if head.status >= 400 else 0
         if backend.statuses.add(head.status, subject, now) and self._can_spare(backend):
             backend.take_out(head.status, now)
         if not (pauses and (seconds := pause_length(head))):

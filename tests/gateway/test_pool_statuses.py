@@ -50,6 +50,22 @@ def test_five_in_a_row_take_a_server_out(status, stays):
     assert servers.chosen() == (0 if stays else 1)
 
 
+@pytest.mark.parametrize("status", [401, 404, 429, 500])
+@pytest.mark.parametrize("count", [2, 5])
+def test_quick_errors_draw_no_more_than_an_even_share(status, count):
+    servers = Servers(count)
+    for busy in servers.pool.backends[1:]:
+        busy.open = 3
+
+    def share():
+        return [servers.chosen() for servers.pool._turn in range(100)].count(0)
+
+    servers.answer(0, status, 5)
+    assert share() == 100 // count
+    servers.answer(0, 200)
+    assert share() == 100
+
+
 def test_the_time_out_grows_to_a_bound_and_is_forgotten():
     servers = Servers(2)
     for quiet, seconds in [(0, 10), *((1, s) for s in (20, 40, 80, 160, 300, 300)), (300, 10)]:
