@@ -66,6 +66,8 @@ def explain(
     }
     if facts["read as"] == request.path:
         del facts["read as"]
+    if place := _priority(limiter, route):
+        facts["priority"] = place
     if others_read := _other_readings(request.path):
         facts["note"] = f"servers may also read the path as {others_read}; rules on those apply too"
     click.echo("\n".join(f"{name:8} {fact}" for name, fact in facts.items()) + "\n")
@@ -202,6 +204,15 @@ def _route(limiter: Limiter, route: RouteMatch) -> str:
     if route.index is None:
         return "none"
     return f"routes[{route.index}]: {limiter.settings.routes[route.index]}"
+
+
+def _priority(limiter: Limiter, route: RouteMatch) -> str:
+    upstream = limiter.settings.upstreams.get(route.upstream)
+    if route.error or not (upstream and upstream.queue and (entries := upstream.queue.priority)):
+        return ""
+    if not route.has_priority:
+        return "last: it meets no entry"
+    return f"{route.rank + 1} of {len(entries)}: {entries[route.rank]}"
 
 
 def _outcome(decision: Decision, route: RouteMatch) -> str:

@@ -86,6 +86,23 @@ def test_explain_says_what_is_met_and_why_the_rest_is_not():
     assert "MARKER" not in output
 
 
+@pytest.mark.parametrize(
+    "arguments, expected",
+    [
+        (["/checkout/pay", "--tier", "pro"], "priority 1 of 2: /checkout/**"),
+        (["/", "--tier", "pro"], "priority 2 of 2: pro"),
+        (["/"], "priority last"),
+    ],
+)
+def test_explain_gives_the_place_in_a_queue(arguments, expected):
+    Path("gateway.toml").write_text("""
+        upstreams.api.url = "http://127.0.0.1:9000"
+        upstreams.api.queue = { in_flight = 1, priority = [{ path = "/checkout/**" }, "pro"] }
+        clients.acme = { keys = "k", tier = "pro" }
+    """)
+    assert expected in command("explain", "GET", *arguments).stdout
+
+
 EXPLAINED = f"""{UPSTREAM}
     keys.lookup = "http://127.0.0.1:9000/keys"
     clients.bigco = {{ keys = "big", tier = "pro", limits.plan = "99/s" }}
