@@ -21,6 +21,7 @@ Result = TypeVar("Result")
 
 MAX_BODY = 32 * 1024 * 1024
 # Stands for an array or an object, which the pattern "*" matches and no subject may be.
+# If it is an array of one value, that value's text follows, since JavaScript takes ["a"] for "a".
 CONTAINER = "\uffff"
 NULL = "\ufffe"  # which counts as no value, and yet differs from a second one
 
@@ -147,7 +148,9 @@ def _json_text(value: object) -> str:
     if isinstance(value, str):
         return fold_case(value)
     if isinstance(value, dict | list):
-        return CONTAINER
+        while isinstance(value, list) and len(value) == 1:
+            value = value[0]
+        return CONTAINER if isinstance(value, dict | list) else CONTAINER + _json_text(value)
     if isinstance(value, float) and not math.isfinite(value):
         raise ClientError(HUGE_NUMBER)
     return NULL if value is None else json.dumps(value)

@@ -19,4 +19,4 @@ def model_of(caller: Caller) -> str:
     named = (caller.body or NO_BODY).values(MODEL)
     if len(named) > 1:
         raise ClientError("the model is named twice; send it once")
-    return named[0] if named and named[0] not in (NULL, CONTAINER) else ""
+    return named[0] if named and not named[0].startswith((NULL, CONTAINER)) else ""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from gateway.config.values import Source
 from gateway.http.batch import Item
-from gateway.http.body import NO_BODY, NULL
+from gateway.http.body import CONTAINER, NO_BODY, NULL
 from gateway.http.errors import ClientError
 from gateway.http.parameters import query_values
 from gateway.http.spelling import CUT, FIELD_NAMES, fold_case, fold_value
@@ -91,7 +91,7 @@ class DeferredPatterns(Patterns):
         self.made = frozenset([next(numbers)])  # passed by every request that has been tested
 
     def passed_by(self, caller: Caller, item: Item) -> tuple[Tests, Tests]:
-        """And those that the unread end of a long value may pass. Raises HttpError if unclear."""
+        """And those that it may pass, if it is cut short or in an array. Raises HttpError."""
         source = self._source
         values: Sequence[str]
         if source.kind == "query":
@@ -112,6 +112,9 @@ class DeferredPatterns(Patterns):
     def _in_either_spelling(self, value: str) -> tuple[Tests, Tests]:
         if value == NULL:
             return NONE, NONE
+        if value.startswith(CONTAINER) and (inner := value.lstrip(CONTAINER)):
+            certain = self._evaluate(CONTAINER)
+            return certain, NONE.union(*self._in_either_spelling(inner)) - certain
         # Only what comes from the query has yet to be folded.
         text = fold_case(value) if self._source.kind in ("query", "form") else value
         passed = NONE.union(*map(self._evaluate, {text, fold_value(text)}))

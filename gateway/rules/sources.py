@@ -192,7 +192,7 @@ class _Value:
         return found
 
     def _subject_of(self, value: str, caller: Caller) -> str:
-        if value == CONTAINER:
+        if value.startswith(CONTAINER):
             raise ClientError(f"{self._source} is an array or an object; send text or a number")
         if not value or value == NULL:
             return caller.address.subject

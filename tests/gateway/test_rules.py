@@ -235,6 +235,23 @@ def test_a_shadow_limit_refuses_no_batch(rules):
         assert (status(decision), costs(decision)["real"]) == (200, len(users))
 
 
+@pytest.mark.parametrize("send", [lambda call: call, lambda call: [PING, call]])
+def test_a_value_alone_in_an_array_restricts_and_does_not_exempt(rules, send):
+    decide = rules("""
+        limits.calls = { per = "ip", rate = "99/day" }
+        routes = [
+            { json."/method" = "drop*", deny = true },
+            { json."/method" = "ping", exempt = true },
+            {},
+        ]
+    """)
+    for method in ["drop"], [["DROP_all"]]:
+        assert status(decide(document=send({"method": method}))) == 403
+    for method in ["ping"], ["drop", "x"], [], [None], [{}]:
+        decision = decide(document=send({"method": method}))
+        assert (status(decision), costs(decision)) == (200, {"calls": 1})
+
+
 def test_any_item_restricts_a_batch_and_only_all_exempt_it(rules):
     decide = rules("""
         upstreams.b = { url = "http://b", sticky = "json:/user" }
