@@ -6,6 +6,7 @@ Its value is ID.TIME.HASH.SIGNATURE, where HASH stands for the address that it w
 import hmac
 import secrets
 from collections.abc import Callable
+from hashlib import blake2b
 from time import time
 
 from multidict import istr
@@ -28,12 +29,13 @@ _REMEMBERED = 16_384
 
 
 def _mac(key: bytes, text: str) -> str:
-    return hmac.digest(key, encode(text), "sha256")[:16].hex()
+    """Keyed BLAKE2 is a MAC by itself (RFC 7693), and much quicker to set up than HMAC."""
+    return blake2b(encode(text), key=key, digest_size=16).hexdigest()
 
 
 class VisitorCookies:
     def __init__(self, settings: Visitors, clock: Callable[[], float] = time) -> None:
-        self._keys = [encode(secret) for secret in settings.secret]
+        self._keys = [blake2b(encode(secret)).digest() for secret in settings.secret]
         self._lifetime = int(settings.lifetime)
         self._clock = clock
         self._verified: BoundedCache[str, Visitor | None] = BoundedCache(_REMEMBERED, self._verify)
