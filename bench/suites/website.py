@@ -11,12 +11,12 @@ import tomllib
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from ipaddress import IPv4Address
-from statistics import median
 from typing import NamedTuple
 
 import uvloop
 
 from bench import backends
+from bench.host import Failure
 from bench.load.people import Browser, Site
 from bench.proxies import gateway
 from bench.rig import LOOPBACK, Rig, free_port
@@ -105,7 +105,7 @@ async def _crawled(running: Running, cookie: Callable[[], str]) -> Figures:
     await asyncio.gather(crawling, _arrivals(_READERS_A_SECOND, read))
     return {
         "Readers served": sum(later) / len(later),
-        "Median, s": median(times),
+        "Longest wait, s": max(times),
         "Longest wait with a cookie, s": max(waits),
         f"Served in the first {_FINDING_CAPACITY} s": sum(early) / len(early),
     }
@@ -191,8 +191,10 @@ class Logged(NamedTuple):
 def _day(rig: Rig) -> list[Logged]:
     if not (path := rig.options.access_log):
         return list(_invented_day())
-    with path.open(errors="replace") as lines:
-        entries = list(Log(str(path), lines, LineReader((), Networks())))
+    lines = path.read_text(errors="replace").splitlines()
+    if not (entries := list(Log(str(path), [lines], LineReader((), Networks())))):
+        raise Failure(f"{path} has no request in a format that `gateway simulate` reads")
+    entries = [each for each in entries if each.method != "PRI"]  # HTTP/2's preface, not a request
     return [Logged(e.time // 10**6, e.peer.text, e.method, e.target, e.status) for e in entries]
 
 
