@@ -5,10 +5,10 @@ Times and durations are whole microseconds. They count from the epoch on the sto
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from policies.periods import UNKNOWN_DAY, Calendar
+from policies.periods import Calendar
 
 MILLISECOND = 1_000
 SECOND = 1_000_000
@@ -41,9 +41,13 @@ class QuotaTerms(NamedTuple):
     in_dollars: bool
     timezone: str
     billing_day: int
+    # These are stored once the period has ended, and its terms are fixed.
+    start: int = 0
+    shadow: bool = False
+    announced: bool = False  # its event has been stored, or it is to have none
 
     def encode(self) -> str:
-        return json.dumps(self, separators=(",", ":"))
+        return json.dumps(list(self)[: None if self.start else 5], separators=(",", ":"))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -68,6 +72,8 @@ class Rule:
     in_dollars: bool = False  # likewise
     per_address: bool = False  # it counts attempts, so a request that is never sent stays charged
     own_subjects: bool = False  # they may differ from those of another rule with the same `per`
+    granted: int = 0  # the part of a quota's capacity that grants have added
+    follows_account: bool = field(init=False)  # for its periods
     family: str = field(init=False)  # with a subject, names a bucket
     ceiling: int = field(init=False)  # no charge is admitted that would take the use past this
     recorded_terms: str = field(init=False)  # encoded; empty unless it is recorded
@@ -83,21 +89,29 @@ class Rule:
         object.__setattr__(self, "family", f"{self.limit}:{self.per}:{shape}")
         ceiling = UNLIMITED if self.unlimited else min(self.capacity + self.overage, UNLIMITED)
         object.__setattr__(self, "ceiling", ceiling)
+        object.__setattr__(self, "follows_account", self.recorded and shape == "quota-month")
         object.__setattr__(self, "recorded_terms", self.terms.encode() if self.recorded else "")
 
     @property
     def terms(self) -> QuotaTerms:
         assert self.calendar
         allowance = None if self.unlimited else int(self.capacity)
-        return QuotaTerms(self.tier, allowance, self.in_dollars, *self.calendar[1:])
+        _, timezone, day = self.calendar
+        return QuotaTerms(self.tier, allowance, self.in_dollars, timezone, day, 0, self.shadow)
+
+    def for_period(self, billing_day: int, withheld: int) -> "Rule":
+        """As it holds in one of an account's periods. Overage shrinks with the allowance."""
+        assert self.calendar
+        overage = self.ceiling - self.capacity
+        overage -= int(overage * (withheld / self.capacity)) if withheld else 0
+        calendar, capacity = self.calendar.on(billing_day), self.capacity - withheld
+        rule = replace(self, calendar=calendar, capacity=capacity, overage=overage)
+        object.__setattr__(rule, "recorded_terms", self.recorded_terms)
+        return rule
 
     def room(self, cost: int) -> int:
         """The most that may be in use for this cost to be admitted."""
         return self.ceiling - (cost or self.charged_after)
-
-    @property
-    def keeps_end(self) -> bool:
-        return self.calendar is not None and self.calendar.billing_day == UNKNOWN_DAY
 
     def window_end(self, time: int) -> int:
         """When the fixed window that holds `time` ends."""
@@ -141,6 +155,9 @@ class LimitStatus(NamedTuple):
     remaining: int
     reset: int  # until the allowance is full again
     used: int = 0  # above the capacity in overage or in debt
+    # Only a peek at a quota that follows an account gives these.
+    withheld: int = 0  # what a short period lacks of the capacity; a verdict counts it as used
+    period_end: int = 0
 
 
 # A verdict has three numbers for each charge, at these places. A balance is what remains, and is

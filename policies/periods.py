@@ -8,13 +8,15 @@ from zoneinfo import ZoneInfo
 
 Unit = Literal["day", "week", "month"]
 
-# A billing day that another process may know. A period that has begun keeps its end, and a new one
-# ends on the 1st until that process moves it.
-UNKNOWN_DAY = 0
+# In place of a billing day that only the client's account has.
+ACCOUNT_DAY = 0
 
 _MICROSECONDS = 1_000_000
 # Every time zone's midnight falls on a quarter of an hour, so one answer serves all of it.
 _QUARTER_HOUR = 900
+_DAY = 86_400
+_EPOCH = date(1970, 1, 1)
+_OFFSETS_REACH = 430  # days, either way: usage can arrive for as long as its period is kept
 
 
 class Calendar(NamedTuple):
@@ -26,24 +28,26 @@ class Calendar(NamedTuple):
         """The start and end of the period that holds `time`."""
         return _period(self, time // _MICROSECONDS // _QUARTER_HOUR)
 
-    def possible_ends(self, time: int) -> tuple[int, int]:
-        """The earliest and latest end of the period that holds `time`, if the day is unknown."""
-        if self.billing_day == UNKNOWN_DAY:
-            return _ends_on_any_day(self, time // _MICROSECONDS // _QUARTER_HOUR)
-        end = self.period_at(time)[1]
-        return end, end
+    def on(self, billing_day: int) -> "Calendar":
+        return Calendar(self.unit, self.timezone, billing_day)
 
     def latest_end(self, time: int) -> int:
         """Whatever its billing day, a period that ends after this had not begun by `time`."""
-        return self._replace(billing_day=UNKNOWN_DAY).possible_ends(time)[1]
+        return _latest_end(self, time // _MICROSECONDS // _QUARTER_HOUR)
+
+    def day_ending(self, end: int) -> int:
+        """The billing day on which a period ends then: ours if it fits, and 0 if none does."""
+        date_there = datetime.fromtimestamp(end // _MICROSECONDS, ZoneInfo(self.timezone))
+        days = self.billing_day or 1, date_there.day
+        return next((day for day in days if self.on(day).period_at(end - 1)[1] == end), 0)
 
     def start_before(self, end: int) -> int:
-        """The start of the period that ends then, even if it has another billing day."""
-        start, own_end = self.period_at(end - 1)
-        if own_end == end:
-            return start
-        day = datetime.fromtimestamp(end // _MICROSECONDS, ZoneInfo(self.timezone)).day
-        return self._replace(billing_day=day).period_at(end - 1)[0]
+        """The start of the whole period that ends then, even if it has another billing day."""
+        return self.on(self.day_ending(end) or self.billing_day).period_at(end - 1)[0]
+
+    def offsets(self, time: int) -> str:
+        """The time zone around then, as calendar.lua takes it."""
+        return _offsets(self.timezone, time // _MICROSECONDS // _DAY)
 
 
 def crosses_midnight(one: int, other: int) -> bool:
@@ -70,9 +74,19 @@ def _period(calendar: Calendar, quarter: int) -> tuple[int, int]:
 
 
 @lru_cache(maxsize=1024)
-def _ends_on_any_day(calendar: Calendar, quarter: int) -> tuple[int, int]:
-    ends = [_period(calendar._replace(billing_day=day), quarter)[1] for day in range(1, 32)]
-    return min(ends), max(ends)
+def _latest_end(calendar: Calendar, quarter: int) -> int:
+    return max(_period(calendar.on(day), quarter)[1] for day in range(1, 32))
+
+
+@lru_cache(maxsize=64)
+def _offsets(timezone: str, today: int) -> str:
+    zone = ZoneInfo(timezone)
+    changes: list[int] = []
+    for day in range(today - _OFFSETS_REACH, today + _OFFSETS_REACH):
+        offset = day * _DAY - _midnight(_EPOCH + timedelta(days=day), zone) // _MICROSECONDS
+        if not changes or changes[-1] != offset:
+            changes += day, offset
+    return str(changes[1:])
 
 
 def _billing_date(months_since_year_zero: int, day: int) -> date:

@@ -15,7 +15,7 @@ from gateway.admin.calls import call_of
 from gateway.admin.common import AdminError, changes, in_worker, needs, takes
 from gateway.admin.streams import pages, stream
 from gateway.admin.trail import TRAIL
-from gateway.control import record
+from gateway.control import transfer
 from policies.stores.ledger import Origins
 
 # It is checked whole before anything changes, and there may be no disk to hold it meanwhile.
@@ -29,10 +29,12 @@ log = structlog.get_logger()
 @needs("admin")
 async def _backup(request: web.Request) -> web.StreamResponse:
     async def chunks() -> AsyncIterator[bytes]:
-        known, writer = await in_worker(request, record.origins, {}), Writer()
+        known, writer = await in_worker(request, transfer.origins, {}), Writer()
         own = next((origin for origin, kind in known.items() if kind == "self"), "")
         yield writer.header(Header(own, [origin for origin in known if origin != own]))
-        async for entries in pages(request, record.read_entries):
+        async for accounts in pages(request, transfer.read_accounts):
+            yield writer.page("accounts", list(accounts.items()))
+        async for entries in pages(request, transfer.read_entries):
             yield writer.page("quotas", entries)
         async for page in stored_changes.export(request):
             yield writer.page("changes", page)
@@ -73,8 +75,11 @@ async def _restore(request: web.Request) -> web.StreamResponse:
     async def progress() -> AsyncIterator[bytes]:
         done = lifted = 0
         for kind, items in reader.pages():
-            if kind == "quotas":
-                await in_worker(request, record.merge_entries, items, origin)
+            if kind == "accounts":
+                await in_worker(request, transfer.merge_accounts, dict(items))
+            elif kind == "quotas":
+                has_accounts = counts["accounts"] > 0
+                await in_worker(request, transfer.merge_entries, items, origin, has_accounts)
             elif kind == "audit":
                 await request.app[TRAIL].restore(items)
             else:
@@ -94,7 +99,7 @@ def _line(content: object) -> bytes:
 
 
 async def _check(file: io.BytesIO) -> Counter[str]:
-    counts = Counter(quotas=0, changes=0, audit=0)
+    counts = Counter(accounts=0, quotas=0, changes=0, audit=0)
     for kind, items in Reader(file).pages():
         counts[kind] += len(items)
         for change in items if kind == "changes" else ():
@@ -108,7 +113,7 @@ async def _check(file: io.BytesIO) -> Counter[str]:
 
 async def _origin_to_add(request: web.Request, header: Header) -> str:
     """The backup's origin, or "" if adding its usage would count some of it twice."""
-    known = await in_worker(request, record.origins, {})
+    known = await in_worker(request, transfer.origins, {})
     if not known:
         problem = "nothing was restored, as the backup has quotas and no limit here is one"
         raise AdminError(409, "no_quotas", problem)
@@ -117,5 +122,5 @@ async def _origin_to_add(request: web.Request, header: Header) -> str:
     more: Origins = {origin: "included" for origin in header.includes if origin not in known}
     if header.origin not in known:
         more[header.origin] = "added" if adds else "included"
-    await in_worker(request, record.origins, more)
+    await in_worker(request, transfer.origins, more)
     return header.origin if adds else ""

@@ -1,7 +1,8 @@
 """A backup's format: lines of JSON, compressed with gzip, whose checksum shows any damage.
 
-The first line is a Header. Each other is {"quotas": [entry, ...]}, {"changes": [change, ...]} or
-{"audit": [entry, ...]}. Format 1 has no audit trail, and its grants have no parts.
+The first line is a Header. Each other is an object with one list: of "accounts", which come first,
+"quotas", "changes" or "audit". Format 2 has no accounts, late usage or fixed terms. Format 1 also
+has no audit trail, and its grants have no parts.
 """
 
 import gzip
@@ -16,10 +17,11 @@ from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
 from gateway.config import values
 from gateway.control.audit import Record
-from policies.model import UNLIMITED
-from policies.stores.ledger import FOREVER, Entry
+from policies.accounts import Account
+from policies.model import SECOND, UNLIMITED
+from policies.stores.ledger import Entry
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MARK = "gateway_backup"
 _LONGEST_LINE = 16 * 2**20
 _ID = re.compile(r"[\w.]{0,64}", re.ASCII)
@@ -36,28 +38,47 @@ class Header(NamedTuple):
 
 
 _Units = Annotated[int, Field(ge=0, le=UNLIMITED)]
-_TERMS = TypeAdapter(
-    tuple[str, _Units | None, bool, values.Timezone, Annotated[int, Field(ge=0, le=31)]]
-)
+_Signed = Annotated[int, Field(ge=-UNLIMITED, le=UNLIMITED)]
+_Day = Annotated[int, Field(ge=0, le=31)]
+_YEAR_2200 = 7_258_118_400
+_Seconds = Annotated[int, Field(ge=0, le=_YEAR_2200)]
+_Time = Annotated[int, Field(gt=0, le=_YEAR_2200 * SECOND)]
+_Subject = Annotated[str, Field(pattern=r"^\S+$")]
+
+
+class _Terms(NamedTuple):
+    tier: str
+    allowance: _Units | None
+    in_dollars: bool
+    timezone: values.Timezone
+    billing_day: _Day
+    start: _Time = 1
+    shadow: bool = False
+    announced: bool = False
+
+
+_TERMS = TypeAdapter(_Terms)
 
 
 @lru_cache(maxsize=1024)
 def _checked_terms(text: str) -> str:
-    return text and _TERMS.validate_json(text) and text
+    return text and _TERMS.validate_python(list(json.loads(text))) and text
 
 
-_ENTRIES = TypeAdapter(
-    list[
-        tuple[
-            Annotated[str, Field(pattern=r"^[^\s:]+:\S+:quota-(day|week|month)$")],
-            Annotated[str, Field(pattern=r"^\S+$")],
-            Annotated[int, Field(gt=0, lt=FOREVER)],
-            _Units,
-            Annotated[int, Field(ge=-UNLIMITED, le=UNLIMITED)],
-            Annotated[str, AfterValidator(_checked_terms)],
-        ]
-    ]
-)
+class _Entry(NamedTuple):
+    family: Annotated[str, Field(pattern=r"^[^\s:]+:\S+:quota-(day|week|month)$")]
+    subject: _Subject
+    end: _Time
+    used: _Units
+    extra: _Signed
+    terms: Annotated[str, AfterValidator(_checked_terms)]
+    late: _Signed = 0
+
+
+_ENTRIES = TypeAdapter(list[_Entry])
+_Tiers = tuple[tuple[_Seconds, Annotated[str, Field(min_length=1)]], ...]
+_Days = tuple[tuple[_Seconds, Annotated[int, Field(ge=1, le=31)]], ...]
+_ACCOUNTS = TypeAdapter(list[tuple[_Subject, tuple[_Seconds, _Tiers, _Day, _Days, _Seconds]]])
 
 _RECORD = TypeAdapter(Record)
 _AUDIT = TypeAdapter(
@@ -69,7 +90,7 @@ _AUDIT = TypeAdapter(
     ]
 )
 
-Kind = Literal["quotas", "changes", "audit"]
+Kind = Literal["accounts", "quotas", "changes", "audit"]
 
 
 class Writer:
@@ -133,6 +154,9 @@ class Reader:
             number += 1
             try:
                 match json.loads(line):
+                    case {"accounts": accounts}:
+                        checked = _ACCOUNTS.validate_python(accounts)
+                        yield "accounts", [(client, Account(*each)) for client, each in checked]
                     case {"quotas": entries}:
                         yield "quotas", [Entry(*e) for e in _ENTRIES.validate_python(entries)]
                     case {"changes": list(changes)}:
@@ -141,5 +165,5 @@ class Reader:
                         yield "audit", _AUDIT.validate_python(entries)
                     case _:
                         raise ValueError
-            except (ValueError, ValidationError, RecursionError):
+            except (ValueError, TypeError, ValidationError, RecursionError):
                 raise BadBackup(f"it is damaged: line {number} cannot be read") from None

@@ -15,11 +15,11 @@ from gateway.admin.common import SUPERVISOR, AdminError, ask_one, changes, in_wo
 from gateway.config import values
 from gateway.config.slips import invisible_character
 from gateway.control import ban_actions, change_list, key_bans, override_actions
-from gateway.control.record import lifted_versions
 from gateway.control.subject_usage import find_client
+from gateway.control.transfer import lifted_versions
 from gateway.identity.caller import Client
 from gateway.limiter.bans import is_address
-from policies.changes.model import FOREVER, PAGE, Change, Full
+from policies.changes.model import FOREVER, PAGE, PLAN_DAY, Change, Full
 from policies.model import MAX_UNITS, SECOND, StoreUnavailable
 from policies.rates import parse_count
 
@@ -28,7 +28,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 _MOST_LISTED = 10_000
 _YEAR_2200 = 7_258_118_400 * SECOND
-_UNKNOWN = "no client of that name is listed or was seen lately; check its spelling"
+UNKNOWN_CLIENT = "no client of that name is listed or was seen lately; check its spelling"
 _NO_SUCH_KEY = (
     "it matches no client's key that is listed or was seen lately; check that it is exact"
 )
@@ -47,16 +47,16 @@ def _printable(text: str) -> str:
 
 
 _Text = Annotated[str, Field(max_length=200), AfterValidator(_printable)]
-_Name = Annotated[_Text, Field(min_length=1)]
+Name = Annotated[_Text, Field(min_length=1)]
 
 
-class _Reasoned(BaseModel):
+class Reasoned(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     reason: _Text = ""
 
 
-class _Timed(_Reasoned):
+class Timed(Reasoned):
     seconds: values.Timeout | None = Field(default=None, alias="for")
 
     @property
@@ -64,20 +64,20 @@ class _Timed(_Reasoned):
         return round((self.seconds or 0) * SECOND)
 
 
-class _Ban(_Timed):
-    who: _Name | None = None
+class _Ban(Timed):
+    who: Name | None = None
     key: Annotated[str, Field(max_length=65_536)] | None = None
 
 
-class _Override(_Timed):
-    number: _Name
-    burst: _Name | None = None
+class _Override(Timed):
+    number: Name
+    burst: Name | None = None
 
 
-class _Grant(_Reasoned):
-    client: _Name
-    limit: _Name
-    units: _Name
+class _Grant(Reasoned):
+    client: Name
+    limit: Name
+    units: Name
 
 
 async def body_of(request: web.Request, model: type[Model]) -> Model:
@@ -174,7 +174,7 @@ async def _ban(request: web.Request) -> web.Response:
             is_short = len(hashed) < 32 and key in ("", who)
             doubt = key_bans.SHORT_HASH if is_short else _NO_SUCH_KEY
         elif ban["type"] == "client" and not await _client(request, who.removeprefix("@")):
-            doubt = _UNKNOWN
+            doubt = UNKNOWN_CLIENT
     return web.json_response(answer | {"warning": _joined(shortened, doubt)})
 
 
@@ -206,7 +206,7 @@ async def _override(request: web.Request) -> web.Response:
     shown, shortened = await act(request, override_actions.override, who, client, *wanted)
     call_of(request).describe(who=shown["client"], until=shown["until"])
     return web.json_response(
-        {"override": shown, "warning": _joined(shortened, None if client else _UNKNOWN)}
+        {"override": shown, "warning": _joined(shortened, None if client else UNKNOWN_CLIENT)}
     )
 
 
@@ -235,7 +235,7 @@ async def _grant(request: web.Request) -> web.Response:
         request, override_actions.grant, body.client, client, body.limit, body.units, body.reason
     )
     call_of(request).describe(who=shown["client"])
-    return web.json_response({"grant": shown, "warning": None if client else _UNKNOWN})
+    return web.json_response({"grant": shown, "warning": None if client else UNKNOWN_CLIENT})
 
 
 @routes.get("/api/fleet")
@@ -276,6 +276,8 @@ def check(record: object) -> Change:
         raise ValueError("a number is out of range")
     if not change.subject or " " in change.subject + change.limit:
         raise ValueError("a name is malformed")
+    if change.limit == PLAN_DAY and not 1 <= change.amount <= 31:
+        raise ValueError("a billing day is out of range")
     if is_address(change.subject):
         parse_span(change.subject)
     return change

@@ -1,10 +1,12 @@
 """The routes that read and reset allowances, and export the record of quotas."""
 
+import contextlib
 import csv
 import io
 import json
 import re
 from collections.abc import AsyncIterator, Iterable
+from datetime import date
 from typing import Any
 
 from aiohttp import web
@@ -14,13 +16,11 @@ from gateway.admin.common import SUPERVISOR, AdminError, ask_one, changes, in_wo
 from gateway.admin.streams import pages, stream
 from gateway.control import ban_actions, record, subject_usage
 from gateway.control.change_list import BadChange
-from gateway.control.record import Month, Row
+from gateway.control.record import COLUMNS, Row, Selection
 from gateway.control.subject_usage import Who
 from gateway.limiter.usage import Usage, amount
-from gateway.subjects import display
 from policies.rates import Dollars
 
-COLUMNS = ("limit", "subject", "tier", "period_start", "period_end", "used", "allowance")
 ROWS_HEADER = "X-Estimated-Rows"
 
 _MAX_SUBJECTS = 10_000  # of one client's keys and compound subjects
@@ -86,18 +86,26 @@ async def _reset(request: web.Request) -> web.Response:
 # The export
 
 
-def _month(request: web.Request) -> Month | None:
-    if (text := request.query.get("period")) is None:
-        return None
-    if not re.fullmatch(r"2[0-9]{3}-(0[1-9]|1[0-2])", text):
-        raise AdminError(400, "bad_request", "write the period as a year and month: 2026-12")
-    return int(text[:4]), int(text[5:])
+def _selection(request: web.Request) -> Selection:
+    query, month, since = request.query, None, None
+    if (text := query.get("period")) is not None:
+        if not re.fullmatch(r"2[0-9]{3}-(0[1-9]|1[0-2])", text):
+            raise AdminError(400, "bad_request", "write the period as a year and month: 2026-12")
+        month = int(text[:4]), int(text[5:])
+    if (text := query.get("ended_since")) is not None:
+        with contextlib.suppress(ValueError):
+            since = date.fromisoformat(text)
+        if str(since) != text:
+            raise AdminError(400, "bad_request", "write the date with its year first: 2027-03-01")
+    if (client := query.get("client")) is not None and not (client := client.strip()):
+        raise AdminError(400, "bad_request", "the client's name is empty")
+    return Selection(month, since, client)
 
 
-async def _pages_of_rows(request: web.Request, month: Month | None) -> AsyncIterator[list[Row]]:
+async def _pages_of_rows(request: web.Request, selection: Selection) -> AsyncIterator[list[Row]]:
     seen: set[tuple[object, ...]] = set()
     seen_earlier = seen
-    async for page in pages(request, record.read_rows, month):
+    async for page in pages(request, record.read_rows, selection):
         rows = []
         for row in page:
             if (key := row[:4]) not in seen and key not in seen_earlier:
@@ -108,30 +116,23 @@ async def _pages_of_rows(request: web.Request, month: Month | None) -> AsyncIter
         yield rows
 
 
-def _texts(row: Row) -> tuple[str, ...]:
-    limit = row.family.partition(":")[0]
-    return limit, display(row.subject), row.tier, row.period_start, row.period_end
-
-
-def _as_object(row: Row) -> dict[str, Any]:
-    numbers = (amount(units, row.in_dollars) for units in (row.used, row.allowance))
-    described = dict(zip(COLUMNS, (*_texts(row), *numbers), strict=True))
-    return described | {"money": True} if row.in_dollars else described
-
-
 async def usage_rows(request: web.Request) -> AsyncIterator[dict[str, Any]]:
     """The present period's, as the export's JSON has them, with `counted`."""
-    async for rows in _pages_of_rows(request, None):
+    async for rows in _pages_of_rows(request, Selection()):
         for row in rows:
-            yield _as_object(row) | {"counted": amount(row.counted, row.in_dollars)}
+            yield row.as_object() | {"counted": amount(row.counted, row.in_dollars)}
+
+
+def _figure(units: int | None, in_dollars: bool) -> object:
+    if units is None:
+        return "unlimited"
+    return "-" * (units < 0) + str(Dollars(abs(units)))[1:] if in_dollars else units
 
 
 def _cells(row: Row) -> list[object]:
-    cells: list[object] = [f"'{text}" if _FORMULA.match(text) else text for text in _texts(row)]
-    for units in row.used, row.allowance:
-        in_dollars = row.in_dollars and units is not None
-        cells.append(str(Dollars(units or 0))[1:] if in_dollars else units)
-    return [*cells[:-1], "unlimited"] if row.allowance is None else cells
+    limit, *texts = (f"'{text}" if _FORMULA.match(text) else text for text in row.texts)
+    figures = (_figure(units, row.in_dollars) for units in row.figures)
+    return [limit + " (shadow)" * row.shadow, *texts, *figures, str(row.final).lower()]
 
 
 def _csv(lines: Iterable[Iterable[object]]) -> bytes:
@@ -151,7 +152,7 @@ async def _as_json(source: AsyncIterator[list[Row]]) -> AsyncIterator[bytes]:
     """A row to a line."""
     start, separator = '{"usage": [', "\n"
     async for rows in source:
-        text = ",\n".join(json.dumps(_as_object(row)) for row in rows)
+        text = ",\n".join(json.dumps(row.as_object()) for row in rows)
         yield (start + (text and separator + text)).encode()
         start, separator = "", ",\n" if text else separator
     yield b"\n]}\n"
@@ -159,14 +160,14 @@ async def _as_json(source: AsyncIterator[list[Row]]) -> AsyncIterator[bytes]:
 
 @routes.get("/api/usage", allow_head=False)
 @needs("read")
-@takes("period", "format")
+@takes("period", "ended_since", "client", "format")
 async def _export(request: web.Request) -> web.StreamResponse:
-    month, form = _month(request), request.query.get("format", "json")
+    selection, form = _selection(request), request.query.get("format", "json")
     if form not in ("json", "csv"):
         raise AdminError(400, "bad_request", "the format is json or csv")
     headers = {
         "Content-Type": "text/csv; charset=utf-8" if form == "csv" else "application/json",
-        ROWS_HEADER: str(await in_worker(request, record.count_rows, month)),
+        ROWS_HEADER: str(await in_worker(request, record.count_rows, selection)),
     }
     encode = _as_csv if form == "csv" else _as_json
-    return await stream(request, encode(_pages_of_rows(request, month)), headers)
+    return await stream(request, encode(_pages_of_rows(request, selection)), headers)

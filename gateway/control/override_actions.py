@@ -13,11 +13,12 @@ from policies.changes.follower import Follower
 from policies.changes.model import FOREVER, Change, Kind, Part, change_id
 from policies.model import MAX_UNITS, Charge, Plan
 from policies.rates import Dollars, parse_amount
+from policies.stores import admit
 
 _MOST_PARTS = 100  # of one grant. Older ones still count, and the audit trail has them
 
 
-def _limit(limiter: Limiter, name: str) -> Limit:
+def limit_named(limiter: Limiter, name: str) -> Limit:
     limits = limiter.settings.limits
     if name not in limits:
         known = ", ".join(limits) or "none"
@@ -73,7 +74,9 @@ def _problem(change: Change, limit: Limit | None) -> str | None:
 async def listing(limiter: Limiter, follower: Follower, who: str, most: int) -> Shown:
     subject = who and named_client(limiter, who)
     total, changes = await newest(
-        limiter, lambda each: each.kind != "ban" and subject in ("", each.subject), most
+        limiter,
+        lambda each: each.kind in ("override", "grant") and subject in ("", each.subject),
+        most,
     )
     return {"total": total} | {
         f"{kind}s": [_show(limiter, each) for each in changes if each.kind == kind]
@@ -94,7 +97,7 @@ async def override(
     reason: str,
 ) -> tuple[Shown, str | None]:
     """A `length` of 0 is for ever. It replaces any earlier override, and may warn."""
-    subject, limit = named_client(limiter, who), _limit(limiter, name)
+    subject, limit = named_client(limiter, who), limit_named(limiter, name)
     await refuse_unlisted_key(limiter, who)
     try:
         numbers = parse_numbers(limit, number.strip(), burst)
@@ -140,26 +143,27 @@ async def grant(
     reason: str,
 ) -> Shown:
     """Grants in one period add up, and each keeps its reason. One call is added only once."""
-    subject, limit = named_client(limiter, who), _limit(limiter, name)
+    subject, limit = named_client(limiter, who), limit_named(limiter, name)
     await refuse_unlisted_key(limiter, who)
     if not (limit.quota and limit.per_client):
         raise BadChange(f"{name} is not a quota per client or key; for a rate use an override")
-    amount = _units(limit, str(units).strip())
+    amount = parse_units(limit, str(units).strip(), "a grant")
     if not client and _periods_differ(limit, name):
         raise BadChange(
             f"the period of {name} depends on the tier, and this client's is not known;"
             " check its spelling, or grant after its first request"
         )
-    client = client or limiter.authenticator.client(who)
+    is_known, client = bool(client), client or limiter.authenticator.client(who)
     overridden = (met.numbers for met in limiter.router.allowances(client, [name]).met)
     if not (numbers := _in_file(limiter, client, name) or next(overridden, None)):
         raise BadChange(f"the file makes {name} unlimited for this client")
-    rule = limit.rule(name, numbers, client.billing_day)
-    now = limiter.changes.now()
+    rule = limit.rule(name, numbers, client.billing_day, verified=client.terms.verified)
+    now, plan = limiter.changes.now(), Plan([Charge(rule, 0)])
     end = rule.window_end(now)
-    if rule.keeps_end:  # only the store knows this client's billing day
-        (status,) = await limiter.store.peek(Plan([Charge(rule, 0)]), (subject,))
-        end = now + status.reset if status.reset else end
+    if rule.follows_account:
+        if is_known:  # this opens the period, so that a new billing day leaves its end alone
+            await admit(limiter.store, plan, (subject,))
+        end = (await limiter.store.peek(plan, (subject,)))[0].period_end
 
     def add(stored: Change | None) -> Change:
         earlier = _parts(stored) if stored and stored.end > now else []
@@ -180,7 +184,7 @@ def _periods_differ(limit: Limit, name: str) -> bool:
     return len({limit.rule(name, each).family for each in (limit, *limit.tiers.values())}) > 1
 
 
-def _units(limit: Limit, text: str) -> int:
+def parse_units(limit: Limit, text: str, what: str) -> int:
     if limit.in_dollars and "$" not in text:
         raise BadChange("this quota is in dollars: write $50, or in a shell '$50'")
     if "$" in text and not limit.in_dollars:
@@ -189,11 +193,11 @@ def _units(limit: Limit, text: str) -> int:
         amount = parse_amount(text)
     except ValueError as error:
         kind = "an amount of dollars" if limit.in_dollars else "a whole number of units"
-        raise BadChange(f"a grant is {kind}: {error}") from None
+        raise BadChange(f"{what} is {kind}: {error}") from None
     if limit.in_dollars and not amount:
-        raise BadChange("a grant is more than $0")
+        raise BadChange(f"{what} is more than $0")
     if not 1 <= amount <= MAX_UNITS:
-        raise BadChange(f"a grant is a whole number of units, from 1 to {MAX_UNITS:,}")
+        raise BadChange(f"{what} is a whole number of units, from 1 to {MAX_UNITS:,}")
     return amount
 
 

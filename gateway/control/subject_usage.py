@@ -24,19 +24,20 @@ class Who(NamedTuple):
 
 
 async def find_client(limiter: Limiter, who: str) -> Client | None:
-    """Listed, or lately named by a token or the lookup on any gateway."""
+    """Listed, given a plan, or lately named by a token or the lookup on any gateway."""
     for name in dict.fromkeys((who, *who.split("|"), who.rpartition("/")[0] or who)):
         listing = limiter.config.listed(name)
         if not (listing and listing[1]) and (tier := await _given_tier(limiter, name)):
             return limiter.authenticator.client(name, tier)
-        if listing:
+        stored = limiter.changes.by_client.get(client_subject(name), ())
+        if listing or any(change.kind == "plan" for change in stored):
             return limiter.authenticator.client(name)
     return None
 
 
 async def _given_tier(limiter: Limiter, name: str) -> str | None:
     providers, ledger = limiter.authenticator.providers, limiter.store.ledger
-    if providers and ledger and (tier := await ledger.tier_of(client_subject(name))):
+    if providers and ledger and (tier := (await ledger.accounts([client_subject(name)]))[0].tier):
         return tier
     seen = (client for provider in providers for client in provider.known_clients())
     return next((client.tier for client in seen if client.name == name), None)

@@ -20,7 +20,7 @@ Event = dict[str, Any]
 
 # The types of event, and how many of each may wait. Each type has its own queue and its own calls,
 # so that a flood of bans delays no quota's event.
-MAX_BACKLOG = {"banned": 10_000, "quota_threshold": 100_000}
+MAX_BACKLOG = {"banned": 10_000, "quota_threshold": 100_000, "period_closed": 100_000}
 
 _PAGE = 250
 # At a stop: for events that are due, and then for telling the outbox how they went.

@@ -11,7 +11,7 @@ import contextlib
 import hashlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import UTC, datetime
-from itertools import islice
+from itertools import compress, islice
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
@@ -29,6 +29,8 @@ from policies.stores import Clock, LimitStore, admit, wall_clock
 from policies.stores.memory import MemoryStore
 
 Send = Callable[[Sequence[Event]], Awaitable[None]]  # raises StoreError
+# For each rule and subject, whether the rule is not that of an outdated token's tier.
+AreCurrent = Callable[[list[tuple[Rule, str]]], Awaitable[list[bool]]]
 
 # Past either bound no event is lost: the bucket's next request is checked again.
 MAX_PENDING = 100_000
@@ -54,6 +56,7 @@ class _Use(NamedTuple):
     subject: str
     used: int
     period_end: int
+    withheld: int | None = None  # by a short period, and part of `used`; None until it is known
 
     @property
     def bucket(self) -> _Bucket:
@@ -64,14 +67,22 @@ class _Reported(NamedTuple):
     """The highest threshold that is known to be marked, and what it was a threshold of."""
 
     percent: float
-    allowance: int
+    capacity: int
     period_end: int
+    withheld: int
 
 
 class Thresholds:
-    def __init__(self, store: LimitStore, send: Send, clock: Clock = wall_clock) -> None:
+    def __init__(
+        self,
+        store: LimitStore,
+        send: Send,
+        clock: Clock = wall_clock,
+        are_current: AreCurrent | None = None,
+    ) -> None:
         self._store = store
         self._send = send
+        self._are_current = are_current
         self._clock = clock
         self._limits: dict[str, Limit] = {}
         self._reported = BoundedCache[_Bucket, _Reported](MAX_REMEMBERED)
@@ -95,10 +106,10 @@ class Thresholds:
             if not (limit and verdict.numbers):
                 continue
             used = verdict.used(index)
-            if 100 * (used + 1) > min(limit.notify_at) * rule.capacity:  # most are far from any
+            if 100 * (used + 1) > min(100, *limit.notify_at) * rule.capacity:  # most are far off
                 period_end = _nearest_quarter_hour(verdict.at + verdict.reset(index))
                 use = _Use(limit, rule, verdict.subjects[index], used, period_end)
-                if self._unreported(use):
+                if self._may_be_due(use):
                     exact = not (limit.cost_from or status in limit.refund_status)
                     self._note(self._reached if exact else self._unsure, use)
 
@@ -106,7 +117,7 @@ class Thresholds:
         """For units that the store gets after admission, such as a settlement's."""
         if limit := self._limits.get(rule.limit):
             use = _Use(limit, rule, subject, used, _nearest_quarter_hour(period_end))
-            if self._unreported(use):
+            if self._may_be_due(use):
                 self._note(self._unsure if limit.cost_from else self._reached, use)
 
     async def close(self) -> None:
@@ -118,19 +129,25 @@ class Thresholds:
                         await asyncio.sleep(_BETWEEN_BATCHES)
             self._reporter.cancel()
 
-    def _highest_reported(self, use: _Use) -> float:
-        reported = self._reported.get(use.bucket)
-        if reported and reported[1:] == (use.rule.capacity, use.period_end):
-            return reported.percent
-        return -1
+    def _last_report(self, use: _Use) -> _Reported | None:
+        last = self._reported.get(use.bucket)
+        return last if last and last[1:3] == (use.rule.capacity, use.period_end) else None
+
+    def _may_be_due(self, use: _Use) -> bool:
+        """A period that is used up may be a short one, whose thresholds come sooner."""
+        rule = use.rule
+        is_spent = rule.follows_account and not rule.unlimited and use.used >= rule.capacity
+        return bool(self._unreported(use) or (is_spent and not self._last_report(use)))
 
     def _unreported(self, use: _Use) -> list[float]:
         if use.rule.unlimited or not (use.rule.calendar and use.used):
             return []
+        last = self._last_report(use)
+        withheld = use.withheld or (last.withheld if last else 0)
         # In hundredths of a percent, which is all that the file can state, so that it is exact.
-        reached = use.used * 10_000 // max(use.rule.capacity, 1)
-        percents = [percent for percent in use.limit.notify_at if round(percent * 100) <= reached]
-        return percents and sorted({p for p in percents if p > self._highest_reported(use)})
+        reached = (use.used - withheld) * 10_000 // max(use.rule.capacity - withheld, 1)
+        percents = {percent for percent in use.limit.notify_at if round(percent * 100) <= reached}
+        return sorted(percent for percent in percents if not last or percent > last.percent)
 
     def _note(self, pending: dict[_Bucket, _Use], use: _Use) -> None:
         if len(pending) < MAX_PENDING or use.bucket in pending:
@@ -167,25 +184,41 @@ class Thresholds:
         for use, status, reserved in zip(uses, statuses[::2], statuses[1::2], strict=True):
             _discard(self._unsure, use)
             period_end = _nearest_quarter_hour(self._clock() + status.reset)
-            now = use._replace(used=status.used, period_end=period_end)
-            spent = now._replace(used=max(0, status.used - reserved.used))
-            if self._unreported(spent):
+            used = status.used + status.withheld
+            now = use._replace(used=used, period_end=period_end, withheld=status.withheld)
+            spent = now._replace(used=max(0, used - reserved.used))
+            if self._unreported(spent) or not self._last_report(spent):
                 self._note(self._reached, spent)
             if self._unreported(now) != self._unreported(spent):
                 self._note(self._unsure, now)  # it depends on how the open requests end
 
     async def _report(self, uses: list[_Use]) -> None:
-        now = self._clock()
-        reached = [(use, p) for use in uses if use.period_end > now for p in self._unreported(use)]
+        current = await self._current([use for use in uses if use.period_end > self._clock()])
+        reached = [(use, percent) for use in current for percent in self._unreported(use)]
         if unmarked := await self._unmarked([(use, _event(use, p)) for use, p in reached]):
             await self._send([event for _, event in unmarked])
             marking = (self._mark(use, event) for use, event in unmarked)
             for error in filter(None, await asyncio.gather(*marking, return_exceptions=True)):
                 raise error
-        for use, percent in reached:
-            self._reported.put(use.bucket, _Reported(percent, use.rule.capacity, use.period_end))
+        for use in current:
+            last = self._last_report(use)
+            highest = max(self._unreported(use), default=last.percent if last else -1)
+            report = _Reported(highest, use.rule.capacity, use.period_end, use.withheld or 0)
+            self._reported.put(use.bucket, report)
         for use in uses:
             _discard(self._reached, use)
+
+    async def _current(self, uses: list[_Use]) -> list[_Use]:
+        """Those under their clients' present tiers, with what their periods withhold."""
+        if uses and self._are_current:
+            answers = await self._are_current([(use.rule, use.subject) for use in uses])
+            uses = list(compress(uses, answers))
+        known = [use for use in uses if use.withheld is not None or not use.rule.follows_account]
+        if asked := [use for use in uses if use.withheld is None and use.rule.follows_account]:
+            plan = Plan([Charge(use.rule, 0) for use in asked])
+            statuses = await self._store.peek(plan, tuple(use.subject for use in asked))
+            known += [u._replace(withheld=s.withheld) for u, s in zip(asked, statuses, strict=True)]
+        return known
 
     async def _unmarked(self, found: list[tuple[_Use, Event]]) -> list[tuple[_Use, Event]]:
         if not found:
@@ -210,7 +243,7 @@ def _nearest_quarter_hour(time: int) -> int:
 
 
 def _calendar(use: _Use) -> Calendar:
-    """One whose present period ends with the quota's, even if the billing day is not known here."""
+    """One whose present period ends with the quota's, whatever the client's billing day."""
     assert use.rule.calendar
     unit, timezone, _ = use.rule.calendar
     end = datetime.fromtimestamp(use.period_end // SECOND, ZoneInfo(timezone))
@@ -226,7 +259,8 @@ def _mark_plan(calendar: Calendar) -> Plan:
 
 def _event(use: _Use, percent: float) -> Event:
     """Every gateway gives a threshold the same id, so a receiver can tell a repeat."""
-    allowance, in_dollars = use.rule.capacity, use.limit.in_dollars
+    allowance, used = (units - (use.withheld or 0) for units in (use.rule.capacity, use.used))
+    in_dollars = use.limit.in_dollars
     identity = repr((use.bucket, percent, allowance, use.period_end))
     return {
         "id": "evt_" + hashlib.sha256(identity.encode()).hexdigest()[:32],
@@ -234,7 +268,8 @@ def _event(use: _Use, percent: float) -> Event:
         "limit": use.rule.limit,
         "subject": display(use.subject),
         "percent": int(percent) if percent.is_integer() else percent,
-        "used": use.used / DOLLAR if in_dollars else use.used,
+        "used": used / DOLLAR if in_dollars else used,
         "allowance": allowance / DOLLAR if in_dollars else allowance,
         "period_end": f"{datetime.fromtimestamp(use.period_end // SECOND, UTC):%Y-%m-%dT%H:%M:%SZ}",
+        **({"shadow": True} if use.rule.shadow else {}),
     }

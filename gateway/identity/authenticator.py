@@ -14,11 +14,13 @@ from gateway.http.escapes import unquoted
 from gateway.http.request import RequestInfo
 from gateway.identity.caller import Caller, Client
 from gateway.identity.lookup import KeyLookup
-from gateway.identity.provider import LONGEST_CACHE_KEY, IdentityProvider, Unresolved, key_id
+from gateway.identity.provider import LONGEST_CACHE_KEY, IdentityProvider, Note, Unresolved, key_id
 from gateway.identity.tokens import TokenVerifier, looks_like_token
 from gateway.identity.visitors import VisitorCookies
 from policies.cache import BoundedCache
-from policies.periods import UNKNOWN_DAY
+from policies.changes.copy import Changes
+from policies.changes.model import PLAN_DAY, PLAN_TIER
+from policies.periods import ACCOUNT_DAY
 
 _REPEATED = ErrorReply(400, "bad_request", "send the key once")
 _CONFLICTING = ErrorReply(400, "bad_request", "the request's keys name different clients")
@@ -52,36 +54,48 @@ def _place(source: Source) -> _Place:
     return places[source.kind]
 
 
+def _with_plan(planned: tuple[Client, str, int]) -> Client:
+    client, tier, billing_day = planned
+    return Client(client.name, tier, billing_day, client.terms.verified, client.terms.own_numbers)
+
+
 class Authenticator:
     def __init__(
         self,
         config: Config,
-        on_named: Callable[[Client], None],
+        changes: Changes,
+        note: Note,
         previous: "Authenticator | None" = None,
     ) -> None:
         """What `previous` has learnt is kept, where the settings that it came from are."""
         keys = self._keys = config.settings.keys
         self._config = config
+        self._changes = changes
+        self._changed = changes.by_client
         self._listed = config.by_key or None
         self._places = [_place(place) for place in dict.fromkeys(keys.places)]
         self._by_key = BoundedCache(16_384, self._without_asking, LONGEST_CACHE_KEY)
         self._clients = BoundedCache(16_384, self._with_listing)
         visitors = config.settings.visitors
         self.visitors = VisitorCookies(visitors) if visitors else None
+        self._planned = BoundedCache(16_384, _with_plan)
         self.tokens: TokenVerifier | None = None
         self.lookup: KeyLookup | None = None
         if keys.jwt:
             same = previous and previous._keys.jwt == keys.jwt
-            self.tokens = previous.tokens if previous and same else TokenVerifier(keys.jwt)
+            self.tokens = (
+                previous.tokens if previous and same else TokenVerifier(keys.jwt, note=note)
+            )
         if keys.lookup:
             same = previous and previous._keys.lookup == keys.lookup
-            self.lookup = previous.lookup if previous and same else KeyLookup(keys.lookup)
+            self.lookup = (
+                previous.lookup if previous and same else KeyLookup(keys.lookup, note=note)
+            )
         if self.tokens:
             self.tokens.set_tiers(config.tiers | named_tiers(config))
         claims = frozenset(each.name for each in config.settings.sources if each.kind == "claim")
         for provider in self.providers:
             provider.keep_claims(claims)
-            provider.on_named = on_named
 
     @property
     def providers(self) -> list[IdentityProvider]:
@@ -100,7 +114,9 @@ class Authenticator:
                 caller.client, caller.error, caller.unresolved = None, _REPEATED, ()
                 break
             answer = self._by_key[keys[0]] if keys else None
-            if answer.__class__ is Client and not (caller.client or self.lookup):
+            if answer.__class__ is Client and not (
+                caller.client or answer.subject in self._changed
+            ):
                 caller.client = caller.credential = answer
             elif answer:
                 self._accept(caller, keys[0], answer)
@@ -133,23 +149,46 @@ class Authenticator:
             if caller.client and caller.client.name != answer.name:
                 caller.client, caller.error = None, _CONFLICTING
             else:
-                caller.client = self.client(answer.name, answer.tier, answer.terms.verified)
+                caller.client = self.client(
+                    answer.name, answer.tier, answer.terms.verified, answer.billing_day
+                )
                 # Adding a second key must not hide the first one's claims.
                 if not (caller.credential and caller.credential.claims):
                     caller.credential = answer
         elif not answer and self.tokens and looks_like_token(key):
             caller.token_rejected = True
 
-    def client(self, name: str, tier: str = DEFAULT_TIER, verified: bool = True) -> Client:
-        """The client of this name, with the same billing day however it was identified.
+    def client(
+        self,
+        name: str,
+        tier: str = DEFAULT_TIER,
+        verified: bool = True,
+        billing_day: int = ACCOUNT_DAY,
+        at: int = 0,
+    ) -> Client:
+        """Its stored plan wins over its listing, and that over what is given here.
 
-        What its listing states wins over `tier`, and over the lookup service's billing day.
+        With `at`, the plan is the one that was stored then.
         """
-        day = self.lookup.billing_days.get(name, UNKNOWN_DAY) if self.lookup else 1
-        return self._clients[name, tier, day, verified]
+        client = self._clients[name, tier, billing_day, verified]
+        if not (at or client.subject in self._changed):
+            return client
+        tier, billing_day, now = client.tier, client.billing_day, self._changes.now()
+        for change in (
+            self._changes.in_force(client.subject, at) if at else self._changed[client.subject]
+        ):
+            if change.limit == PLAN_TIER and (at or change.end > now):
+                tier = change.number
+            elif change.limit == PLAN_DAY:
+                billing_day = change.amount
+        if tier == client.tier and billing_day == client.billing_day:
+            return client
+        return self._planned[client, tier, billing_day]
 
     def _with_listing(self, claimed: tuple[str, str, int, bool]) -> Client:
         name, tier, billing_day, verified = claimed
+        if not (self.lookup and verified):  # so nothing gives the account a day of its own
+            billing_day = billing_day or 1
         if not (listing := self._config.listed(name)):
             return Client(name, tier, billing_day, verified)
         _, listed_tier, listed_day, own_numbers = listing
@@ -166,7 +205,7 @@ class Authenticator:
             return None
         hashed = digest(key)
         if self._listed and (listing := self._listed.get(hashed)):
-            client = self._with_listing((listing[0], DEFAULT_TIER, 1, True))
+            client = self._with_listing((listing[0], DEFAULT_TIER, ACCOUNT_DAY, True))
         elif self.tokens and looks_like_token(key):
             return self.tokens
         elif self._keys.unlisted == "accept":

@@ -21,6 +21,7 @@ class Terms(NamedTuple):
     billing_day: int = 1
     verified: bool = False  # it is listed, or a token or the lookup service named it
     own_numbers: OwnNumbers = ()
+    granted: tuple[tuple[str, int], ...] = ()  # by limit, the part of those that grants added
 
 
 class Client:

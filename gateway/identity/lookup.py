@@ -11,10 +11,12 @@ from gateway.identity.caller import Client
 from gateway.identity.claims import pick_claims
 from gateway.identity.provider import (
     IdentityProvider,
+    Note,
     ServiceError,
     Unresolved,
     as_name,
     cache_key,
+    ignore_note,
     key_id,
 )
 from policies.cache import BoundedCache
@@ -38,12 +40,12 @@ class KeyLookup(IdentityProvider):
 
     service = "key_lookup"
 
-    def __init__(self, url: str, clock: Callable[[], float] = time.monotonic) -> None:
-        super().__init__()
+    def __init__(
+        self, url: str, clock: Callable[[], float] = time.monotonic, note: Note = ignore_note
+    ) -> None:
+        super().__init__(note)
         self._url = url
         self._clock = clock
-        # By client, from the latest answer about any of its keys.
-        self.billing_days = BoundedCache[str, int](MAX_KNOWN)
         self._known = BoundedCache[str | bytes, tuple[Client, float, float]](MAX_KNOWN)
         self._unknown = BoundedCache[str | bytes, tuple[Unresolved | None, float]](MAX_UNKNOWN)
         self._calls: dict[str, asyncio.Task[Answer]] = {}
@@ -101,7 +103,6 @@ class KeyLookup(IdentityProvider):
             fresh_for, ahead = _KNOWN_FOR if answer else _UNKNOWN_FOR, _REFRESH_AHEAD
             if isinstance(answer, Client):
                 answer.set_key_id(key_id(digest(key)))
-                self.billing_days.put(answer.name, answer.billing_day)
         finally:
             del self._calls[key]
         cached_as = cache_key(key)
@@ -110,7 +111,7 @@ class KeyLookup(IdentityProvider):
         lapses_at = self._clock() + fresh_for
         if isinstance(answer, Client):
             self._known.put(cached_as, (answer, lapses_at - ahead, lapses_at))
-            self.on_named(answer)
+            self._note_client(answer, None)
         else:
             self._unknown.put(cached_as, (answer, lapses_at))
         return answer

@@ -19,6 +19,13 @@ LONGEST_CACHE_KEY = 1024
 
 log = structlog.get_logger()
 
+# Is told of each new answer, with when it was issued, in seconds, if it says.
+Note = Callable[[Client, int | None], None]
+
+
+def ignore_note(client: Client, issued: int | None) -> None:
+    pass
+
 
 class Unresolved(enum.Enum):
     UNASKED = enum.auto()
@@ -57,9 +64,9 @@ class IdentityProvider:
     service = ""
     uses_proxy = False  # the one in HTTPS_PROXY
 
-    def __init__(self) -> None:
+    def __init__(self, note: Note) -> None:
         self.down = False
-        self.on_named: Callable[[Client], None] = lambda client: None  # for each new answer
+        self._note_client = note
         self._claim_names: frozenset[str] = frozenset()
         self._outage_logged = False
         self._fix_logged = False

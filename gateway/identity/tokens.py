@@ -15,9 +15,18 @@ from jwt.algorithms import OKPAlgorithm
 from gateway.config.keys import ANY_AUDIENCE, Jwt
 from gateway.identity.caller import Client
 from gateway.identity.claims import find_claim, pick_claims, tier_from
-from gateway.identity.provider import IdentityProvider, ServiceError, Unresolved, as_name, cache_key
+from gateway.identity.provider import (
+    IdentityProvider,
+    Note,
+    ServiceError,
+    Unresolved,
+    as_name,
+    cache_key,
+    ignore_note,
+)
 from gateway.summed_log import SummedLog
 from policies.cache import BoundedCache
+from policies.periods import ACCOUNT_DAY
 
 MAX_VERIFIED = 50_000
 # An issuer's clock may be ahead of ours. Expiry gets no such grace.
@@ -73,8 +82,10 @@ class TokenVerifier(IdentityProvider):
     service = "jwks"
     uses_proxy = True
 
-    def __init__(self, settings: Jwt, clock: Callable[[], float] = time.time) -> None:
-        super().__init__()
+    def __init__(
+        self, settings: Jwt, clock: Callable[[], float] = time.time, note: Note = ignore_note
+    ) -> None:
+        super().__init__(note)
         self._settings = settings
         self._clock = clock
         given: object = settings.secret
@@ -172,11 +183,12 @@ class TokenVerifier(IdentityProvider):
         name = as_name(find_claim(claims, client_claim))
         if not name:
             raise _Rejected(f"no name in the {client_claim} claim")
-        client = Client(name, tier_from(tier_claim and find_claim(claims, tier_claim), self._tiers))
+        tier = tier_from(tier_claim and find_claim(claims, tier_claim), self._tiers)
+        client = Client(name, tier, ACCOUNT_DAY)
         client.set_key_id(as_name(claims.get("sub")) or "")  # so a refreshed token gains nothing
         client.claims = pick_claims(claims, self._claim_names)
         self._verified.put(cache_key(token), (client, expires))
-        self.on_named(client)
+        self._note_client(client, max(0, int(claims["iat"])) if "iat" in claims else None)
         return client
 
     def start(self) -> None:

@@ -16,7 +16,9 @@ from gateway.limiter.prices import CacheUse, PriceList
 from gateway.rules.limit_set import NO_LIMITS
 from gateway.rules.router import Router
 from gateway.rules.routes import NO_MATCH
+from policies.accounts import Statement
 from policies.changes.copy import Changes
+from policies.model import SECOND
 from policies.stores import Store
 from policies.waiting.holds import Holds
 from policies.waiting.room import WaitingRoom
@@ -37,10 +39,12 @@ class LimiterState:
         self.holds = Holds(self.room, store)
         self.cache_use = CacheUse()
 
-    def note_tier(self, client: Client) -> None:
-        """So that `usage` on another gateway knows it too."""
+    def note(self, client: Client, issued: int | None) -> None:
+        """Tell its account what a token or the lookup has said. With no time, that is new."""
         if ledger := self.store.ledger:
-            ledger.note_tier(client.subject, client.tier)
+            tier, now = client.tier.encode(errors="replace").decode(), ledger.now() // SECOND
+            issued = now if issued is None else issued
+            ledger.note(client.subject, Statement(tier, issued, client.billing_day, now))
 
 
 class Limiter:
@@ -59,7 +63,7 @@ class Limiter:
         self.changes = state.changes
         self.router = Router(config, state.changes)
         self.authenticator: Authenticator = authenticator or Authenticator(
-            config, state.note_tier, previous.authenticator if previous else None
+            config, state.changes, state.note, previous.authenticator if previous else None
         )
         self._proxies: Proxies = Proxies(settings.server, previous._proxies if previous else None)
         self.bans = Bans(

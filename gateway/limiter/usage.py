@@ -41,7 +41,7 @@ def describe(met: MetLimit, status: LimitStatus) -> Usage:
     reset = status.reset
     if rule.calendar and not reset:  # an untouched quota still has a date
         epoch = int(now.timestamp() * SECOND)
-        reset = rule.window_end(epoch) - epoch
+        reset = (status.period_end or rule.window_end(epoch)) - epoch
     resets_at = now + timedelta(microseconds=reset + SECOND // 2)
     flags = {
         "shadow": rule.shadow,
@@ -51,7 +51,7 @@ def describe(met: MetLimit, status: LimitStatus) -> Usage:
     }
     return {
         "policy": str(met.numbers or "unlimited"),
-        "limit": amount(None if rule.unlimited else rule.capacity, money),
+        "limit": amount(None if rule.unlimited else rule.capacity - status.withheld, money),
         "used": amount(status.used, money),
         "remaining": amount(None if rule.unlimited else status.remaining, money),
         "reset_seconds": math.ceil(reset / SECOND),

@@ -3,7 +3,8 @@
 import contextlib
 from collections.abc import Mapping
 
-from gateway.config.limits import Limit, Numbers, OwnNumbers
+from gateway.config.limits import Limit, Numbers
+from gateway.identity.caller import Terms
 from policies.cache import BoundedCache
 from policies.changes.copy import Changes
 from policies.changes.model import Change
@@ -28,15 +29,18 @@ class Overrides:
         self._changes = changes
         self._merged = BoundedCache(16_384, self._merge)
 
-    def own_numbers(self, subject: str, tier: str, listed: OwnNumbers) -> OwnNumbers:
-        """A client's numbers that are not its tier's. `listed` are those in the file."""
-        if stored := self._changes.by_client.get(subject):
-            now = self._changes.now()
-            return self._merged[tuple([each for each in stored if each.end > now]), tier, listed]
-        return listed
+    def terms(self, subject: str, tier: str, listed: Terms) -> Terms:
+        """`listed` are the client's terms in the file."""
+        now, stored = self._changes.now(), self._changes.by_client[subject]
+        return self._merged[tuple([each for each in stored if each.end > now]), tier, listed]
 
-    def _merge(self, key: tuple[tuple[Change, ...], str, OwnNumbers]) -> OwnNumbers:
-        changes, tier, listed = key
+    def terms_at(self, subject: str, tier: str, listed: Terms, time: int) -> Terms:
+        changes = self._changes.in_force(subject, time)
+        return self._merged[changes, tier, listed] if changes else listed
+
+    def _merge(self, key: tuple[tuple[Change, ...], str, Terms]) -> Terms:
+        changes, tier, terms = key
+        listed, granted = terms.own_numbers, []
         own = dict(listed)
         for change in sorted(changes, key=lambda each: each.kind == "grant"):
             if not (limit := self._limits.get(change.limit)):
@@ -48,10 +52,11 @@ class Overrides:
             numbers = own.get(change.limit, limit.numbers(tier))
             if numbers and numbers.quota and limit.per_client:
                 own[change.limit] = _with_grant(numbers.quota, change.amount)
+                granted.append((change.limit, change.amount))
         for name, in_file in listed:  # a change leaves a client's own overage as it is
             if in_file and (numbers := own[name]):
                 own[name] = numbers.model_copy(update={"overage": in_file.overage})
-        return tuple(own.items())
+        return terms._replace(own_numbers=tuple(own.items()), granted=tuple(granted))
 
 
 def _with_grant(quota: Quota, granted: int) -> Numbers:

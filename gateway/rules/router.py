@@ -185,8 +185,7 @@ class Router:
             return ANONYMOUS, _STRANGER
         tier, terms = self._tiers.get(client.tier, DEFAULT_TIER), client.terms
         if client.subject in self._changed_clients:
-            own = self._overrides.own_numbers(client.subject, tier, terms.own_numbers)
-            return tier, terms._replace(own_numbers=own)
+            return tier, self._overrides.terms(client.subject, tier, terms)
         return tier, terms
 
     def address_limits(self, caller: Caller) -> LimitSet:
@@ -200,6 +199,12 @@ class Router:
         limits = self._settings.limits
         costs = tuple((n, limits[n].cost) for n in names if self._counts(n, tier, terms))
         return self._limit_sets[costs, tier, terms]
+
+    def rule_at(self, client: Client, name: str, time: int) -> Rule:
+        """With the overrides and grants that were in force at a recent time."""
+        tier = self._tiers.get(client.tier, DEFAULT_TIER)
+        terms = self._overrides.terms_at(client.subject, tier, client.terms, time)
+        return self._rules[name, tier, terms]
 
     def reasons(self, caller: Caller) -> dict[str, str]:
         """For each limit, the part of its settings that keeps it off this request, if any does."""
@@ -367,7 +372,8 @@ class Router:
         name, tier, terms = key
         numbers = self.numbers(name, tier, terms)
         limit = self._settings.limits[name]
-        return limit.rule(name, numbers, terms.billing_day, tier, terms.verified)
+        rule = limit.rule(name, numbers, terms.billing_day, tier, terms.verified)
+        return replace(rule, granted=dict(terms.granted).get(name, 0)) if terms.granted else rule
 
 
 def _with(passed: Passed, tests: Tests, possible: Tests = NONE) -> Passed:

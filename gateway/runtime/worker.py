@@ -18,7 +18,9 @@ from gateway import summed_log
 from gateway.config.loading import Config
 from gateway.config.problems import ConfigError
 from gateway.config.schema import Settings
-from gateway.control.record import complete_record
+from gateway.control import closing
+from gateway.control.terms import are_current
+from gateway.control.transfer import complete_record
 from gateway.downstream.connection import HttpServer
 from gateway.downstream.listeners import Listeners
 from gateway.downstream.sockets import Sockets
@@ -83,7 +85,12 @@ class Worker:
         self._store = self._open_store(settings, index)
         self._quota_file: QuotaFile | None = None
         self._events = EventSender(self._open_outbox(settings), Webhook(), not index)
-        self._thresholds = Thresholds(self._store, self._events.send)
+        self._thresholds = Thresholds(
+            self._store,
+            self._events.send,
+            are_current=lambda uses: are_current(self._limiter, uses),
+        )
+        self._closer = None if index else closing.Closer(lambda: self._limiter, self._events.send)
         self._follower = self._open_changes(settings, index)
         members = self._store.members if isinstance(self._store, FleetStore) else None
         self._fleet = Fleet(members, os.getppid() if settings.server.workers > 1 else os.getpid())
@@ -139,6 +146,10 @@ class Worker:
             repeat(summed_log.flush_all, summed_log.INTERVAL),
             repeat(lambda: complete_record(self._limiter), 1.0),
         ]
+        if closer := self._closer:
+            self._tasks += [
+                repeat(each, closing.STEP_EVERY) for each in (closer.close, closer.announce)
+            ]
         gc.collect()
         gc.freeze()
         gc.set_threshold(*_GC_THRESHOLDS)
@@ -252,7 +263,7 @@ class Worker:
         gauges["workers",] = 1
         gauges["event_backlog",] = self._events.backlog
         gauges["bans",] = self._follower.changes.ban_count
-        gauges["overrides",] = sum(map(len, self._follower.changes.by_client.values()))
+        gauges["overrides",] = self._follower.changes.count_overrides()
         gauges["fleet_configs",] = len({g["config"] for g in self._fleet.report()["gateways"]})
         gauges["waiting_requests",] = len(self._state.room)
         gauges["store_up",] = int(self._store.available)

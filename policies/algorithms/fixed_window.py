@@ -9,7 +9,7 @@ STATE = Struct(f"<{LABEL_SIZE}s3q")  # label, stamp, end, used
 
 
 class FixedWindow:
-    __slots__ = ("end", "last_end", "now", "rule", "stale", "stamp", "used")
+    __slots__ = ("end", "last_end", "last_used", "now", "rule", "stale", "stamp", "used")
     remembers = 0
 
     def __init__(self, rule: Rule, state: State | None, now: int) -> None:
@@ -20,9 +20,10 @@ class FixedWindow:
             stamp, used = now, 0
         self.used: int = used
         self.stamp: int = max(stamp, now)
-        self.end: int = end if used and rule.keeps_end else rule.window_end(self.stamp)
+        self.end: int = rule.window_end(self.stamp)
         self.last_end: int = end if used else 0
-        # A new time zone or billing day moves the end, and keeps the units.
+        self.last_used: int = used
+        # A new time zone moves the end, and keeps the units.
         self.stale: bool = used > 0 and end != self.end
 
     def until(self, level: int) -> int:

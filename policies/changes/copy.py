@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from policies.changes.model import PROBATION, Change, Kind
+from policies.cache import BoundedCache
+from policies.changes.model import MAX_CHANGES, PROBATION, Change, Kind
 from policies.stores import Clock, wall_clock
 
 # Automatic bans that the store has yet to take. Beyond this the oldest is lifted.
 MAX_UNSTORED = 20_000
+_MOST_PAST = 16  # of one client's
 
 Table = dict[str, Change]  # by subject
 
@@ -24,8 +26,10 @@ class Changes:
         self.tables: defaultdict[tuple[Kind, str], Table] = defaultdict(dict)  # by kind and limit
         self.ban_count = 0
         self.bans_made = 0  # so far, here or elsewhere
-        # Each client's overrides and grants. The tuple is replaced, so it can be a cache's key.
+        # Each client's overrides, grants and plan.
         self.by_client: dict[str, tuple[Change, ...]] = {}
+        # Those that were replaced or removed, for closing a period that had ended by then.
+        self._past = BoundedCache[str, tuple[Change, ...]](MAX_CHANGES)
         self.unstored: dict[str, Change] = {}  # by id
         self.unannounced: dict[str, Change] = {}  # unstored, with no event sent yet
         # Called with a subject and its manual ban, or None when that goes.
@@ -38,6 +42,16 @@ class Changes:
         """Safe to use while the copy changes."""
         for table in list(self.tables.values()):
             yield from list(table.values())
+
+    def in_force(self, subject: str, time: int) -> tuple[Change, ...]:
+        """A client's overrides, grants and plan, as they were at a recent time."""
+        known = (*self._past.get(subject, ()), *self.by_client.get(subject, ()))
+        return known and tuple({c.id: c for c in known if c.start <= time < c.end}.values())
+
+    def count_overrides(self) -> int:
+        """And grants, of those that are in force."""
+        now, stored = self.now(), self.by_client.values()
+        return sum(each.kind != "plan" and each.end > now for own in stored for each in own)
 
     def put(self, change: Change) -> None:
         self._set(change.kind, change.limit, change.subject, change)
@@ -57,6 +71,9 @@ class Changes:
             if not limit:
                 self.on_manual_ban(subject, change)
             return
+        if old and old != change:
+            ended = old._replace(end=min(old.end, change.start if change else self.now()))
+            self._past.put(subject, (*self._past.get(subject, ()), ended)[-_MOST_PAST:])
         own = [each for each in self.by_client.pop(subject, ()) if each is not old]
         if own := [*own, change] if change else own:
             self.by_client[subject] = tuple(own)

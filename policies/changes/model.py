@@ -8,7 +8,9 @@ from policies.model import StoreError
 from policies.rates import DAY
 from policies.stores.ledger import KEPT_FOR
 
-Kind = Literal["ban", "override", "grant"]
+Kind = Literal["ban", "override", "grant", "plan"]
+# The two parts of a stored plan, in place of a limit's name. No limit can have these.
+PLAN_TIER, PLAN_DAY = "!tier", "!day"
 
 MAX_CHANGES = 120_000
 PAGE = 1000  # changes in one call: few enough to stall neither the store nor our loop
@@ -44,9 +46,9 @@ class Change(NamedTuple):
     start: int
     end: int = FOREVER
     reason: str = ""
-    # A grant's units, an override's burst, or which automatic ban in a row this is.
+    # A grant's units, an override's burst, a billing day, or which automatic ban in a row this is.
     amount: int = 0
-    number: str = ""  # an override's, as in the file
+    number: str = ""  # an override's, as in the file; or a plan's tier
     refused_until: int = 0  # if the limit behind an automatic ban goes on refusing after it
     parts: tuple[Part, ...] = ()  # of a grant
 
@@ -66,7 +68,8 @@ class Change(NamedTuple):
 
     @property
     def kept_until(self) -> int:
-        return self.end + PROBATION if self.automatic else self.end
+        """A grant ends with its period, and is needed until that has been closed."""
+        return self.end + PROBATION if self.automatic or self.kind == "grant" else self.end
 
     def encode(self) -> str:
         return json.dumps(self if self.parts else self[:-1], separators=(",", ":"))

@@ -10,6 +10,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from policies.accounts import TIER_KEPT_FOR
 from policies.rates import DAY
 from policies.stores import row_bound
 from policies.stores.journal import Journal, Period
@@ -18,8 +19,8 @@ from policies.stores.ledger import (
     PAGE_SIZE,
     SETTLES_BY,
     SMALL_STEP,
-    TIER_KEPT_FOR,
     Entry,
+    Marks,
     Origins,
 )
 from policies.stores.sqlite import (
@@ -32,7 +33,7 @@ from policies.stores.sqlite import (
     write_lock,
 )
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # Many rows to a statement: SQLite gives up the interpreter's lock at each one, and winning it back
 # from a busy event loop is slow.
 _ROWS_AT_ONCE = 2000
@@ -54,19 +55,28 @@ _SCHEMA = """
     CREATE TABLE tiers (subject TEXT PRIMARY KEY, tier TEXT, seen_us INTEGER) WITHOUT ROWID;
     CREATE INDEX tiers_by_age ON tiers (seen_us);
 """
-# 0.2.0 does not know these, and can still open the file.
-_ADDED = f"""
+# A subject, from its client's part onwards.
+_FROM_CLIENT = "substr(subject, max(1, instr('|' || subject, '|@')))"
+_FROM_FORMAT_2 = f"""
     CREATE TABLE IF NOT EXISTS marks (name TEXT PRIMARY KEY, time_us INTEGER) WITHOUT ROWID;
     {row_bound.SCHEMA}
+    ALTER TABLE usage ADD COLUMN late INTEGER DEFAULT 0;
+    CREATE INDEX usage_by_client ON usage ({_FROM_CLIENT});
+    CREATE TABLE accounts (client TEXT PRIMARY KEY, account TEXT, lapses_us INTEGER) WITHOUT ROWID;
+    CREATE INDEX accounts_by_age ON accounts (lapses_us);
+    INSERT INTO accounts SELECT subject,
+        json_array(0, json_array(json_array(0, tier)), 0, json_array(), 0),
+        seen_us + {TIER_KEPT_FOR} FROM tiers;
+    DROP TABLE tiers;
 """
 _FROM_FORMAT_1 = """
     INSERT INTO usage (ends_us, family, subject, updated_us, used)
     SELECT ends_us, family, subject, updated_us, used FROM quotas;
     DROP TABLE quotas;
 """
-_EMPTY = "used + extra = 0 AND (used = 0 OR ends_us <= ?)"
+_EMPTY = "used + extra = 0 AND late = 0 AND (used = 0 OR ends_us <= ?)"
 _PERIOD = "ends_us, family, subject"
-_ENTRY = "family, subject, ends_us, used, extra, terms"
+_ENTRY = "family, subject, ends_us, used, extra, terms, late"
 # A table's rows for the periods in a JSON array. CROSS JOIN has SQLite look each one up.
 _FOR_PERIODS = (
     "SELECT {0}.* FROM json_each(?) CROSS JOIN {0} ON ends_us = json_extract(value, '$[0]')"
@@ -124,20 +134,21 @@ class Database:
     def _prepare(self, version: int, now: int) -> None:
         self._execute("PRAGMA journal_mode = WAL")
         steps = ""
-        if version < FORMAT_VERSION:
+        if version < 2:
             steps = f"{_SCHEMA} INSERT INTO origins VALUES ('{secrets.token_hex(8)}', 'self');"
         self._connection.executescript(f"""
             BEGIN EXCLUSIVE;
             PRAGMA application_id = {APPLICATION_ID};
             PRAGMA user_version = {FORMAT_VERSION};
-            {steps} {_FROM_FORMAT_1 if version == 1 else ""} {_ADDED}
+            {steps} {_FROM_FORMAT_1 if version == 1 else ""}
+            {_FROM_FORMAT_2 if version < FORMAT_VERSION else ""}
             INSERT OR IGNORE INTO marks VALUES ('settled', {now});
             COMMIT;
             PRAGMA wal_checkpoint;
         """)
-        marks = dict(self._execute("SELECT name, time_us FROM marks"))
-        self.settled: int = marks["settled"]
-        self.migrated = "migrated" in marks
+        self.marks: Marks = dict(self._execute("SELECT name, time_us FROM marks"))
+        self.settled = self.marks["settled"]
+        self.migrated = "migrated" in self.marks
 
     def close(self) -> None:
         self._connection.close()
@@ -174,15 +185,36 @@ class Database:
                 f" ON CONFLICT ({_PERIOD}) DO UPDATE SET extra = extra + excluded.extra",
                 [(*period, units) for period, units in journal.extras.items()],
             )
+            self._write_corrections(journal)
             restored = [(*key, units) for key, units in journal.restored.items()]
             self._insert("REPLACE INTO restored VALUES {}", restored)
-            self._insert("REPLACE INTO tiers VALUES {}", [(*t, now) for t in journal.tiers.items()])
+            self._insert(
+                "REPLACE INTO accounts VALUES {}",
+                [(client, *each) for client, each in journal.accounts.items()],
+            )
             emptied = [period for period, (_, used, _) in journal.counts.items() if not used]
-            self._delete("usage", [*emptied, *journal.extras], _EMPTY, now)
+            self._delete("usage", [*emptied, *journal.extras, *journal.late], _EMPTY, now)
         changes.clear()
 
+    def _write_corrections(self, journal: Journal) -> None:
+        upsert = f"INSERT INTO usage ({_PERIOD}, %s) VALUES {{}} ON CONFLICT ({_PERIOD}) DO UPDATE"
+        self._insert(
+            upsert % "terms" + " SET terms = excluded.terms WHERE terms = ''",
+            [(*period, terms) for period, terms in journal.new_rows.items()],
+        )
+        self._insert(
+            upsert % "late" + " SET late = late + excluded.late",
+            [(*period, units) for period, units in journal.late.items()],
+        )
+        self._insert(  # each of these has a row by now, with the units in `extra`
+            upsert % "used" + " SET used = used + max(excluded.used, -used),"
+            " extra = extra - max(excluded.used, -used)",
+            [(*period, units) for period, units in journal.amended.items()],
+        )
+
     def _bounded(self, journal: Journal, now: int) -> Journal:
-        periods = [p for p in {**journal.counts, **journal.extras} if row_bound.is_bounded(p[2])]
+        changed = {*journal.counts, *journal.extras, *journal.late}
+        periods = [p for p in changed if row_bound.is_bounded(p[2])]
         if not periods:
             return journal
         rows = self._row_counts(periods)
@@ -235,7 +267,7 @@ class Database:
             ("usage", _PERIOD, "WHERE ends_us <= ?", now - KEPT_FOR),
             ("restored", f"{_PERIOD}, origin", "WHERE ends_us <= ?", now - KEPT_FOR),
             ("row_counts", _PERIOD, "WHERE ends_us <= ?", now - KEPT_FOR),
-            ("tiers", "subject", "WHERE seen_us <= ?", now - TIER_KEPT_FOR),
+            ("accounts", "client", "WHERE lapses_us <= ?", now),
         ]
         deleted = 0
         with self._connection:
@@ -286,9 +318,52 @@ class Database:
             self._insert("INSERT OR IGNORE INTO origins VALUES {}", list(more.items()))
         return dict(self._execute("SELECT id, kind FROM origins"))
 
-    def tier_of(self, subject: str) -> str | None:
-        row = self._execute("SELECT tier FROM tiers WHERE subject = ?", (subject,)).fetchone()
-        return row[0] if row else None
+    def accounts(self) -> Iterator[tuple[str, str, int, int]]:
+        """Each one's client, text, end, and number of billing days."""
+        return self._execute("SELECT *, json_array_length(account, '$[3]') FROM accounts")
+
+    def read_accounts(self, after: str) -> list[list[str]]:
+        query = f"SELECT * FROM accounts WHERE client > ? ORDER BY client LIMIT {PAGE_SIZE}"
+        return sorted(self._rows("client, account", query, after))
+
+    def entries_of(self, client: str) -> list[Entry]:
+        """Its subject is followed by nothing, "/" or "|"."""
+        query = f"SELECT * FROM usage WHERE {_FROM_CLIENT} >= ? AND {_FROM_CLIENT} < ?"
+        ranges = [(client + first, client + last) for first, last in (("", " "), "/0", "|}")]
+        return [Entry(*row) for each in ranges for row in self._rows(_ENTRY, query, *each)]
+
+    def erase(self, client: str, periods: list[Period]) -> None:
+        with self._connection:
+            self._delete("usage", periods)
+            self._delete("restored", periods)
+            self._delete("row_counts", list(set(map(row_bound.owner_of, periods))))
+            self._execute("DELETE FROM accounts WHERE client = ?", (client,))
+
+    def set_marks(self, marks: Marks) -> None:
+        with self._connection:
+            self._insert("REPLACE INTO marks VALUES {}", list(marks.items()))
+        self.marks = self.marks | marks
+
+    def last_end(self, until: int) -> int:
+        query = "SELECT ends_us FROM usage WHERE ends_us <= ? ORDER BY ends_us DESC"
+        return int((self._execute(f"{query} LIMIT 1", (until,)).fetchone() or [0])[0])
+
+    def set_terms(self, entries: list[Entry], terms: list[str]) -> list[Entry]:
+        stored = self.entries(list(map(period_of, entries)))
+        standing, rows = [], []
+        for entry, new in zip(entries, terms, strict=True):
+            found = stored.get(period_of(entry))
+            if found and found.terms == entry.terms != new:
+                rows.append((*period_of(entry), new))
+            is_ours = not found or found.terms == entry.terms
+            standing.append(entry._replace(terms=new if is_ours or not found else found.terms))
+        with self._connection:
+            self._insert(
+                f"INSERT INTO usage ({_PERIOD}, terms) VALUES {{}}"
+                f" ON CONFLICT ({_PERIOD}) DO UPDATE SET terms = excluded.terms",
+                rows,
+            )
+        return standing
 
 
 def period_of(entry: Entry) -> Period:

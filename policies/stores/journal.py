@@ -1,7 +1,7 @@
 """What has happened to a memory store's quotas since they were last saved."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 Period = tuple[int, str, str]  # its end, the family and the subject
 
@@ -10,20 +10,20 @@ Period = tuple[int, str, str]  # its end, the family and the subject
 class Journal:
     counts: dict[Period, tuple[int, int, str]] = field(default_factory=dict)  # time, used, terms
     extras: Counter[Period] = field(default_factory=Counter)  # to be added
+    amended: Counter[Period] = field(default_factory=Counter)  # of those, what counts as used
+    late: Counter[Period] = field(default_factory=Counter)  # to be added
     restored: dict[tuple[int, str, str, str], int] = field(default_factory=dict)  # with the origin
-    tiers: dict[str, str] = field(default_factory=dict)
+    accounts: dict[str, tuple[str, int]] = field(default_factory=dict)  # with when each lapses
     merged: set[Period] = field(default_factory=set)  # those whose counts a merge has set
+    new_rows: dict[Period, str] = field(default_factory=dict)  # with terms, for any that is missing
 
     def __bool__(self) -> bool:
-        return bool(self.counts or self.extras or self.restored or self.tiers)
+        return bool(self.counts or self.extras or self.late or self.restored or self.accounts)
 
     def clear(self) -> None:
-        for part in self.counts, self.extras, self.restored, self.tiers, self.merged:
-            part.clear()
+        for part in fields(self):
+            getattr(self, part.name).clear()
 
     def extend(self, later: "Journal") -> None:
-        self.counts |= later.counts
-        self.extras.update(later.extras)
-        self.restored |= later.restored
-        self.tiers |= later.tiers
-        self.merged |= later.merged
+        for part in fields(self):
+            getattr(self, part.name).update(getattr(later, part.name))

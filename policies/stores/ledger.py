@@ -1,9 +1,11 @@
 """The record of what each quota has used, period by period, as both stores offer it."""
 
 import json
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Protocol, cast
 
+from policies.accounts import Account, Statement
 from policies.model import SECOND, QuotaTerms
 from policies.periods import Calendar, Unit
 from policies.rates import DAY
@@ -11,8 +13,6 @@ from policies.rates import DAY
 # From a period's end: 13 months at their longest.
 KEPT_FOR = 397 * DAY
 FOREVER = 2**53  # later than any period ends
-# A tier that a token or the lookup gave is remembered for longer than any period lasts.
-TIER_KEPT_FOR = 62 * DAY
 # A clock that steps back by less than this leaves each quota in the period that it has reached.
 SMALL_STEP = 60 * SECOND
 # A store's settled time follows the clock, but gains at most this much at each minute's sweep. It
@@ -26,6 +26,8 @@ Cursor = Any
 # By a store's id. "self" is this store. An "added" one's backups are added to our counts. An
 # "included" one's usage is here already, as through another store's backup.
 Origins = dict[str, Literal["self", "added", "included"]]
+# Times that the store keeps, by name. No row of a period that ended by "final" changes.
+Marks = dict[str, int]
 
 
 class Entry(NamedTuple):
@@ -35,8 +37,9 @@ class Entry(NamedTuple):
     subject: str
     end: int
     used: int  # what counts against the allowance
-    extra: int  # what counts only in the record: use before a reset, and late corrections
+    extra: int  # what counts only in the record: use before a reset, less its refunds
     terms: str  # an encoded QuotaTerms; empty if the entry goes when its period ends
+    late: int = 0  # units that came after their own period was final
 
     @property
     def limit(self) -> str:
@@ -50,7 +53,7 @@ class Entry(NamedTuple):
     def calendar(self) -> Calendar:
         """Only an entry with terms has one."""
         unit = cast(Unit, self.family.rpartition("-")[2])
-        return Calendar(unit, *decode_terms(self.terms)[3:])
+        return Calendar(unit, *decode_terms(self.terms)[3:5])
 
     def has_begun(self, time: int) -> bool:
         """Only a clock that has stepped back finds usage in a period that has not."""
@@ -82,9 +85,41 @@ class Ledger(Protocol):
     async def origins(self, more: Origins) -> Origins:
         """Those known so far, with any of `more` that are new."""
 
-    def note_tier(self, subject: str, tier: str) -> None: ...
+    def now(self) -> int:
+        """On the store's clock."""
 
-    async def tier_of(self, subject: str) -> str | None: ...
+    # One client, by its subject
+
+    def note(self, client: str, statement: Statement) -> None:
+        """It takes effect before any later charge. Nobody waits for this."""
+
+    async def accounts(self, clients: list[str]) -> list[Account]: ...
+
+    async def read_accounts(self, cursor: Cursor) -> tuple[dict[str, Account], Cursor]: ...
+
+    async def merge_accounts(self, accounts: Mapping[str, Account]) -> None: ...
+
+    async def entries_of(self, client: str, after: int, until: int) -> list[Entry]:
+        """Its recorded entries, with those of its keys and compound subjects."""
+
+    async def erase(self, client: str) -> None:
+        """Delete its account, those entries, and the counts behind them."""
+
+    # Closing periods
+
+    async def marks(self) -> Marks: ...
+
+    async def lead(self, marks: Marks) -> Marks | None:
+        """Be the process that closes periods for a few seconds more, and set these marks.
+
+        Returns all the marks, or None if another process leads, or one is too old to heed them.
+        """
+
+    async def last_end(self, until: int) -> int:
+        """The latest end by then of any period that has rows, or 0."""
+
+    async def set_terms(self, entries: list[Entry], terms: list[str]) -> list[Entry]:
+        """Returns them with the terms that stand: these, unless they had changed meanwhile."""
 
 
 class LocalLedger(Ledger, Protocol):

@@ -13,6 +13,7 @@ from policies.batching import soon
 from policies.model import Claim, LimitStatus, Overloaded, Pace, Plan, Rule, Verdict
 from policies.periods import crosses_midnight
 from policies.stores import Clock, OnAdded, OnVerdict, ignore_added, new_ticket, wall_clock
+from policies.stores.account_table import AccountTable
 from policies.stores.faults import Faults
 from policies.stores.journal import Journal
 from policies.stores.ledger import FOREVER, Cursor, LocalLedger
@@ -44,7 +45,9 @@ class MemoryStore:
         self._skew = self._last_reading = 0
         self.buckets = Table("buckets", capacity)
         self.quotas = Table("quotas", MAX_QUOTAS)
-        # A quota file sets both.
+        self.accounts = AccountTable()
+        # A quota file sets these.
+        self.final = 0  # no row of a period that ended by then may change
         self.journal: Journal | None = None
         self.ledger: LocalLedger | None = None
         self.reload_at = FOREVER  # when a period begins for which the file already has usage
@@ -61,7 +64,11 @@ class MemoryStore:
 
     def sweep(self, share: float) -> None:
         wall = self._read_clock()
-        for table, now in (self.buckets, wall + self._skew), (self.quotas, wall):
+        for table, now in (
+            (self.buckets, wall + self._skew),
+            (self.quotas, wall),
+            (self.accounts.table, wall),
+        ):
             if table.size:
                 table.sweep(now, share)
 
@@ -97,6 +104,8 @@ class MemoryStore:
             table, now = (self.quotas, wall) if rule.calendar else (self.buckets, wall + self._skew)
             states = table.states(rule.family, subject)
             state = states.get(subject)
+            if rule.follows_account:
+                rule = self.accounts.present_rule(rule, subject, state, now)
             bucket = ALGORITHMS[rule.algorithm](rule, state, now)
             wait = 0
             if bucket.used + (cost or rule.charged_after) > rule.ceiling:
@@ -153,13 +162,40 @@ class MemoryStore:
             self.buckets.size += len(states) - before
         else:
             self.quotas.size += len(states) - before
-            if self.journal is not None and isinstance(bucket, FixedWindow):
+            if self.journal is None or not isinstance(bucket, FixedWindow):
+                return reset
+            if bucket.end <= self.final and rule.recorded:  # the clock has stepped back
+                self._amend(rule, subject, bucket.end, bucket.used - bucket.last_used)
+            else:
                 counts, terms = self.journal.counts, rule.recorded_terms
                 if bucket.stale:
                     counts[bucket.last_end, rule.family, subject] = now, 0, terms
                 if reset or bucket.last_end:
                     counts[bucket.end, rule.family, subject] = bucket.stamp, bucket.used, terms
         return reset
+
+    def _amend(self, rule: Rule, subject: str, end: int, units: int) -> None:
+        """For a period that has ended. If it is final, they go to the first that is not."""
+        assert self.journal is not None
+        if end <= self.final:
+            end = self._end_at(rule, subject, max(self.clock(), self.final))
+            self.journal.late[end, rule.family, subject] += units
+        else:
+            self.journal.extras[end, rule.family, subject] += units
+            self.journal.amended[end, rule.family, subject] += units
+        self.journal.new_rows[end, rule.family, subject] = rule.recorded_terms
+
+    def _end_at(self, rule: Rule, subject: str, time: int) -> int:
+        if rule.follows_account:
+            open_end = self.quota(rule.family, subject)[0]
+            rule = self.accounts.rule_at(rule, subject, time, self.clock(), open_end)
+        return rule.window_end(time)
+
+    def _present(self, rule: Rule, subject: str, now: int, opens: bool = True) -> Rule:
+        if not rule.follows_account:
+            return rule
+        state = self._states(rule, subject).get(subject)
+        return self.accounts.present_rule(rule, subject, state, now, opens)
 
     def quota(self, family: str, subject: str) -> tuple[int, int]:
         """The end and the units of its open period, or zeros."""
@@ -170,6 +206,7 @@ class MemoryStore:
     def forget_quotas(self) -> None:
         """For the quota file, which then sets them afresh."""
         self.quotas = Table("quotas", self.quotas.capacity)
+        self.accounts = AccountTable(saved=True)
         self.reload_at = FOREVER
         self._last_reading = self._last_reading or self.clock()
 
@@ -179,12 +216,17 @@ class MemoryStore:
         self.quotas.size += subject not in states
         states[subject] = STATE.pack(label(end, PINNED), stamp, end, used)
 
+    def drop_quota(self, family: str, subject: str) -> None:
+        """Likewise."""
+        self.quotas.size -= self.quotas.states(family, subject).pop(subject, None) is not None
+
     def _states(self, rule: Rule, subject: str) -> dict[str, State]:
         return (self.quotas if rule.calendar else self.buckets).states(rule.family, subject)
 
     def correct(self, rule: Rule, subject: str, units: int, charged_at: int) -> None:
         now = self._on_clock_of(rule, self._read_clock())
-        states = self._states(rule, subject)
+        states, given = self._states(rule, subject), rule
+        rule = self._present(given, subject, now)
         bucket = ALGORITHMS[rule.algorithm](rule, states.get(subject), now)
         if units > 0:
             bucket.add(units)
@@ -198,10 +240,14 @@ class MemoryStore:
                 and (rest := units + before - bucket.used)
             ):
                 end = self.quota(rule.family, subject)[0] or rule.window_end(now)
-                self.journal.extras[end, rule.family, subject] += rest
+                if end <= self.final:
+                    self._amend(given, subject, end, rest)
+                else:
+                    self.journal.extras[end, rule.family, subject] += rest
         reset = self._save(rule, subject, states, bucket, now)
         if rule.calendar and units > 0:
-            self._on_added(rule, subject, units, bucket.used, now + reset)
+            used = bucket.used + given.capacity - rule.capacity  # as a verdict has it
+            self._on_added(given, subject, units, used, now + reset)
 
     def restore(self, rule: Rule, subject: str, used: int, at: int, reset: int = 0) -> None:
         """Set a bucket to `used` units at time `at`, backdated so that it empties by `reset`."""
@@ -214,13 +260,12 @@ class MemoryStore:
         self._save(rule, subject, self._states(rule, subject), bucket, now)
 
     def settle(self, verdict: Verdict, corrections: Sequence[int]) -> None:
-        for index, ((rule, _), subject, units) in enumerate(
-            zip(verdict.plan.charges, verdict.subjects, corrections, strict=True)
+        for (rule, _), subject, units in zip(
+            verdict.plan.charges, verdict.subjects, corrections, strict=True
         ):
-            # Only the verdict knows when its period ends, if the billing day is not known here.
-            end = verdict.at + verdict.reset(index) if units < 0 and rule.recorded else 0
-            if verdict.at < end <= self.clock() and self.journal is not None:
-                self.journal.extras[end, rule.family, subject] += units
+            is_recorded = units < 0 and rule.recorded and self.journal is not None
+            if is_recorded and (end := self._end_at(rule, subject, verdict.at)) <= self.clock():
+                self._amend(rule, subject, end, units)
             elif units:
                 self.correct(rule, subject, units, verdict.at)
 
@@ -238,17 +283,22 @@ class MemoryStore:
     async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[LimitStatus]:
         wall = self._read_clock()
         statuses = []
-        for (rule, cost), subject in zip(plan.charges, subjects, strict=True):
-            now = self._on_clock_of(rule, wall)
+        for (given, cost), subject in zip(plan.charges, subjects, strict=True):
+            now = self._on_clock_of(given, wall)
+            rule = self._present(given, subject, now, opens=False)
             bucket = ALGORITHMS[rule.algorithm](rule, self._states(rule, subject).get(subject), now)
             wait, remaining = bucket.until(rule.room(cost)), max(0, rule.capacity - bucket.used)
-            statuses.append(LimitStatus(wait, remaining, bucket.until(0), bucket.used))
+            end = rule.window_end(now) if rule.follows_account else 0
+            withheld = given.capacity - rule.capacity
+            statuses.append(
+                LimitStatus(wait, remaining, bucket.until(0), bucket.used, withheld, end)
+            )
         return statuses
 
     async def reset(self, plan: Plan, subjects: tuple[str, ...]) -> None:
         for (rule, _), subject in zip(plan.charges, subjects, strict=True):
             end, used = self.quota(rule.family, subject) if rule.calendar else (0, 0)
-            if used and self.journal is not None:
+            if used and self.journal is not None and end > self.final:
                 period = end, rule.family, subject
                 terms = self.journal.counts.get(period, (0, 0, ""))[2]
                 self.journal.counts[period] = self.clock(), 0, terms

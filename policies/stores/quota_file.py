@@ -3,15 +3,16 @@
 import asyncio
 import contextlib
 import sqlite3
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 from time import monotonic
 
+from policies.accounts import Account, Statement, decode_account, owner_of
 from policies.model import SECOND, StoreUnavailable
 from policies.stores.database import Database, period_of
 from policies.stores.database import QuotaFileError as QuotaFileError
 from policies.stores.journal import Journal, Period
-from policies.stores.ledger import PAGE_SIZE, Cursor, Entry, Origins, merged
+from policies.stores.ledger import PAGE_SIZE, Cursor, Entry, Marks, Origins, merged
 from policies.stores.memory import MemoryStore
 from policies.stores.sqlite import Result
 
@@ -37,6 +38,7 @@ class QuotaFile:
         self._settle_due = 0.0
         self._writing = Journal()  # what a thread has been given
         store.journal = self._journal = Journal()
+        store.final = self._database.marks.get("final", 0)
         self._load(store.clock())
         store.ledger = self
         self._saver = asyncio.create_task(self._save_until_closed())
@@ -59,6 +61,7 @@ class QuotaFile:
     def reload(self, now: int) -> None:
         """It blocks, as a start does: no request may be counted on another period's figures."""
         try:
+            self._take_accounts()
             for journal in self._writing, self._journal:
                 self._database.locked(self._database.write, journal, now)
             self._load(now)
@@ -69,6 +72,8 @@ class QuotaFile:
     def _load(self, now: int) -> None:
         store, live, ahead = self._store, self._database.live(now), self._database.ahead(now)
         store.forget_quotas()
+        for client, text, lapses, days in self._database.accounts():
+            store.accounts.load(client, text, lapses, days, now)
         for end, family, subject, stamp, used in live:
             store.set_quota(family, subject, stamp, end, used)
         for entry in ahead:
@@ -76,17 +81,21 @@ class QuotaFile:
 
     def _load_ahead(self, entry: Entry, now: int) -> None:
         """The clock has stepped back since this quota was last used."""
-        store, (family, subject, end, used, extra, terms) = self._store, entry
+        store, (family, subject, end, used, extra, terms, late) = self._store, entry
         open_end, open_used = store.quota(family, subject)
         if entry.has_begun(now) if terms else not open_end:
             if used:  # its next request moves its end, if that is wrong
                 store.set_quota(family, subject, now, end, used)
-        elif terms and entry.has_begun(
-            self._database.settled
-        ):  # it is the present time that is wrong
+            return
+        account = store.accounts.get(owner_of(subject))
+        present = open_end or account.period(entry.calendar, now).end, family, subject
+        reached = max(self._database.settled, store.final)
+        if terms and (entry.has_begun(reached) or present[0] <= store.final):
+            # It is the present time that is wrong, or else its period can take no more.
             store.reload_at = min(store.reload_at, entry.calendar.start_before(end))
         else:  # the clock had jumped ahead, and these units belong to the present period
-            present = open_end or entry.calendar.period_at(now)[1], family, subject
+            if late:
+                self._journal.late.update({period_of(entry): -late, present: late})
             self._journal.counts[period_of(entry)] = now, 0, terms
             self._journal.counts[present] = now, open_used + used, terms
             self._journal.extras.update({period_of(entry): -extra, present: extra})
@@ -128,7 +137,12 @@ class QuotaFile:
         self._store.available = False
         self._store.faults.report("quota_file_unwritable", file=str(self._path), cause=str(error))
 
+    def _take_accounts(self) -> None:
+        self._journal.accounts |= self._store.accounts.unsaved
+        self._store.accounts.unsaved.clear()
+
     async def _write(self) -> None:
+        self._take_accounts()
         if not (changes := self._journal):
             return
         self._store.journal = self._journal = Journal()
@@ -200,6 +214,8 @@ class QuotaFile:
         self._journal.merged.add(period)
         if extra != ours.extra:
             self._journal.extras[period] += extra - ours.extra
+        if abs(theirs.late) > abs(late := ours.late + self._journal.late[period]):
+            self._journal.late[period] += theirs.late - late
         if is_open and used:
             store.set_quota(ours.family, ours.subject, now, ours.end, used)
 
@@ -207,13 +223,58 @@ class QuotaFile:
         async with self._up_to_date() as database:
             return await self._as_writer(database.origins, more)
 
-    def note_tier(self, subject: str, tier: str) -> None:
-        self._journal.tiers[subject] = tier.encode(errors="replace").decode()
+    def now(self) -> int:
+        return self._store.clock()
 
-    async def tier_of(self, subject: str) -> str | None:
-        if tier := self._journal.tiers.get(subject):
-            return tier
-        async with self._in_use:
-            with contextlib.suppress(sqlite3.Error):  # the quotas themselves are in memory
-                return await asyncio.to_thread(self._database.tier_of, subject)
-        return None
+    def note(self, client: str, statement: Statement) -> None:
+        accounts = self._store.accounts
+        accounts.put(client, accounts.get(client).told(statement), self.now())
+
+    async def accounts(self, clients: list[str]) -> list[Account]:
+        return [self._store.accounts.get(client) for client in clients]
+
+    async def read_accounts(self, cursor: Cursor) -> tuple[dict[str, Account], Cursor]:
+        async with self._up_to_date() as database:
+            rows = await asyncio.to_thread(database.read_accounts, cursor or "")
+        accounts = {client: decode_account(text) for client, text in rows}
+        return accounts, rows[-1][0] if len(rows) == PAGE_SIZE else None
+
+    async def merge_accounts(self, accounts: Mapping[str, Account]) -> None:
+        table, now = self._store.accounts, self.now()
+        for client, theirs in accounts.items():
+            table.put(client, table.get(client).merged(theirs, now), now)
+        async with self._up_to_date():
+            pass
+
+    async def entries_of(self, client: str, after: int, until: int) -> list[Entry]:
+        async with self._up_to_date() as database:
+            entries = await asyncio.to_thread(database.entries_of, client)
+        return [entry for entry in entries if entry.terms and after < entry.end <= until]
+
+    async def erase(self, client: str) -> None:
+        async with self._up_to_date() as database:
+            entries = await asyncio.to_thread(database.entries_of, client)
+            self._store.accounts.remove(client)
+            for entry in entries:
+                self._store.drop_quota(entry.family, entry.subject)
+            await self._as_writer(database.erase, client, list(map(period_of, entries)))
+
+    async def marks(self) -> Marks:
+        return self._database.marks
+
+    async def lead(self, marks: Marks) -> Marks | None:
+        if marks:
+            self._store.final = marks.get("final", self._store.final)
+            async with self._up_to_date() as database:
+                await self._as_writer(database.set_marks, marks)
+        return self._database.marks
+
+    async def last_end(self, until: int) -> int:
+        async with self._up_to_date() as database:
+            return await asyncio.to_thread(database.last_end, until)
+
+    async def set_terms(self, entries: list[Entry], terms: list[str]) -> list[Entry]:
+        async with self._up_to_date() as database:
+            standing = await self._as_writer(database.set_terms, entries, terms)
+        self._checkpoint_due = self._checkpoint_due or monotonic() + _CHECKPOINT_EVERY
+        return standing

@@ -6,7 +6,9 @@ terms, so it goes with its period, and the record has its units in the client's 
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
+from policies import accounts
 from policies.stores.journal import Journal, Period
 from policies.stores.ledger import Entry
 
@@ -28,8 +30,7 @@ def is_bounded(subject: str) -> bool:
 def owner_of(period: Period) -> Period:
     """The same period, with the client's part of the subject, or else with its first part."""
     end, family, subject = period
-    parts = subject.split("|")
-    return end, family, next((p for p in parts if p[:1] == "@"), parts[0]).partition("/")[0]
+    return end, family, accounts.owner_of(subject)
 
 
 def bound(
@@ -40,14 +41,17 @@ def bound(
     `stored` has the bounded subjects' entries so far. `rows`, by owner, is brought up to date.
     """
     counts, extras = journal.counts.copy(), journal.extras.copy()
-    for period in {**counts, **extras}:
+    late, new_rows = journal.late.copy(), journal.new_rows.copy()
+    for period in {**counts, **extras, **late}:
         if not is_bounded(period[2]):
             continue
         owner = owner_of(period)
         before = stored.get(period) or Entry(period[1], period[2], period[0], 0, 0, "")
         stamp, used, terms = counts.get(period, (now, before.used, ""))
+        terms = terms or new_rows.get(period, "")
         extra = before.extra + extras[period]
         is_empty = used + extra == 0 and (used == 0 or period[0] <= now)
+        is_empty = is_empty and not before.late + late[period]
         if rows[owner] < MAX_ROWS:
             had, has = bool(before.terms), bool(before.terms or terms) and not is_empty
             rows[owner] = max(0, rows[owner] + has - had)
@@ -57,6 +61,9 @@ def bound(
             if not (terms and period in journal.merged):  # a restored row is kept as it is
                 extras[other] += used + extra
                 counts[period] = stamp, used, ""
+                new_rows.pop(period, None)
+                if period in late:
+                    late[other] += late.pop(period)
             if terms:
                 counts[other] = now, 0, terms
-    return Journal(counts, extras, journal.restored, journal.tiers)
+    return replace(journal, counts=counts, extras=extras, late=late, new_rows=new_rows)

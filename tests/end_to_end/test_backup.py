@@ -124,15 +124,15 @@ async def test_history_is_restored_and_exported_by_its_month(start_gateway, stor
     for each in gateway, copy:
         assert await exported(each) == {}
         csv = (await each.admin(f"/api/usage?period={month}&format=csv", token="sesame")).body
-        row = f"monthly,gone,pro,{month}-01T00:00:00Z,{end:%Y-%m}-01T00:00:00Z,123,100"
-        assert csv.decode().splitlines()[1:] == [row]
+        row = f"monthly,gone,pro,{month}-01T00:00:00Z,{end:%Y-%m}-01T00:00:00Z,123,100,20,0"
+        assert [line.rpartition(",")[0] for line in csv.decode().splitlines()[1:]] == [row]
 
 
 async def test_a_damaged_or_foreign_file_changes_nothing(start_gateway, tmp_path):
     source, target = await start_gateway(PLANS), await start_gateway(PLANS)
     await source.statuses(3, key="a")
     sound = await backup(source)
-    page = json.loads(gzip.decompress(sound).splitlines()[1])
+    page = json.loads(gzip.decompress(sound).splitlines()[2])
     (entry,) = page["quotas"]
     for content, cause in [
         (b"", "empty"),
@@ -144,6 +144,7 @@ async def test_a_damaged_or_foreign_file_changes_nothing(start_gateway, tmp_path
         (sound[:-6] + bytes([sound[-6] ^ 1]) + sound[-5:], "damaged"),
         (backup_of(page, {"quotas": [[*entry[:3], -1, *entry[4:]]]}), "line 3"),
         (backup_of(page, {"quotas": [[*entry[:5], '["t",1,false,"Mars",1]']]}), "line 3"),
+        (backup_of(page, {"accounts": [["@a", [0, [], 0, [[0, 32]], 0]]]}), "line 3"),
         (backup_of(page, {"changes": [{"kind": "ban"}]}), "damaged"),
     ]:
         assert cause in (await restore(target, content))["message"]

@@ -15,14 +15,15 @@ import pytest
 from tests.support.billing import PLANS, ask, exported, used
 from tests.support.gateway import ADMIN, COMMAND
 from tests.support.origin import always, response_bytes
+from tests.support.receiver import Receiver
 from tests.support.waiting import until
 
 SECRET = "s" * 32
 TOKENS = f'keys.jwt = {{ secret = "{SECRET}", tier_claim = "plan" }}\n'
 
 
-def bearer(name, plan="pro"):
-    token = jwt.encode({"sub": name, "plan": plan, "exp": time.time() + 86_400}, SECRET)
+def bearer(name, plan="pro", **claims):
+    token = jwt.encode({"sub": name, "plan": plan, "exp": time.time() + 86_400, **claims}, SECRET)
     return {"Authorization": f"Bearer {token}"}
 
 
@@ -38,11 +39,13 @@ async def test_the_export_has_all_that_was_consumed(start_gateway, store):
     start = datetime.now(UTC).replace(day=1)
     dates = [f"{day:%Y-%m}-01T00:00:00Z" for day in (start, start + timedelta(days=32))]
     lines = (await ask(gateway, "usage", "--all", "--csv")).stdout.splitlines()
-    assert lines[0] == "limit,subject,tier,period_start,period_end,used,allowance"
+    assert (
+        lines[0] == "limit,subject,tier,period_start,period_end,used,allowance,overage,late,final"
+    )
     assert sorted(csv.reader(lines[1:])) == [
-        ["monthly", "127.0.0.1", "anonymous", *dates, "1", "5"],
-        ["monthly", "acme", "default", *dates, "9", "5"],
-        ["monthly", "bigco", "partner", *dates, "9", "unlimited"],
+        ["monthly", "127.0.0.1", "anonymous", *dates, "1", "5", "0", "0", "false"],
+        ["monthly", "acme", "default", *dates, "9", "5", "0", "0", "false"],
+        ["monthly", "bigco", "partner", *dates, "9", "unlimited", "0", "0", "false"],
     ]
     rows = json.loads((await ask(gateway, "usage", "--all", "--json")).stdout)["usage"]
     assert {row["subject"]: row["allowance"] for row in rows}["bigco"] is None
@@ -85,7 +88,9 @@ async def test_a_limit_in_dollars_is_shown_in_dollars(start_gateway, store, orig
     await gateway.request(key="a")
     assert await used(gateway, "acme") == 0.00004
     assert "$0.00004   $2.49996" in (await ask(gateway, "usage", "acme")).stdout
-    assert (await ask(gateway, "usage", "--all", "--csv")).stdout.endswith(",0.00004,2.50\n")
+    assert (await ask(gateway, "usage", "--all", "--csv")).stdout.endswith(
+        ",0.00004,2.50,0,0,false\n"
+    )
 
 
 async def test_a_terminal_shows_progress_and_the_rows_stay_clean(start_gateway):
@@ -171,3 +176,26 @@ async def test_a_reset_says_that_a_ban_remains(start_gateway):
     assert "It is banned" in (await ask(gateway, "reset", "acme")).stdout
     for who in "bigco", "global", "192.0.2.1", "10.0.0.0%2F99":
         assert (await gateway.admin(f"/api/usage/{who}", token="sesame")).json["banned"] is False
+
+
+async def test_an_older_token_sends_no_events(start_gateway, start_origin, store):
+    receiver = await Receiver().start(start_origin)
+    gateway = await start_gateway(f"""{store}{ADMIN}{TOKENS}{receiver.toml}
+        [limits.monthly]
+        per = "client"
+        quota = "2/month"
+        tiers.pro = "10/month"
+        notify_at = ["80%", "100%"]
+        shadow = true
+    """)
+    await gateway.statuses(3, headers=bearer("acme", "pro", iat=2000))
+    await gateway.statuses(1, headers=bearer("acme", "free", iat=1000))
+    assert (await gateway.admin("/api/usage/acme", token="sesame")).json["tier"] == "pro"
+    await gateway.statuses(2, headers=bearer("other", "gold"))
+    events = await receiver.has(2)
+    assert {(event["subject"], event["shadow"]) for event in events} == {("other", True)}
+    lines = (await ask(gateway, "usage", "--all", "--csv")).stdout.splitlines()
+    assert sorted(row[:3] for row in csv.reader(lines[1:])) == [
+        ["monthly (shadow)", "acme", "pro"],
+        ["monthly (shadow)", "other", "gold"],
+    ]

@@ -315,7 +315,7 @@ async def test_the_lookups_billing_day_holds_for_the_clients_other_keys(
 ):
     gateway = await start_gateway(f'{JWT}{MONTHLY}keys.lookup = "{directory.url}"\n{listing}')
     others = [token(), "listed"] if listing else [token()]
-    await statuses(gateway, *others, "real")
+    await statuses(gateway, "real")
     assert {(await standing(gateway, key))[1] for key in (*others, "real")} == {9}
 
 

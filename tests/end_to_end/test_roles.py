@@ -21,10 +21,13 @@ RANKS = ["anyone", "read", "support", "admin"]
 LEAST_ROLE = {
     "anyone": "GET /healthz, GET /readyz, GET /metrics, GET /, GET /dashboard/*",
     "read": """GET /api/token, GET /api/status, GET /api/history, GET /api/top, GET /api/quotas,
-        GET /api/fleet, GET /api/usage, GET /api/usage/*, GET /api/bans, GET /api/overrides""",
+        GET /api/fleet, GET /api/usage, GET /api/usage/*, GET /api/bans, GET /api/overrides,
+        GET /api/clients/*""",
     "support": """POST /api/bans, DELETE /api/bans/*, PUT /api/overrides/*/*, POST /api/grants,
-        DELETE /api/overrides/*/*, DELETE /api/usage/*""",
-    "admin": "POST /api/reload, GET /api/backup, POST /api/restore, GET /api/audit",
+        DELETE /api/overrides/*/*, DELETE /api/usage/*, PUT /api/clients/*,
+        DELETE /api/clients/*""",
+    "admin": "POST /api/reload, GET /api/backup, POST /api/restore, GET /api/audit,"
+    " POST /api/adjustments",
 }
 
 

@@ -3,6 +3,7 @@
 import shutil
 import sqlite3
 from contextlib import closing
+from datetime import UTC, datetime
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -10,6 +11,7 @@ import pytest
 
 from tests.end_to_end.test_audit import run
 from tests.end_to_end.test_backup import RUN, backup, on, restore
+from tests.end_to_end.test_billing import TOKENS, bearer
 from tests.support import gateway as support
 from tests.support import operators, releases
 from tests.support.billing import PLANS, exported
@@ -106,3 +108,49 @@ async def test_grants_add_up_across_releases_and_none_is_made_twice(
         through = SimpleNamespace(admin_url=f"http://127.0.0.1:{relay.port}")
         assert (await run(through, "grant", "acme", "extra", "5")).returncode == 1
     assert await operators.granted(old) == 15
+
+
+@pytest.mark.parametrize("kept_in", ["file", "redis", "backup"])
+async def test_a_releases_periods_and_tiers_become_accounts(
+    start_release, start_gateway, redis, kept_in
+):
+    day, other_day = (15, 25) if datetime.now(UTC).day < 10 else (5, 8)
+    listing = f'clients.moved = {{ keys = "m", billing_day = {day} }}\n'
+    toml = TOKENS + listing + (PLANS if kept_in == "file" else on(redis))
+    gateway = await start_release("0.2.0", toml)
+    await gateway.statuses(3, key="m"), await gateway.statuses(1, headers=bearer("ann", "partner"))
+    before = (await operators.call(gateway, "GET", "/api/usage")).body["usage"]
+    saved = await backup(gateway)
+    await gateway.stop()
+    toml = toml.replace(f"billing_day = {day}", f"billing_day = {other_day}")
+    if kept_in == "backup":
+        redis.call("FLUSHALL")
+        await restore(gateway := await start_gateway(toml), saved)
+    else:
+        file = gateway.folder / "gateway.toml"
+        file.write_text(file.read_text().replace(f"day = {day}", f"day = {other_day}"))
+        await gateway.start(*RUN)
+    assert await gateway.statuses(3, key="m") == [200, 200, 429]
+    after = (await operators.call(gateway, "GET", "/api/usage")).body["usage"]
+    assert {row["subject"]: row for row in after} == {
+        row["subject"]: row
+        | {"overage": 0, "late": 0, "final": False}
+        | ({"used": 5} if row["subject"] == "moved" else {})
+        for row in before
+    }
+    assert (await operators.call(gateway, "GET", "/api/clients/ann")).body["plan"][
+        "tier"
+    ] == "partner"
+
+
+async def test_no_period_closes_beside_a_gateway_of_the_last_release(
+    start_release, start_gateway, redis
+):
+    old = await start_release("0.2.0", on(redis))
+    await old.statuses(1, key="a")
+    new = await start_gateway(on(redis))
+    await until(lambda: redis.call("HEXISTS", MARKS, "migrated"))
+    await new.statuses(1, key="a")
+    assert not redis.call("HEXISTS", MARKS, "since")
+    await old.stop()
+    await until(lambda: redis.call("HEXISTS", MARKS, "since"))

@@ -6,7 +6,7 @@ import pytest
 
 from policies import receipts
 from policies.model import MILLISECOND, SECOND
-from policies.periods import UNKNOWN_DAY
+from policies.periods import ACCOUNT_DAY
 from tests.support.stores import ALGORITHMS, admit, passes, plan, quota, rate, slots
 
 each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -45,7 +45,7 @@ async def test_a_fast_rate_refills_between_milliseconds(store, clock):
 async def test_extreme_rates_are_exact(store, clock, text, wait):
     rule = rate(text)
     assert await passes(store, 1, (rule, rule.count))
-    assert (await admit(store, rule)).statuses[0] == (wait, 0, rule.period, rule.count)
+    assert (await admit(store, rule)).statuses[0][:4] == (wait, 0, rule.period, rule.count)
     clock.now += rule.period - 1
     assert (await admit(store, (rule, rule.count))).statuses[0].wait == 1
 
@@ -219,9 +219,10 @@ async def test_a_quota_ends_at_the_true_boundary(store, clock, text, zone, day, 
     assert await passes(store, 2, rule) == 1
 
 
-async def test_a_process_that_does_not_know_the_billing_day_keeps_the_periods_end(store, clock):
-    known, unknown = (quota("2/month", billing_day=day) for day in (15, UNKNOWN_DAY))
+async def test_a_process_that_does_not_know_the_billing_day_follows_the_account(store, clock):
+    known, unknown = (quota("2/month", billing_day=d, recorded=True) for d in (15, ACCOUNT_DAY))
     await admit(store, known)
     assert (await admit(store, unknown)).reset(0) == 14 * 86_400 * SECOND
     clock.set(14 * 86_400)
     assert await passes(store, 3, unknown) == 2
+    assert (await admit(store, unknown)).reset(0) == 31 * 86_400 * SECOND

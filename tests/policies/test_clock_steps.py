@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from policies.model import SECOND
-from policies.periods import UNKNOWN_DAY
+from policies.periods import ACCOUNT_DAY
 from policies.stores.memory import MemoryStore
 from policies.stores.quota_file import QuotaFile
 from tests.support.ledger import DAY, end, sweep, totals
@@ -31,7 +31,7 @@ async def used(store, rule, *beside, subject="a"):
 
 @pytest.mark.parametrize("meanwhile", [0, 3])
 @pytest.mark.parametrize("days", [31 + 1 / 24, 20 + 365])
-@pytest.mark.parametrize("day", [1, UNKNOWN_DAY])
+@pytest.mark.parametrize("day", [1, ACCOUNT_DAY])
 async def test_a_jump_ahead_and_back_leaves_all_in_the_present_month(
     store, clock, day, days, meanwhile
 ):

@@ -7,8 +7,9 @@ from dataclasses import replace
 import pytest
 
 from policies import receipts
+from policies.accounts import Statement
 from policies.model import SECOND
-from policies.periods import UNKNOWN_DAY
+from policies.periods import ACCOUNT_DAY
 from policies.stores.ledger import PAGE_SIZE, Entry
 from policies.stores.row_bound import MAX_ROWS
 from tests.support.ledger import DAY, end, entries, stored_rows, sweep, totals
@@ -124,10 +125,24 @@ async def test_the_stores_keep_the_same_record(filed, shared, clock):
         assert await totals(filed) == await totals(shared), step
 
 
-async def test_a_tier_is_remembered(store):
-    store.ledger.note_tier("@a", "pro\nplus")
+async def test_the_newest_tier_is_remembered(store):
+    for tier, issued in ("free", 5), ("pro\nplus", 9), ("free", 7):
+        store.ledger.note("@a", Statement(tier, issued, 0, EPOCH // SECOND))
     await entries(store)
-    assert [await store.ledger.tier_of(who) for who in ("@a", "@b")] == ["pro\nplus", None]
+    accounts = await store.ledger.accounts(["@a", "@b"])
+    assert [account.tier for account in accounts] == ["pro\nplus", None]
+
+
+async def test_the_stores_cut_the_same_periods(filed, shared, clock):
+    rng, zones = random.Random(0), ["UTC", "Pacific/Kiritimati", "America/Santiago"]
+    for step in range(400):
+        zone, day = rng.choice(zones), rng.choice([ACCOUNT_DAY, 1, 15, 28, 29, 30, 31])
+        rule = quota("1000/month", zone, day, name=zone, recorded=True, overage=100, granted=9)
+        ours, theirs = [await admit(each, (rule, 90)) for each in (filed, shared)]
+        assert ours.statuses == theirs.statuses, step
+        assert await filed.peek(plan(rule), ("a",)) == await shared.peek(plan(rule), ("a",))
+        assert await filed.ledger.accounts(["a"]) == await shared.ledger.accounts(["a"])
+        await move(shared, clock, (clock.now - EPOCH) // SECOND + rng.randrange(9 * DAY))
 
 
 async def test_subjects_are_found_by_a_part(store):
@@ -157,7 +172,7 @@ async def test_a_recorded_quota_survives_volatile_eviction(start_redis, clock, b
 async def test_only_a_recorded_quota_leaves_a_key_without_an_expiry(shared, shared_redis):
     await admit(shared, STRANGERS, rate("1/s", name="rate"))
     await shared.reset(plan(STRANGERS), ("a",))
-    shared.ledger.note_tier("@a", "pro")
+    shared.ledger.note("@a", Statement("pro", 1, 15, 1))
     await shared.ledger.origins({})
     await entries(shared)
     assert all(shared_redis.call("PTTL", key) > 0 for key in shared_redis.call("KEYS", "*"))
@@ -170,7 +185,7 @@ async def test_use_during_an_outage_reaches_a_period_that_has_ended(
 ):
     shared_redis.call("FLUSHALL")
     store = await fleet_store(shared_redis.url, clock, clock)
-    known, unknown = (quota("99/month", billing_day=d, recorded=True) for d in (day, UNKNOWN_DAY))
+    known, unknown = (quota("99/month", billing_day=d, recorded=True) for d in (day, ACCOUNT_DAY))
     await admit(store, known)
     await move(store, clock, ends * DAY - 60)
     store.available = False
@@ -184,7 +199,7 @@ async def test_use_during_an_outage_reaches_a_period_that_has_ended(
 
 
 async def test_a_late_refund_finds_its_period_without_the_billing_day(store, clock):
-    known, unknown = (quota("99/month", billing_day=d, recorded=True) for d in (15, UNKNOWN_DAY))
+    known, unknown = (quota("99/month", billing_day=d, recorded=True) for d in (15, ACCOUNT_DAY))
     await admit(store, known)
     verdict = await admit(store, (unknown, 5))
     await move(store, clock, 14 * DAY)

@@ -8,7 +8,7 @@ import pytest
 
 from policies import receipts
 from policies.model import SECOND, Pace
-from policies.periods import UNKNOWN_DAY
+from policies.periods import ACCOUNT_DAY
 from policies.stores.memory import MemoryStore
 from policies.stores.table import Table
 from tests.support.stores import ALGORITHMS, admit_plan, claim, plan, quota, rate, slots
@@ -25,8 +25,9 @@ def random_rule(rng, name):
         return quota(
             f"{count}/{fixed.choice(['day', 'month'])}",
             zone,
-            rng.choice([UNKNOWN_DAY, 1, 31]),
+            rng.choice([ACCOUNT_DAY, 1, 31]),
             name,
+            recorded=fixed.random() < 0.5,
         )
     if kind == "slots":
         return slots(rng.randint(1, 3), name)
@@ -52,6 +53,8 @@ def assert_wait_is_exact(memory, clock, verdict):
     enforced = zip(verdict.plan.charges, verdict.statuses, strict=True)
     waits = {charge.rule: each.wait for charge, each in enforced if not charge.rule.shadow}
     if any(rule.algorithm == "slots" and wait for rule, wait in waits.items()):
+        return
+    if any(rule.follows_account for rule in waits):  # a short period may be too small for the cost
         return
     for early, allowed in (1, False), (0, True):
         trial = copy.deepcopy(memory)

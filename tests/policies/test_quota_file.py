@@ -68,7 +68,7 @@ def run_sql(path, statement):
     [
         (lambda path: path.write_bytes(b"not a database" * 100), "damaged"),
         (lambda path: path.write_bytes(path.read_bytes()[:5000]), "damaged"),
-        (lambda path: run_sql(path, "PRAGMA user_version = 3"), "newer gateway"),
+        (lambda path: run_sql(path, "PRAGMA user_version = 4"), "newer gateway"),
         (lambda path: run_sql(path, "PRAGMA application_id = 0"), "another program"),
     ],
 )

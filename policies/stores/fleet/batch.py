@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from policies.model import Rule
+from policies.periods import Calendar
 from policies.stores import new_ticket
 from policies.stores.ledger import KEPT_FOR
 from policies.stores.redis.channel import CallId
@@ -21,8 +22,9 @@ class Adjustment(NamedTuple):
     @property
     def window(self) -> Window:
         rule, at = self.rule, self.at
-        end = rule.calendar.possible_ends(at)[0] if rule.calendar else rule.window_end(at)
-        return rule, end - 1
+        if rule.calendar and rule.follows_account:  # whose period may end at any midnight
+            return rule, Calendar("day", rule.calendar.timezone).period_at(at)[1] - 1
+        return rule, rule.window_end(at) - 1
 
     @property
     def lapses(self) -> int:

@@ -4,8 +4,9 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
+from policies.accounts import NO_ACCOUNT, Account, owner_of
 from policies.cache import BoundedCache
-from policies.model import WIDTH, Charge, Claim, Pace, Plan, Rule, Verdict
+from policies.model import SECOND, WIDTH, Charge, Claim, Pace, Plan, Rule, Verdict
 from policies.stores import Clock
 from policies.stores.memory import MemoryStore
 from policies.stores.redis.channel import UNPACK
@@ -92,6 +93,13 @@ class LocalFallback:
         (rule, cost), (used, wait, reset, at) = charge, snapshot
         if rule.per == "global":
             used = -(-used // self.processes)
+        if rule.follows_account and rule.calendar and reset:
+            # Only Redis has the account, so the period's end stands in for it.
+            end = round((at - self.clock_offset + reset) / SECOND) * SECOND
+            day = rule.calendar.day_ending(end)
+            account = Account(days=((0, day),), opened=at // SECOND) if day else NO_ACCOUNT
+            self.memory.accounts.put(owner_of(subject), account, at)
+            rule = self.memory.accounts.rule_at(rule, subject, at, at)
         if rule.algorithm == "fixed_window":
             reset = 0  # it ends when it ends
         elif rule.algorithm != "token_bucket" and 0 < wait <= self.memory.clock() - at:
@@ -101,7 +109,9 @@ class LocalFallback:
 
     def correct(self, rule: Rule, subject: str, units: int, charged_at: int) -> None:
         if last := self.take_snapshot(rule, subject):
-            self._seen[rule.family][subject] = Snapshot(max(0, last.used + units), 0, 0, last.at)
+            self._seen[rule.family][subject] = Snapshot(
+                max(0, last.used + units), 0, last.reset if rule.calendar else 0, last.at
+            )
         else:
             self.memory.correct(
                 self._share_charge(Charge(rule, 1)).rule, subject, units, charged_at

@@ -398,6 +398,7 @@ class FleetStore:
         """Send what is pending. A Redis that is too slow to decide requests can still take it."""
         if self._channel.connection:
             with contextlib.suppress(StoreUnavailable):
+                await self.ledger.client_accounts.resend()
                 if self._spool and self._first_worker:
                     await self._spool.replay(self._new_adjustments)
                 await self.adjustments.flush()

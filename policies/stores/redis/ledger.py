@@ -3,21 +3,25 @@
 import asyncio
 import json
 import re
+from collections.abc import Mapping
 from importlib.resources import files
 from struct import Struct
 from typing import Any
 
+from policies.accounts import Account, Statement, owner_of
 from policies.model import MILLISECOND, StoreUnavailable
 from policies.stores import Clock, new_ticket
 from policies.stores.ledger import (
+    FOREVER,
     KEPT_FOR,
     PAGE_SIZE,
     SETTLES_BY,
-    TIER_KEPT_FOR,
     Cursor,
     Entry,
+    Marks,
     Origins,
 )
+from policies.stores.redis.accounts import RedisAccounts
 from policies.stores.redis.channel import Channel
 from policies.stores.redis.client import RedisClient, Script
 from policies.stores.redis.connection import Refused
@@ -25,7 +29,10 @@ from policies.stores.redis.store import encode
 
 RECORD_BEHIND = "the record is behind"  # as when a cluster has moved a ledger ahead of the rest
 
-_LISTING = Script(files("policies.stores.redis.script").joinpath("listing.lua").read_text("utf-8"))
+_LISTING, _RECORDS = (
+    Script(files("policies.stores.redis.script").joinpath(name).read_text("utf-8"))
+    for name in ("listing.lua", "records.lua")
+)
 _STATE = Struct("<ddd")  # the end, the last use, the units
 _PATIENCE = 5.0
 # Matching a key's name costs far less than reading it.
@@ -36,7 +43,6 @@ _OWN_KEY = re.compile(r".*?:(?:sliding_log-\d+-\d+|slots):")
 
 _SWEEP = encode("sweep", keys=0, answers=1, kept=KEPT_FOR, settles_by=SETTLES_BY)
 _REFILE = encode("refile", ticketed=True)
-_NOTE_TIER = encode("note", ticketed=True, kept=TIER_KEPT_FOR)
 
 
 class RedisLedger:
@@ -55,6 +61,9 @@ class RedisLedger:
         self._subjects = channel.prefix
         self._record = f"{client.namespace}v2:"
         self._ledgers = f"{self._record}ledger:"
+        self._marks = f"{self._record}marks"
+        self._name = new_ticket()
+        self.client_accounts = RedisAccounts(channel, self._record, self._ask, self._run)
 
     async def command(self, *command: object) -> Any:
         """Raises Refused, or StoreUnavailable."""
@@ -68,17 +77,27 @@ class RedisLedger:
         except Refused as refusal:
             raise StoreUnavailable(f"Redis answered: {refusal}") from None
 
+    async def _run(self, operation: str, given: object) -> Any:
+        """One of records.lua."""
+        if not self._channel.connection:
+            raise StoreUnavailable("Redis is away")
+        arguments = operation, self._record, json.dumps(given)
+        return await self._client.run(_RECORDS, [self._marks], *arguments, patience=_PATIENCE)
+
+    def now(self) -> int:
+        return self._clock()
+
     def note_missed_write(self) -> None:
         self._missed_writes += 1
 
     async def is_behind(self) -> bool:
         if not self._migrated:
-            self._migrated = bool(await self._ask("HEXISTS", f"{self._record}marks", "migrated"))
+            self._migrated = bool(await self._ask("HEXISTS", self._marks, "migrated"))
         self._being_repaired = self._missed_writes
         return self._missed_writes > 0 or not self._migrated
 
     async def mark_caught_up(self) -> None:
-        await self._ask("HSETNX", f"{self._record}marks", "migrated", self._clock())
+        await self._ask("HSETNX", self._marks, "migrated", self._clock())
         self._missed_writes -= self._being_repaired
         self._being_repaired = 0
 
@@ -102,17 +121,11 @@ class RedisLedger:
         family = source.removeprefix(self._ledgers).rpartition(":")[0]
         following, values = await self._client.run(
             _LISTING,
-            [source or f"{self._record}ledgers"],
+            [source or f"{self._record}ledgers", self._marks],
             *(self._subjects, self._ledgers, self._clock(), place, size, family),
             patience=_PATIENCE,
         )
-        entries = []
-        for start in range(0, len(values), 5):
-            name, subject, state, extra, terms = values[start : start + 5]
-            end, _, used = map(int, _STATE.unpack(state))
-            entry = Entry(name.decode(), subject.decode(), end, used, int(extra), terms.decode())
-            entries.append(entry)
-        return entries, int(following)
+        return _entries(values), int(following)
 
     async def find_subjects(self, part: str, cursor: Cursor) -> tuple[set[str], Cursor]:
         sources, place = cursor or (await self._sources(self._clock(), "+inf"), 0)
@@ -133,7 +146,9 @@ class RedisLedger:
         for start in range(0, len(entries), _MERGED_AT_ONCE):
             answers = []
             for entry in entries[start : start + _MERGED_AT_ONCE]:
-                ticket = json.dumps([entry.family, entry.end, entry.used, entry.total, entry.terms])
+                ticket = json.dumps(
+                    [entry.family, entry.end, entry.used, entry.total, entry.terms, entry.late]
+                )
                 answers.append(
                     self._channel.ask(operation, [self._subjects + entry.subject], ticket)
                 )
@@ -153,13 +168,66 @@ class RedisLedger:
     async def has_had(self, origin: str) -> bool:
         return bool(await self._ask("HEXISTS", f"{self._record}origins", origin))
 
-    def note_tier(self, subject: str, tier: str) -> None:
-        if self._channel.connection:
-            self._channel.ask(_NOTE_TIER, [f"{self._record}tier:{subject}"], json.dumps(tier))
+    # One client
 
-    async def tier_of(self, subject: str) -> str | None:
-        text = await self._ask("GET", f"{self._record}tier:{subject}")
-        return json.loads(text) if text else None
+    def note(self, client: str, statement: Statement) -> None:
+        self.client_accounts.note(client, statement)
+
+    async def accounts(self, clients: list[str]) -> list[Account]:
+        return await self.client_accounts.get(clients)
+
+    async def read_accounts(self, cursor: Cursor) -> tuple[dict[str, Account], Cursor]:
+        return await self.client_accounts.read(cursor)
+
+    async def merge_accounts(self, accounts: Mapping[str, Account]) -> None:
+        await self.client_accounts.merge(accounts, self._clock())
+
+    async def _rows_of(self, client: str, after: int, until: int) -> list[list[str]]:
+        """The period and the subject of each row that it may have."""
+        ledgers = filter(None, await self._sources(after, until))
+        rows = [[ledger.removeprefix(self._ledgers), client] for ledger in ledgers]
+        key = f"{self._record}rows:{client}"
+        first, last = [await self._ask("ZCOUNT", key, 0, time) for time in (after, until)]
+        for start in range(first, last, _SEARCHED_AT_ONCE):
+            listed = await self._ask("ZRANGE", key, start, min(start + _SEARCHED_AT_ONCE, last) - 1)
+            rows += [each.decode().rsplit(" ", 1) for each in listed]
+        return rows
+
+    async def entries_of(self, client: str, after: int, until: int) -> list[Entry]:
+        rows, entries = await self._rows_of(client, after, until), []
+        for start in range(0, len(rows), PAGE_SIZE):
+            entries += _entries(await self._run("read", rows[start : start + PAGE_SIZE]))
+        return entries
+
+    async def erase(self, client: str) -> None:
+        rows = [[*row, self._subjects + row[1]] for row in await self._rows_of(client, 0, FOREVER)]
+        for start in range(0, len(rows), PAGE_SIZE):
+            await self._run("erase", rows[start : start + PAGE_SIZE])
+        await self._ask("UNLINK", self._subjects + client, f"{self._record}rows:{client}")
+        await self.client_accounts.erase(client)
+
+    # Closing periods
+
+    async def marks(self) -> Marks:
+        return _marks(await self._ask("HGETALL", self._marks))
+
+    async def lead(self, marks: Marks) -> Marks | None:
+        found = await self._run("lead", [self._name, {k: str(v) for k, v in marks.items()}])
+        return None if found is None else _marks(found)
+
+    async def last_end(self, until: int) -> int:
+        key = f"{self._record}ledgers"
+        last = await self._ask("ZREVRANGEBYSCORE", key, until, 0, "LIMIT", 0, 1)
+        return int(last[0].rpartition(b":")[2]) if last else 0
+
+    async def set_terms(self, entries: list[Entry], terms: list[str]) -> list[Entry]:
+        rows = []
+        for entry, new in zip(entries, terms, strict=True):
+            client = owner_of(entry.subject)
+            period, listed_under = f"{entry.family}:{entry.end}", client * (client != entry.subject)
+            rows.append([period, entry.subject, entry.terms, new, listed_under])
+        standing = await self._run("set_terms", rows) if rows else []
+        return [e._replace(terms=t.decode()) for e, t in zip(entries, standing, strict=True)]
 
     async def sweep(self) -> None:
         """Delete what is no longer kept, and move what was filed while the clock was ahead."""
@@ -172,13 +240,31 @@ class RedisLedger:
         entries, place = await self._page(ledger, 0, _SAMPLED)
         while not any(entry.has_begun(reached) for entry in entries):
             answers = []
-            for entry in entries:
-                ticket = json.dumps([entry.family, entry.end, entry.calendar.period_at(now)[1]])
+            accounts = await self.accounts([owner_of(entry.subject) for entry in entries])
+            for entry, account in zip(entries, accounts, strict=True):
+                present = account.period(entry.calendar, now)
+                ticket = json.dumps([entry.family, entry.end, present.end])
                 answers.append(self._channel.ask(_REFILE, [self._subjects + entry.subject], ticket))
             await asyncio.gather(*answers)
             if not place:
                 return
             entries, place = await self._page(ledger, place, _MERGED_AT_ONCE)
+
+
+def _entries(values: list[Any]) -> list[Entry]:
+    entries = []
+    for start in range(0, len(values), 6):
+        family, subject, state, extra, terms, late = values[start : start + 6]
+        end, _, used = map(int, _STATE.unpack(state))
+        numbers = end, used, int(extra)
+        entries.append(
+            Entry(family.decode(), subject.decode(), *numbers, terms.decode(), int(late))
+        )
+    return entries
+
+
+def _marks(flat: list[bytes]) -> Marks:
+    return {name.decode(): int(time) for name, time in zip(flat[::2], flat[1::2], strict=True)}
 
 
 def _next(sources: list[str], place: bytes | int) -> Cursor:

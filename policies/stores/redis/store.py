@@ -28,6 +28,7 @@ _REENCODE_AFTER = 60 * SECOND
 _MAX_ENCODED = 16_384
 # Of the plans with costs of their own. Batches can make thousands of longer ones.
 _LONGEST_KEPT = 32
+_PEEK_WIDTH = 5
 ADJUST_ANSWERS = 2  # what remains, and the reset
 
 # Their states grow with the traffic, so they cannot be a field of the subject's hash.
@@ -60,14 +61,6 @@ def _ignore(reply: Reply, context: object) -> None:
 
 def _tell_served(reply: Reply, then: Callable[[int], None]) -> None:
     then(0 if isinstance(reply, NoReply) else UNPACK[len(reply)](reply)[0])
-
-
-def _ticket(rule: Rule, units: int, charged_at: int) -> str:
-    """An adjustment's; see limits.lua."""
-    if not (rule.recorded and rule.calendar):
-        return f"[{units},{charged_at}]"
-    earliest, latest = rule.calendar.possible_ends(charged_at)
-    return f"[{units},{charged_at},{earliest},{latest},{rule.window_end(charged_at)}]"
 
 
 class RedisStore:
@@ -134,10 +127,14 @@ class RedisStore:
             # Redis picks among these by its own clock, which may be a whole period off ours.
             start, end = rule.calendar.period_at(self._clock())
             described["boundaries"] = [start, end, rule.window_end(end)]
-            described["keeps_end"] = rule.keeps_end
             described["latest_end"] = rule.calendar.latest_end(self._clock())
-        if rule.recorded:
+        if rule.recorded and rule.calendar:
             described["terms"] = rule.recorded_terms
+            described["zone"] = rule.calendar.offsets(self._clock())
+            if rule.follows_account:
+                described["day"] = rule.calendar.billing_day
+            if rule.granted:
+                described["granted"] = rule.granted
         return described
 
     def expire_encodings(self) -> None:
@@ -172,14 +169,14 @@ class RedisStore:
         self._channel.submit(operation, keys, ticket, on_reply, context)
 
     def adjustment(self, rule: Rule, subject: str, units: int, charged_at: int) -> Request:
-        return self._adjustments[rule], [self.key(rule, subject)], _ticket(rule, units, charged_at)
+        return self._adjustments[rule], [self.key(rule, subject)], f"[{units},{charged_at}]"
 
     def adjustment_once(
         self, batch: str, window: int, rule: Rule, subject: str, units: int, charged_at: int
     ) -> Request:
         """It does nothing if the subject has been adjusted in this window of this batch."""
         keys = [self.key(rule, subject), self._batch_key(batch)]
-        return self._adjustments_once[rule], keys, f"{window} {_ticket(rule, units, charged_at)}"
+        return self._adjustments_once[rule], keys, f"{window} [{units},{charged_at}]"
 
     def finish_batch(self, batch: str) -> Answer:
         """Redis then remembers only that it has had all of it."""
@@ -191,14 +188,14 @@ class RedisStore:
     async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[LimitStatus]:
         rules = [self._describe(*charge) for charge in plan.charges]
         keys = [*map(self.key, (rule for rule, _ in plan.charges), subjects)]
-        operation = encode("peek", len(keys), WIDTH * len(keys), rules=rules)
+        operation = encode("peek", len(keys), _PEEK_WIDTH * len(keys), rules=rules)
         numbers = await self._channel.ask(operation, keys, "")
-        return [
-            LimitStatus(wait, max(0, balance), reset, rule.capacity - balance)
-            for (rule, _), wait, balance, reset in zip(
-                plan.charges, numbers[0:-1:3], numbers[1::3], numbers[2::3], strict=True
-            )
-        ]
+        statuses = []
+        for index, (rule, _) in enumerate(plan.charges):
+            wait, balance, reset, withheld, end = numbers[_PEEK_WIDTH * index :][:_PEEK_WIDTH]
+            used = rule.capacity - withheld - balance
+            statuses.append(LimitStatus(wait, max(0, balance), reset, used, withheld, end))
+        return statuses
 
     def reset(self, rule: Rule, subject: str) -> Answer:
         operation = encode("reset", rule=self._describe(rule))

@@ -9,6 +9,15 @@ def _read(package: str, names: str) -> str:
     return "\n".join(folder.joinpath(f"{name}.lua").read_text("utf-8") for name in names.split())
 
 
+def _on_demand(name: str, *parts: str) -> str:
+    """A function that runs these parts when it is first called, and returns their `exports`.
+
+    Redis runs a script from its top for each call, so every definition there costs each call.
+    """
+    start = f"local loaded local function {name}() if loaded then return loaded end"
+    return "\n".join([start, "local exports = {} loaded = exports", *parts, "return exports end"])
+
+
 _ALGORITHMS = "policies.algorithms"
 
 SCRIPT = "\n".join(
@@ -19,12 +28,19 @@ SCRIPT = "\n".join(
         _read(
             _ALGORITHMS, "exact bucket token_bucket sliding_window sliding_log fixed_window slots"
         ),
-        _read(__name__, "subjects ledger admit"),
-        # Redis runs a script from its top for each call, so every definition costs each call.
-        "local function define_rare_operations()",
-        _read(_ALGORITHMS, "pace"),
-        _read(__name__, "operands ledger_edits limits leases queues"),
-        "end",
+        _read(__name__, "subjects"),
+        _on_demand(
+            "quotas",
+            _read(__name__, "ledger"),
+            _on_demand("edits", _read(__name__, "operands account calendar periods ledger_edits")),
+            _read(__name__, "quotas"),
+        ),
+        _read(__name__, "admit"),
+        _on_demand(
+            "rare_operations",
+            _read(_ALGORITHMS, "pace"),
+            _read(__name__, "operands limits leases queues account statements"),
+        ),
         _read(__name__, "run"),
     ]
 )

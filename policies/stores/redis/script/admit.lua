@@ -33,12 +33,15 @@ end
 -- The usual case of fields_link, apart because it needs no tables and so spares Redis CPU.
 local function field_link(rule, number, next_link)
   local step, field, cost, offset = step_of(rule), rule.field, rule.cost, 3 * rule.index
-  local terms, is_quota = rule.terms, rule.boundaries
+  local terms, ledger = rule.terms, rule.boundaries and quotas()
 
   return function(ticket, refused)
     local key, at, reply = KEYS[taken + number], replied + offset, reply
-    local stored = call('HGET', key, field) or FRESH
-    if is_quota then stored = present_state(rule, key, stored, terms) end
+    local stored, step, own_rule = call('HGET', key, field) or FRESH, step, nil
+    if ledger then
+      stored, own_rule = ledger.present_state(rule, key, stored)
+      if own_rule then step = step_of(own_rule) end
+    end
     local wait, remaining, reset, state, ttl = step(stored, cost)
     reply[at + 1], reply[at + 2], reply[at + 3] = wait, remaining, reset
     if wait > 0 and not rule.shadow then refused = true end
@@ -47,7 +50,7 @@ local function field_link(rule, number, next_link)
     if refused then wait, reply[at + 2], reply[at + 3], state, ttl = step(stored) end
     if state ~= stored then
       save_state(key, field, state, ttl)
-      if terms then record(field, terms, key, stored, state) end
+      if terms then ledger.record(rule, key, stored, state) end
     end
     return refused
   end
@@ -55,19 +58,23 @@ end
 
 -- Rules that share a subject share one read and one write.
 local function fields_link(rules, number, next_link)
-  local fields, steps, writes, quotas = {}, {}, {}, {}
+  local fields, steps, writes, places, ledger, usual_steps = {}, {}, {}, {}, nil, nil
   for index, rule in ipairs(rules) do
-    if rule.boundaries then quotas[#quotas + 1] = index end
     fields[index], steps[index] = rule.field, step_of(rule)
+    if rule.boundaries then
+      ledger, usual_steps, places[#places + 1] = quotas(), usual_steps or {}, index
+      usual_steps[index] = steps[index]
+    end
     writes[2 * index - 1], writes[2 * index] = rule.field, FRESH
   end
 
   return function(ticket, refused)
     local key, reply, latest, any_fresh = KEYS[taken + number], reply, 0, false
     local stored = call('HMGET', key, unpack(fields))
-    for each = 1, #quotas do
-      local index = quotas[each]
-      stored[index] = present_state(rules[index], key, stored[index], rules[index].terms)
+    for each = 1, #places do
+      local index, own_rule = places[each], nil
+      stored[index], own_rule = ledger.present_state(rules[index], key, stored[index])
+      steps[index] = own_rule and step_of(own_rule) or usual_steps[index]
     end
     for index = 1, #rules do
       local rule = rules[index]
@@ -83,10 +90,10 @@ local function fields_link(rules, number, next_link)
     if not (refused or any_fresh) then
       local added = call('HSET', key, unpack(writes))
       if latest > 0 then keep_for(key, latest, added) end
-      for each = 1, #quotas do
-        local index = quotas[each]
-        local terms = rules[index].terms
-        if terms then record(fields[index], terms, key, stored[index], writes[2 * index]) end
+      for each = 1, #places do
+        local index = places[each]
+        local rule = rules[index]
+        if rule.terms then ledger.record(rule, key, stored[index], writes[2 * index]) end
       end
       return false
     end
@@ -97,7 +104,7 @@ local function fields_link(rules, number, next_link)
       reply[at + 2], reply[at + 3] = remaining, reset
       if state ~= before then
         save_state(key, rule.field, state, ttl)
-        if rule.terms then record(rule.field, rule.terms, key, before, state) end
+        if rule.terms then ledger.record(rule, key, before, state) end
       end
     end
     return refused

@@ -18,3 +18,5 @@ local operations = {}
 
 -- How many of KEYS, and how many of the reply's numbers, belong to earlier operations.
 local taken, replied, reply = 2, 0, {}
+
+local save_rows -- ledger.lua sets it, if the call meets a quota

@@ -3,7 +3,8 @@
 -- A quota is counted in its subject's hash, which expires. Each
 -- change is copied to a ledger: a hash for one family and one period's end, which has no expiry.
 -- A row there is the quota's state followed by its terms. LEDGER:extra has the units that count
--- only in the record. A quota with no terms has those in a field of its subject's hash.
+-- only in the record, and LEDGER:late those that came too late for an earlier period. A quota
+-- with no terms has its extra units in a field of its subject's hash.
 
 local STATE_SIZE, SMALL_STEP = 24, 60 * 1000000 -- see ledger.py
 local SUBJECTS = string.sub(KEYS[1], 1, -#'fleet:clock' - 1)
@@ -21,11 +22,14 @@ end
 -- get no row, and the record has their units in the client's "(other)" row.
 local MAX_ROWS, OTHER = 10000, '|(other)'
 
+local function client_of(subject)
+  return string.match('|' .. subject, '|(@[^|/]*)') or string.match(subject, '[^|/]*')
+end
+
 -- Nothing, unless the key is a compound subject's.
 local function owner_of(key)
   if not string.find(key, '|', #SUBJECTS, true) or string.sub(key, -#OTHER) == OTHER then return end
-  local subject = subject_of(key)
-  return string.match('|' .. subject, '|(@[^|/]*)') or string.match(subject, '[^|/]*')
+  return client_of(subject_of(key))
 end
 
 local function is_full(ledger, owner)
@@ -68,13 +72,30 @@ local function drop_if_empty(ledger, ends, key, row)
   if used > 0 and ends > now then return false end
   local subject = subject_of(key)
   if used + (call('HGET', ledger .. ':extra', subject) or 0) ~= 0 then return false end
+  if (call('HGET', ledger .. ':late', subject) or '0') ~= '0' then return false end
+  call('HDEL', ledger .. ':late', subject)
+  local period = string.sub(ledger, #RECORD + #'ledger:' + 1)
+  call('ZREM', RECORD .. 'rows:' .. client_of(subject), period .. ' ' .. subject)
   call('HDEL', ledger .. ':extra', subject)
   call('HDEL', ledger, subject)
   count_row(ledger, owner_of(key), -1)
   return true
 end
 
-local function save_rows()
+-- A client's own row is found from its name. Those of its keys and compound subjects are listed.
+local function list_rows(family, ends, writes)
+  for index = 1, #writes, 2 do
+    local subject, kept = writes[index], 430 * 86400 * 1000000
+    if string.find(subject, '[|/]') then
+      local list = RECORD .. 'rows:' .. client_of(subject)
+      if call('ZADD', list, ends, string.format('%s:%d %s', family, ends, subject)) == 1 then
+        call('PEXPIREAT', list, deadline(kept))
+      end
+    end
+  end
+end
+
+function save_rows()
   for family, by_end in pairs(unsaved) do
     for ends, rows in pairs(by_end) do
       local ledger, writes, count = ledger_of(family, ends), {}, 0
@@ -83,7 +104,10 @@ local function save_rows()
           writes[count + 1], writes[count + 2], count = subject_of(key), row, count + 2
         end
       end
-      if count > 0 and call('HSET', ledger, unpack(writes)) > 0 then list_ledger(ledger, ends) end
+      if count > 0 and call('HSET', ledger, unpack(writes)) > 0 then
+        list_ledger(ledger, ends)
+        list_rows(family, ends, writes)
+      end
     end
   end
   unsaved = {}
@@ -130,43 +154,10 @@ local function record(family, terms, key, before, after)
   end
 end
 
--- Whether a state or a row is of a period that has not begun, since the clock has stepped back.
-local function is_ahead(rule, ends, stamp)
-  if stamp <= now + SMALL_STEP or not rule.boundaries then return false end
-  -- A gateway that has yet to hear of the step still sends the later period's boundaries.
-  local start = rule.boundaries[1]
-  return ends > (start > now and not rule.keeps_end and start or rule.latest_end)
-end
-
--- The present period's state, which the subject's hash lacks. If there is a row, it is put back.
-local function recover(rule, key)
-  open_ledgers = open_ledgers
-    or call('ZRANGEBYSCORE', RECORD .. 'ledgers', now + 1, '+inf', 'WITHSCORES')
-  for index = 1, #open_ledgers, 2 do
-    local family, ends = rule.field, tonumber(open_ledgers[index + 1])
-    local row = open_ledgers[index] == ledger_of(family, ends) and read_row(family, ends, key)
-    if select(2, open_period(row)) > 0 and not is_ahead(rule, unpack_state('<dd', row)) then
-      local state = string.sub(row, 1, STATE_SIZE)
-      save_state(key, family, state, ends - now)
-      return state
-    end
-  end
-  return FRESH
-end
-
--- A quota's state in the present period, given what its subject's hash holds.
-local function present_state(rule, key, stored, may_have_row)
-  if stored and stored ~= FRESH then
-    local ends, stamp, used = unpack_state('<ddd', stored)
-    if is_ahead(rule, ends, stamp) then
-      if read_row(rule.field, ends, key) then return recover(rule, key) end
-      -- Nothing else remembers these units, so they come back with the clock.
-      local start, finish, next_finish = unpack(rule.boundaries)
-      ends = start > now and start or finish > now and finish or next_finish
-      stored = pack('<ddd', ends, now, used)
-      save_state(key, rule.field, stored, ends - now)
-    end
-    if ends > now then return stored end
-  end
-  return may_have_row and recover(rule, key) or FRESH
+-- Whether the state is of the present period, and the rule holds there as it is.
+local function is_usual(rule, state)
+  local ends, stamp = unpack_state('<dd', state)
+  if ends <= now or stamp < 0 or stamp > now + SMALL_STEP then return false end
+  if not rule.day or ends == rule.boundaries[2] then return true end
+  return rule.day == 0 and (ends - rule.boundaries[2]) % 86400e6 == 0 -- so its zone is the same
 end

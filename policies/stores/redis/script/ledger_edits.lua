@@ -1,17 +1,14 @@
 -- Changes to the record other than a request's own charge: corrections, resets and restores.
 
 local function quota_state(rule, key)
-  return present_state(rule, key, call('HGET', key, rule.field), true)
+  return find_state(rule, key, call('HGET', key, rule.field), true)
 end
 
--- The ends of a family's ledgers between these times, earliest first.
-local function ledger_ends(family, from, to)
-  local listed, ends = call('ZRANGEBYSCORE', RECORD .. 'ledgers', from, to, 'WITHSCORES'), {}
-  for index = 1, #listed, 2 do
-    local each = tonumber(listed[index + 1])
-    if listed[index] == ledger_of(family, each) then ends[#ends + 1] = each end
-  end
-  return ends
+local final -- no row of a period that ended by then may change; read when first needed
+
+local function is_final(ends)
+  final = final or tonumber(call('HGET', RECORD .. 'marks', 'final') or 0)
+  return ends <= final
 end
 
 local function terms_in(row)
@@ -34,14 +31,67 @@ end
 -- Units of a period that has ended, or a refund of units that a reset took away.
 local function amend(family, terms, key, ends, units)
   if not claim_row(family, terms, key, ends, units) then return end
-  rows_of(family, ends)[key] = read_row(family, ends, key) or pack('<ddd', ends, now, 0) .. terms
-  add_extra(family, terms, key, ends, units)
+  local row = read_row(family, ends, key) or pack('<ddd', ends, now, 0) .. terms
+  local _, stamp, used = unpack_state('<ddd', row)
+  local counted = ends <= now and max(units, -used) or 0
+  rows_of(family, ends)[key] = pack('<ddd', ends, stamp, used + counted) .. terms_in(row)
+  add_extra(family, terms, key, ends, units - counted)
 end
 
-local function reset_quota(rule, key)
+-- Units of a period that is final go to the first that is not.
+local function add_late(rule, key, units)
+  local family, terms, _, ends = rule.field, rule.terms, period_of(rule, key, max(now, final))
+  if not claim_row(family, terms, key, ends, 0) then key = SUBJECTS .. owner_of(key) .. OTHER end
+  rows_of(family, ends)[key] = read_row(family, ends, key) or pack('<ddd', ends, now, 0) .. terms
+  call('HINCRBY', ledger_of(family, ends) .. ':late', subject_of(key), string.format('%d', units))
+end
+
+-- Returns whether the change is to a period that is final.
+function exports.record_late(rule, key, before, after)
+  local ended, used_before = open_period(before)
+  local ends, used = open_period(after)
+  if not ((ends or ended) and is_final(ends or ended)) then return false end
+  add_late(rule, key, used - used_before)
+  return true
+end
+
+-- Returns the state, and the rule that holds in its period.
+function exports.peek(rule, key)
+  local state = quota_state(rule, key)
+  return state, rule.day and present_rule(rule, key, state, true) or rule
+end
+
+-- Returns what remains, and the reset; or zeros, if the units are of an earlier period.
+function exports.adjust(rule, key, units, charged_at)
+  local family, terms, boundaries = rule.field, rule.terms, rule.boundaries
+  local before, own, ends = quota_state(rule, key), rule, boundaries[2]
+  local is_plain = before ~= FRESH and rule.day ~= 0 and is_usual(rule, before)
+  if terms and not (is_plain and charged_at >= boundaries[1] and now < ends) then
+    ends = select(2, period_of(rule, key, min(charged_at, now), (open_period(before))))
+    own = rule.day and present_rule(rule, key, before) or rule
+  end
+  if terms and (ends <= now or skew > 0) and is_final(ends) then
+    add_late(rule, key, units)
+    return 0, 0
+  elseif terms and ends <= now then
+    amend(family, terms, key, ends, units)
+    return 0, 0
+  end
+  local step = algorithms.fixed_window(own, math.huge, now)
+  local _, remaining, reset, after, ttl = step(before, units, charged_at)
+  if terms then
+    record(family, terms, key, before, after)
+    local rest = units + select(2, open_period(before)) - select(2, open_period(after))
+    if rest ~= 0 then amend(family, terms, key, ends, rest) end
+  end
+  save_state(key, family, after, ttl)
+  return remaining, reset
+end
+
+function exports.reset(rule, key)
   local family, state = rule.field, quota_state(rule, key)
   local ends, used = open_period(state)
-  if ends then
+  if ends and not is_final(ends) then
     local terms = terms_in(read_row(family, ends, key))
     add_extra(family, terms, key, ends, used)
     if terms then record(family, terms, key, state, FRESH) end
@@ -50,7 +100,7 @@ local function reset_quota(rule, key)
 end
 
 -- The twin of `merged` in ledger.py.
-local function merge(key, family, ends, their_used, their_total, terms, unseen)
+local function merge(key, family, ends, their_used, their_total, terms, unseen, their_late)
   local open_end, used = nil, 0
   if ends > now then open_end, used = open_period(quota_state({ field = family }, key)) end
   ends = open_end or ends
@@ -65,7 +115,13 @@ local function merge(key, family, ends, their_used, their_total, terms, unseen)
   local total = max(max(0, used + extra) + unseen, their_total)
   used = max(used + min(unseen, their_used), their_used)
   add_extra(family, terms, key, ends, total - used - extra)
-  local state = pack('<ddd', ends, now, used)
+  local late = ledger_of(family, ends) .. ':late'
+  local our_late = their_late ~= 0 and call('HGET', late, subject_of(key)) or 0
+  if math.abs(their_late) > math.abs(our_late) then
+    call('HSET', late, subject_of(key), string.format('%d', their_late))
+  end
+  -- Its next charge looks at the account, which may have been restored too.
+  local state = pack('<ddd', ends, terms and -now or now, used)
   if terms then rows_of(family, ends)[key] = state .. terms end
   if ends > now and used > 0 then save_state(key, family, state, ends - now) end
 end
@@ -73,7 +129,7 @@ end
 -- The ticket is an entry, without its subject.
 function operations.merge(operation)
   return function(ticket)
-    local key, family, ends, used, total, terms = own_key(1), unpack(cjson.decode(ticket))
+    local key, family, ends, used, total, terms, late = own_key(1), unpack(cjson.decode(ticket))
     local unseen = 0
     if operation.origin ~= '' then
       local ledger, field = ledger_of(family, ends), operation.origin .. ' ' .. subject_of(key)
@@ -83,7 +139,7 @@ function operations.merge(operation)
         list_ledger(ledger, ends)
       end
     end
-    merge(key, family, ends, used, total, terms, unseen)
+    merge(key, family, ends, used, total, terms, unseen, late)
   end
 end
 
@@ -93,14 +149,17 @@ function operations.refile()
   return function(ticket)
     local key, family, ends, present_end = own_key(1), unpack(cjson.decode(ticket))
     local row = read_row(family, ends, key)
-    if not row then return end
+    if not row or is_final(present_end) then return end
     local used, terms = select(3, unpack_state('<ddd', row)), terms_in(row)
     local extra = add_extra(family, terms, key, ends, 0)
     add_extra(family, terms, key, ends, -extra)
     rows_of(family, ends)[key] = pack('<ddd', ends, now, 0) .. terms
     if open_period(call('HGET', key, family)) == ends then call('HDEL', key, family) end
     local total = max(0, used + extra)
-    merge(key, family, present_end, used, total, terms, total)
+    local late = ledger_of(family, ends) .. ':late'
+    local units = tonumber(call('HGET', late, subject_of(key)) or 0)
+    call('HDEL', late, subject_of(key))
+    merge(key, family, present_end, used, total, terms, total, units)
   end
 end
 
@@ -118,12 +177,9 @@ function operations.sweep(operation)
     local oldest = min(now, settled) - operation.kept
     for _, ledger in ipairs(call('ZRANGEBYSCORE', list, 0, oldest, 'LIMIT', 0, 64)) do
       call('UNLINK', ledger, ledger .. ':extra', ledger .. ':restored', ledger .. ':rows')
+      call('UNLINK', ledger .. ':late')
       call('ZREM', list, ledger)
     end
-    answer(0, settled)
+    answer(0, max(settled, tonumber(call('HGET', marks, 'final') or 0)))
   end
-end
-
-function operations.note(operation)
-  return function(text) call('SET', own_key(1), text, 'PXAT', deadline(operation.kept)) end
 end

@@ -3,59 +3,36 @@
 -- What the rule's step takes.
 local function state_of(rule, key)
   if not rule.field then return key end
-  if rule.boundaries then return quota_state(rule, key) end
   return call('HGET', key, rule.field) or FRESH
 end
 
--- The end of a recorded quota's period, if that is over. Where the billing day is not known, the
--- period ends between `earliest` and `latest`: as the subject's row says, or else at `usual`.
-local function closed_end(family, key, earliest, latest, usual)
-  if earliest > now then return nil end
-  local ends = usual
-  for _, each in ipairs(earliest < latest and ledger_ends(family, earliest, latest) or {}) do
-    if read_row(family, each, key) then
-      ends = each
-      break
-    end
-  end
-  return ends <= now and ends
-end
-
-local function record_adjustment(rule, key, before, after, units)
-  record(rule.field, rule.terms, key, before, after)
-  local ended, used_before = open_period(before)
-  local ends, used = open_period(after)
-  local rest = units + used_before - used
-  if rest ~= 0 then
-    local boundaries = rule.boundaries
-    ends = ends or ended or boundaries[boundaries[2] > now and 2 or 3]
-    amend(rule.field, rule.terms, key, ends, rest)
-  end
-end
-
+-- Answers five numbers for each rule: as `admit` does, and then the rest of a LimitStatus.
 function operations.peek(operation)
   return function()
     for index, rule in ipairs(operation.rules) do
-      local wait, remaining, reset = step_of(rule)(state_of(rule, own_key(index)))
-      answer(3 * index - 3, wait, remaining, reset)
+      local state, own = nil, rule
+      if rule.boundaries then
+        state, own = quotas().edits().peek(rule, own_key(index))
+      else
+        state = state_of(rule, own_key(index))
+      end
+      local wait, remaining, reset = step_of(own)(state)
+      local withheld, ends = rule.capacity - own.capacity, rule.day and own.boundaries[2] or 0
+      answer(5 * index - 5, wait, remaining, reset, withheld, ends)
     end
   end
 end
 
--- The ticket holds the units to add or give back, when they were charged, and for a recorded quota
--- the three ends that `closed_end` takes.
+-- The ticket holds the units to add or give back, and when they were charged.
 function operations.adjust(operation)
   local rule, step = operation.rule, step_of(operation.rule)
   return function(ticket)
-    local key, units, charged_at, earliest, latest, usual = own_key(1), unpack(cjson.decode(ticket))
-    local ended = rule.terms and closed_end(rule.field, key, earliest, latest, usual)
-    if ended then
-      amend(rule.field, rule.terms, key, ended, units)
-      return answer(0, 0, 0)
+    local key, units, charged_at = own_key(1), unpack(cjson.decode(ticket))
+    if rule.boundaries then
+      return answer(0, quotas().edits().adjust(rule, key, units, charged_at))
     end
     local state = state_of(rule, key)
     local _, remaining, reset, change, ttl = step(state, units, charged_at + skew_of(rule))
-    if rule.terms then record_adjustment(rule, key, state, change, units) end
     if rule.field then save_state(key, rule.field, change, ttl) else change() end
     answer(0, remaining, reset)
   end
@@ -68,7 +45,8 @@ function operations.adjust_once(operation)
   return function(ticket)
     local done, window, adjustment = own_key(2), string.match(ticket, '(%d+ )(.*)')
     if call('HEXISTS', done, 'all') == 1 then return answer(0, 0, 0) end
-    if call('HSETNX', done, window .. subject_of(own_key(1)), '') == 0 then return answer(0, 0, 0) end
+    local bucket = window .. quotas().subject_of(own_key(1))
+    if call('HSETNX', done, bucket, '') == 0 then return answer(0, 0, 0) end
     call('PEXPIREAT', done, deadline(operation.kept))
     adjust(adjustment)
   end
@@ -85,7 +63,7 @@ end
 function operations.reset(operation)
   local field = operation.rule.field
   return function()
-    if operation.rule.boundaries then return reset_quota(operation.rule, own_key(1)) end
+    if operation.rule.boundaries then return quotas().edits().reset(operation.rule, own_key(1)) end
     if field then call('HDEL', own_key(1), field) else call('UNLINK', own_key(1)) end
   end
 end

@@ -1,12 +1,13 @@
 #!lua flags=allow-oom
 -- A script of its own, since it answers with text. It reads one page of what ledger.lua keeps.
--- Its answer is the next cursor, and then each entry's family, subject, state, extra and terms.
+-- It answers the next cursor, and then each entry's family, subject, state, extra, terms and late.
 
 local call, STATE_SIZE = redis.call, 24
 local MOST_BUCKETS = 1000 -- a larger hash is not a subject's
 local MAX_ROWS = 10000
 local subjects, ledgers, now, cursor, count = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4], ARGV[5]
 local family, entries = ARGV[6], {}
+local final = tonumber(call('HGET', KEYS[2], 'final') or 0)
 
 local function add(...)
   for _, value in ipairs({ ... }) do entries[#entries + 1] = value end
@@ -14,19 +15,22 @@ end
 
 local function read_ledger(ledger)
   local page = call('HSCAN', ledger, cursor, 'COUNT', count)
+  local any_extra = call('EXISTS', ledger .. ':extra') > 0
+  local any_late = call('EXISTS', ledger .. ':late') > 0
   for index = 1, #page[2], 2 do
     local subject, row = page[2][index], page[2][index + 1]
     local state, terms = string.sub(row, 1, STATE_SIZE), string.sub(row, STATE_SIZE + 1)
     local ends = struct.unpack('<d', state)
     -- The row is behind if a write to it failed, or if 0.1.0 counted after it.
-    local live = ends > now and call('HGET', subjects .. subject, family)
+    local live = ends > now and ends > final and call('HGET', subjects .. subject, family)
     if live and live ~= state and struct.unpack('<d', live) == ends then
       state = live
       call('HSET', ledger, subject, live .. terms)
     end
-    local extra = call('HGET', ledger .. ':extra', subject)
-    if extra or struct.unpack('<d', state, 17) > 0 then
-      add(family, subject, state, extra or 0, terms)
+    local extra = any_extra and call('HGET', ledger .. ':extra', subject)
+    local late = any_late and call('HGET', ledger .. ':late', subject)
+    if extra or late or struct.unpack('<d', state, 17) > 0 then
+      add(family, subject, state, extra or 0, terms, late or 0)
     else -- 0.2.0 kept empty rows
       call('HDEL', ledger, subject)
     end
@@ -58,7 +62,7 @@ local function read_subject(key)
   for name, quota in pairs(quotas) do
     local ledger = string.format('%s%s:%d', ledgers, name, quota.ends)
     if call('HEXISTS', ledger, subject) == 0 and not is_folded(ledger, subject) then
-      add(name, subject, struct.pack('<ddd', quota.ends, 0, quota.used), quota.extra, '')
+      add(name, subject, struct.pack('<ddd', quota.ends, 0, quota.used), quota.extra, '', 0)
     end
   end
 end

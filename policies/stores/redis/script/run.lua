@@ -10,7 +10,8 @@ end
 local described, failure = {}, ''
 for index = 6, #ARGV - 1 do
   local operation = cjson.decode(ARGV[index])
-  if not operations[operation.name] then define_rare_operations() end
+  if not operations[operation.name] then rare_operations() end
+  if not operations[operation.name] then quotas().edits() end
   local built, run = pcall(operations[operation.name], operation)
   operation.run = built and run or function() error(run, 0) end
   described[index - 6] = operation
@@ -32,8 +33,10 @@ for index = 1, #order do
 end
 
 -- The counts themselves are stored, so the record can catch up. ledger.py knows these words.
-local saved, problem = pcall(save_rows)
-if not saved and failure == '' then failure = 'the record is behind: ' .. describe(problem) end
+if save_rows then
+  local saved, problem = pcall(save_rows)
+  if not saved and failure == '' then failure = 'the record is behind: ' .. describe(problem) end
+end
 
 local parts = { pack('<d', ARGV[2]), failure, '\n' }
 for from = 1, replied, 4000 do -- unpack takes fewer than 8,000
