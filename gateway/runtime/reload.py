@@ -33,7 +33,7 @@ async def load_aside(path: Path, overrides: Overrides) -> Config:
 
 
 def refuse_emptied(running: Config, new: Config) -> None:
-    """A file that is rewritten in place is empty for a moment, and would list nobody."""
+    """Refuses the loss of all clients, ranges or routes, as when a file is being rewritten."""
     if emptied := sorted(new.empty_files - running.empty_files):
         fix = "is empty, perhaps while it is rewritten; to list no clients, leave a comment in it"
         raise ConfigError([f"{name}: {fix}" for name in emptied])
@@ -42,6 +42,14 @@ def refuse_emptied(running: Config, new: Config) -> None:
     if lost := sorted(had_ranges & {(each.path, each.pointer) for each in bare}):
         fix = "has lost all its ranges, perhaps in a download; to list none, leave only a # comment"
         raise ConfigError([f"{path}{'#' * bool(part)}{part}: {fix}" for path, part in lost])
+    if _denies_by_accident(new) and not _denies_by_accident(running):
+        fix = "end with an empty [[routes]] to pass the rest, or with one of only deny = true"
+        raise ConfigError([f"every route denies, so no request would pass; {fix}"])
+
+
+def _denies_by_accident(config: Config) -> bool:
+    """The first route in a file takes the place of the default one, which passed everything."""
+    return all(route.deny and not route.holds_always for route in config.settings.routes)
 
 
 def keep_fixed(running: Config, new: Config) -> tuple[Config, list[str]]:

@@ -157,3 +157,14 @@ def test_a_reload_refuses_a_list_that_has_lost_its_ranges(loaded, before, after,
     refuse_emptied(running, loaded("# none today", part))
     refuse_emptied(running, loaded("; none today", part))
     refuse_emptied(loaded(after, part), loaded(after, part))
+
+
+def test_a_reload_refuses_a_first_deny_route_that_would_leave_nothing_served(loaded):
+    def routes(*entries):
+        return loaded(V4, toml=f"routes = [{', '.join(entries)}]")
+
+    block = '{ ip = "LIST", deny = true }'
+    with pytest.raises(ConfigError, match="no request would pass"):
+        refuse_emptied(routes("{}"), routes(block))
+    refuse_emptied(routes("{}"), routes(block, "{}"))
+    refuse_emptied(routes("{}"), routes(block, "{ deny = true }"))
