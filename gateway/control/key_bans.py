@@ -45,6 +45,8 @@ def read_key(text: str, config: Config | None = None) -> str:
             return whole
     if len((key := bare_key(text)).split()) != 1:
         raise BadChange("give one key or token, and nothing else")
+    if re.match(r"(?i)(https?|wss?)://", key):
+        raise BadChange("that is a URL; give only the key that is in it")
     return key
 
 

@@ -6,6 +6,8 @@ import pytest
 
 from gateway.config.slips import bare_key, cut_prefix, probable_ranges
 from gateway.config.values import digest
+from gateway.control.change_list import BadChange
+from gateway.control.key_bans import read_key
 from gateway.rules.overrides import numbers_of
 from policies.changes.model import FOREVER, Change
 from policies.model import SECOND
@@ -123,6 +125,11 @@ def test_a_key_is_found_in_what_is_copied_with_it(key, loaded):
         *("bearer  {}", "X-API-Key:{}", "'Authorization: Bearer {}'"),
     ]:
         assert bare_key(form.format(key)) == key, form
+
+
+def test_a_pasted_url_is_not_taken_for_the_key_in_it():
+    with pytest.raises(BadChange, match="that is a URL"):
+        read_key('"https://api.example.com/v1?key=k1&page=2"')
 
 
 def test_a_whole_authorization_header_may_be_the_key(loaded):
