@@ -12,7 +12,10 @@ from gateway.config.values import Endpoint, digest
 from gateway.http.fields import host_name
 from gateway.summed_log import SummedLog
 
-_NO_TOKEN = 'this needs a token: add token = "..." under [admin], and send the gateway SIGHUP'
+_NO_TOKEN = (
+    'this needs a token: set token = "..." under [admin] and send the gateway SIGHUP,'
+    " or restart it with the variable that the file names there"
+)
 
 
 class Operator(NamedTuple):
