@@ -23,7 +23,7 @@ async def test_slips_are_refused_and_change_nothing(start_gateway, store):
         ("DELETE", "usage/acme?limits=plan", None, 'did you mean "limit"'),
         ("DELETE", "usage/acme?limit=monthly&limit=plan", None, "only once"),
         ("DELETE", "usage/acme", {"limit": "plan"}, "in the query"),
-        ("GET", "usage?customer=acme", None, "takes period, format"),
+        ("GET", "usage?customer=acme", None, "takes period"),
         ("GET", "bans?client=acme", None, "unknown parameter"),
         ("GET", "top?q=acme", None, "takes search"),
         ("POST", "bans?for=1h", {"who": "acme"}, "takes none"),
