@@ -6,22 +6,23 @@ from collections.abc import Iterable
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from policies.cache import BoundedCache
 
 Span = tuple[int, int]  # the number of a range's first address, and of the one after its last
 
-_MAPPED = 0xFFFF << 32
+_MAPPED: Final = 0xFFFF << 32
 # RFC 4291's IPv4-mapped prefix, and RFC 6052's for NAT64.
-_IPV4_PREFIXES = (inet_pton(AF_INET6, "::ffff:0:0")[:12], inet_pton(AF_INET6, "64:ff9b::")[:12])
-_HALF = 2**64
-_PREFIX_LENGTHS = {str(bits): bits for bits in range(129)}
+_IPV4_PREFIXES: Final = (
+    inet_pton(AF_INET6, "::ffff:0:0")[:12],
+    inet_pton(AF_INET6, "64:ff9b::")[:12],
+)
+_HALF: Final = 2**64
+_PREFIX_LENGTHS: Final = {str(bits): bits for bits in range(129)}
 
 
 class Address:
-    __slots__ = ("number", "subject", "text")
-
     def __init__(self, text: str, subject: str, number: int) -> None:
         self.text = text
         self.subject = subject  # an IPv6 user has a whole /64 to choose from
@@ -63,8 +64,8 @@ def _parse_bare(text: str) -> Address | None:
     return Address(inet_ntop(AF_INET6, packed), subject, int.from_bytes(packed))
 
 
-LOOPBACK = Address("127.0.0.1", "127.0.0.1", _MAPPED | 0x7F000001)
-ADDRESSES = BoundedCache(16_384, parse_address)
+LOOPBACK: Final = Address("127.0.0.1", "127.0.0.1", _MAPPED | 0x7F000001)
+ADDRESSES: Final = BoundedCache(16_384, parse_address)
 
 
 def span_of(network: IPv4Network | IPv6Network) -> Span:

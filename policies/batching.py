@@ -6,13 +6,13 @@ runs the same code many times in a row, from its cache, which makes each run muc
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 import structlog
 
 Argument = TypeVar("Argument")
 
-_steps: list[tuple[Callable[[Any], object], Any]] = []
+_steps: Final[list[tuple[Callable[[Any], object], Any]]] = []
 
 log = structlog.get_logger()
 
@@ -22,6 +22,11 @@ def soon(step: Callable[[Argument], object], argument: Argument) -> None:
     if not _steps:
         asyncio.get_running_loop().call_soon(_run)
     _steps.append((step, argument))
+
+
+def is_busy() -> bool:
+    """Whether any step has yet to run, or is running."""
+    return len(_steps) > 0
 
 
 def _run() -> None:

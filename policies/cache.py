@@ -2,9 +2,7 @@
 
 from collections.abc import Callable
 from itertools import islice
-from types import MethodType
 from typing import TypeVar
-from weakref import proxy
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -13,18 +11,12 @@ Value = TypeVar("Value")
 class BoundedCache(dict[Key, Value]):
     """When it is full, the oldest eighth goes. Add to it with `put`, or by a miss on `compute`."""
 
-    __slots__ = ("_compute", "_longest_key", "_size")
-
     def __init__(
         self, size: int, compute: Callable[[Key], Value] | None = None, longest_key: int = 256
     ) -> None:
         """A value for longer text is computed but not kept, so `size` also bounds the bytes."""
         self._longest_key = longest_key
         self._size = size
-        # A method's object owns the cache. As a cycle, it would keep a replaced configuration in
-        # memory until the garbage collector's next full pass, which may be many reloads away.
-        if isinstance(compute, MethodType):
-            compute = MethodType(compute.__func__, proxy(compute.__self__))
         self._compute = compute
 
     def __missing__(self, key: Key) -> Value:

@@ -6,12 +6,12 @@ Times and durations are whole microseconds. They count from the epoch on the sto
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from policies.periods import Calendar
 
-MILLISECOND = 1_000
-SECOND = 1_000_000
+MILLISECOND: Final = 1_000
+SECOND: Final = 1_000_000
 
 # Above any real plan, and small enough that sums of units stay exact in Lua's doubles.
 MAX_UNITS = 10**12
@@ -162,7 +162,10 @@ class LimitStatus(NamedTuple):
 
 # A verdict has three numbers for each charge, at these places. A balance is what remains, and is
 # negative past the capacity.
-WAIT, BALANCE, RESET = range(WIDTH := 3)
+WAIT: Final = 0
+BALANCE: Final = 1
+RESET: Final = 2
+WIDTH: Final = 3
 
 
 class Verdict:
@@ -201,15 +204,19 @@ class Verdict:
         wait = self.numbers[WIDTH * index + WAIT] - self.age if self.numbers else 0
         return wait if wait > 0 else 0
 
+    def balance(self, index: int) -> int:
+        """What remains; negative past the capacity."""
+        return self.numbers[WIDTH * index + BALANCE]
+
     def used(self, index: int) -> int:
         """The units in use after this decision."""
-        return self.plan.charges[index].rule.capacity - self.numbers[WIDTH * index + BALANCE]
+        return self.plan.charges[index].rule.capacity - self.balance(index)
 
     def reset(self, index: int) -> int:
         return max(0, self.numbers[WIDTH * index + RESET] - self.age)
 
     def status(self, index: int) -> LimitStatus:
-        remaining = max(0, self.numbers[WIDTH * index + BALANCE])
+        remaining = max(0, self.balance(index))
         return LimitStatus(self.wait(index), remaining, self.reset(index), self.used(index))
 
     def charged(self, index: int) -> bool:

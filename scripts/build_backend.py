@@ -22,6 +22,8 @@ _TOOLS = ["mypy>=2.5,<2.6", "setuptools>=74"]
 _PACKAGES = ("gateway", "policies")
 # Libraries' values count as untyped, so the build does not depend on which versions are installed.
 _MYPY_OPTIONS = ["--config-file=", "--no-site-packages", "--ignore-missing-imports"]
+# The first two make calls more direct. A new compiler's warning must not fail an install.
+_C_OPTIONS = ["-fvisibility=hidden", "-fno-plt", "-Wno-error"]
 
 
 def _compiles() -> bool:
@@ -48,7 +50,10 @@ def translate(patterns: list[str]) -> list:
     paths = sorted(str(path) for each in patterns for path in Path().glob(each))
     modules = [path for path in paths if not path.endswith("__init__.py")]
     options = {"opt_level": "2", "debug_level": "0", "multi_file": True}
-    return mypycify([*_MYPY_OPTIONS, *modules], group_name="gateway", **options)
+    extensions = mypycify([*_MYPY_OPTIONS, *modules], group_name="gateway", **options)
+    for extension in extensions:
+        extension.extra_compile_args = [*extension.extra_compile_args, *_C_OPTIONS]
+    return extensions
 
 
 def _build(extensions: list) -> None:

@@ -7,23 +7,18 @@ import struct
 from collections.abc import Callable
 from math import inf
 from time import monotonic
-from typing import cast
+from typing import Final, cast
 
 from gateway.net import kernel, outbox
 from gateway.net.watchdog import Watchdog
 
 # Closing on unread data resets the connection, and the client may lose our answer. So we read
 # on, until it falls silent or has had long enough.
-_LINGER_SILENCE = 2.0
-_LINGER_TOTAL = 30.0
+_LINGER_SILENCE: Final = 2.0
+_LINGER_TOTAL: Final = 30.0
 
 
 class ClientSocket(asyncio.Protocol):
-    __slots__ = (
-        *("secure", "transport", "stop_opening", "deadline"),
-        *("_watchdog", "_descriptor", "_linger_until", "_stall", "_delivered"),
-    )
-
     def __init__(self, watchdog: Watchdog, descriptor: int, secure: bool, timeout: float) -> None:
         """From when it is accepted: a PROXY header and TLS may come before a transport."""
         self.secure = secure

@@ -7,7 +7,7 @@ and `end_response`. Until then, what the client sends is buffered, and past a bo
 import asyncio
 from math import inf
 from time import monotonic
-from typing import Protocol
+from typing import Final, Protocol
 
 import structlog
 
@@ -25,9 +25,9 @@ from policies.batching import soon
 
 # Reading pauses past this, so the body of a request that waits stays in the socket. An unwanted
 # body with no more than this to come is read and dropped, which saves the client a new connection.
-_BODY_BUFFER = 64 * 1024
+_BODY_BUFFER: Final = 64 * 1024
 # An idle connection's next request may already be on its way when a drain begins.
-_DRAIN_GRACE = 0.25
+_DRAIN_GRACE: Final = 0.25
 
 log = structlog.get_logger()
 
@@ -80,13 +80,6 @@ class HttpServer:
 
 
 class ClientConnection(ClientSocket):
-    __slots__ = (
-        *("server", "peer", "trusted", "pinned", "disconnected", "writing_paused"),
-        *("_reading_paused", "_buffer", "_checked", "_handler", "_request"),
-        *("_decoder", "_body", "_body_size", "_body_error", "_behind"),
-        *("_continue_sent", "_keep_alive", "_tunnel", "_input_ended"),
-    )
-
     _request: RequestInfo
 
     def __init__(self, server: HttpServer, descriptor: int, peer: Address, secure: bool) -> None:

@@ -5,7 +5,7 @@ that nginx forwards. So is the body's length, which the connection follows by it
 """
 
 import re
-from typing import Any, cast
+from typing import Any, Final, cast
 
 from aiohttp.hdrs import CONTENT_LENGTH, HOST, TRANSFER_ENCODING
 from aiohttp.http import HttpProcessingError, HttpRequestParser, RawRequestMessage
@@ -14,27 +14,29 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from gateway.addresses import Address
 from gateway.http.errors import ClientError
 from gateway.http.fields import MAX_HEAD, without_fields
-from gateway.http.request import Headers, RequestInfo, named_by_connection, without_headers
+from gateway.http.request import Fields, Headers, RequestInfo, named_by_connection, without_headers
 from policies.cache import BoundedCache
 
-MAX_LINE = 32 * 1024
-MAX_FIELDS = 256
+MAX_LINE: Final = 32 * 1024
+MAX_FIELDS: Final = 256
 
 # A method in lower case is refused: Django would read "post" as POST, past a limit on POST.
-METHOD = "[A-Z][A-Z_-]{0,31}"
-_REQUEST_LINE = re.compile(rb"(%b) ([!-~\x80-\xff]++) (HTTP/\d\.\d)\r\n" % METHOD.encode())
-_REQUEST_START = re.compile(rb"\Z|%b(?: |\Z)" % METHOD.encode())
-_BARE_NEWLINE = re.compile(rb"\n(?<!\r\n)")
-_ABSOLUTE = re.compile(r"https?://([^/?#]+)/?(.*)", re.IGNORECASE)
-_HOST = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.~%!$&'()*+;=-]*)(:[0-9]{0,5})?", re.ASCII)
-HOST_IS_VALID = BoundedCache[str, bool](4096, lambda host: bool(_HOST.fullmatch(host)))
+METHOD: Final = "[A-Z][A-Z_-]{0,31}"
+_match_request_line: Final = re.compile(
+    rb"(%b) ([!-~\x80-\xff]++) (HTTP/\d\.\d)\r\n" % METHOD.encode()
+).match
+_REQUEST_START: Final = re.compile(rb"\Z|%b(?: |\Z)" % METHOD.encode())
+_BARE_NEWLINE: Final = re.compile(rb"\n(?<!\r\n)")
+_ABSOLUTE: Final = re.compile(r"https?://([^/?#]+)/?(.*)", re.IGNORECASE)
+_HOST: Final = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.~%!$&'()*+;=-]*)(:[0-9]{0,5})?", re.ASCII)
+HOST_IS_VALID: Final = BoundedCache[str, bool](4096, lambda host: bool(_HOST.fullmatch(host)))
 # The fields that aiohttp accepts only once, and that say nothing of framing or routing.
-_REPEATABLE = re.compile(
+_REPEATABLE: Final = re.compile(
     rb"\n(?=(?:content-(?:location|range|type)|etag|max-forwards|server|user-agent):)", re.I
 )
-_MALFORMED = "this is not valid HTTP/1.1"
+_MALFORMED: Final = "this is not valid HTTP/1.1"
 
-_idle_parsers: list[HttpRequestParser] = []
+_idle_parsers: Final[list[HttpRequestParser]] = []
 
 
 def _too_large() -> ClientError:
@@ -53,25 +55,28 @@ def parse_head(
     head: bytes, peer: Address, trusted: bool, secure: bool, client_ip_header: str = ""
 ) -> RequestInfo:
     """Raises ClientError."""
-    line = _REQUEST_LINE.match(head)
+    line = _match_request_line(head)
     if not line:
         raise ClientError(_MALFORMED)
     if len(head) > MAX_LINE and max(map(len, head.split(b"\r\n"))) > MAX_LINE:
         raise _too_large()
-    raw_method, raw_target, version = line.groups()
+    parts: tuple[bytes, ...] = line.groups()
+    raw_method, raw_target, version = parts
     http11 = version == b"HTTP/1.1"
     if not http11 and version != b"HTTP/1.0":
         raise ClientError("speak HTTP/1.1", 505)
-    plain = b"OPTIONS * " + head[line.start(3) :]  # the request line that costs aiohttp least
+    plain = head.replace(head[: line.end(2)], b"OPTIONS *", 1)  # which costs aiohttp least
     try:
         message = _parse(plain)
-        headers = message.headers
+        headers, fields = message.headers, message.raw_headers
     except HttpProcessingError:
         message, headers = _parse_repeated_fields(plain)
+        fields = _fields_of(head)
     if named := named_by_connection(headers):
         # Through a proxy that passes Connection on, a client could otherwise hide its address.
         named = named - {client_ip_header.lower().encode()}
         head, headers = without_fields(head, named), without_headers(headers, named)
+        fields = _fields_of(head)
 
     method, target = raw_method.decode(), raw_target.decode("utf-8", "surrogateescape")
     host = headers.get(HOST, "")
@@ -98,11 +103,17 @@ def parse_head(
         trusted,
         secure,
         head,
+        fields,
         http11,
         not message.should_close,
         length,
         message.upgrade and http11 and length == 0 and headers["Upgrade"].lower() == "websocket",
     )
+
+
+def _fields_of(head: bytes) -> Fields:
+    lines = [line.partition(b":") for line in head.split(b"\r\n")[1:-2]]
+    return tuple([(name, value.strip()) for name, _, value in lines])
 
 
 def _parse(head: bytes) -> RawRequestMessage:
@@ -132,7 +143,7 @@ def _new_parser() -> HttpRequestParser:
 
 def _parse_repeated_fields(head: bytes) -> tuple[RawRequestMessage, Headers]:
     """For a head that aiohttp refused. It may only have a harmless field twice."""
-    names = [line.partition(b":")[0] for line in head.split(b"\r\n")[1:-2]]
+    names = [name for name, _ in _fields_of(head)]
     if len(names) > MAX_FIELDS:
         raise _too_large()
     lowered = [name.lower() for name in names]

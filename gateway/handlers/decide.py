@@ -76,6 +76,7 @@ class Decider:
             True,  # so that the client's address is read from its header
             call.secure,
             call.head,
+            call.fields,
             call.http11,
             call.keep_alive,
             0,

@@ -55,9 +55,6 @@ class State(enum.Enum):
     FINISHED = enum.auto()
 
 
-CHECKING, WAITING, SENT, RELAYING, TUNNEL, FINISHED = State  # a global is quicker to read
-
-
 class Proxy:
     """Serves one configuration. A reload makes a new one, and open requests keep the old."""
 
@@ -89,7 +86,7 @@ class Exchange:
         self._proxy = proxy
         self._client = client
         self._request = request
-        self._state = CHECKING
+        self._state = State.CHECKING
         self._upstream: Upstream | None = None
         self._connection: UpstreamConnection | None = None
         self._pending: asyncio.Task[None] | asyncio.TimerHandle | None = None
@@ -121,7 +118,7 @@ class Exchange:
         return self._client.has_left()
 
     def on_decision(self, decision: Decision) -> None:
-        self._decision, self._state = decision, WAITING
+        self._decision, self._state = decision, State.WAITING
         proxy = self._proxy
         try:
             proxy.stats.record_decision(decision)
@@ -189,7 +186,7 @@ class Exchange:
         if not connection:
             self._wait(partial(upstream.pool.connect, None, self._sticky), self._send)
             return
-        self._connection, self._state = connection, SENT
+        self._connection, self._state = connection, State.SENT
         if decision.reservation:
             self._meter = MeteredExchange(decision)
         if signs_in_connection(request):
@@ -220,7 +217,7 @@ class Exchange:
         if max_body is not None and self._uploaded > max_body:
             raise HttpError(BODY_TOO_LARGE)
         data = data if self._request.body_length else chunk(data, done)
-        if done and self._state is SENT and self._slot and self._slot.freed:
+        if done and self._state is State.SENT and self._slot and self._slot.freed:
             self._body_end = data  # which would set the upstream to work
             self._admission.take_turn(self._slot.permit.queue, self._on_turn, resuming=True)
             return b""
@@ -236,9 +233,9 @@ class Exchange:
     def on_request_body(self) -> None:
         connection = self._connection
         try:
-            if self._state is CHECKING and self._reader:
+            if self._state is State.CHECKING and self._reader:
                 self._reader.read()
-            elif self._state is TUNNEL or self._body_end is not None:
+            elif self._state is State.TUNNEL or self._body_end is not None:
                 return
             elif connection and connection.uploading and not connection.writing_paused:
                 connection.write(self._take_body(connection))
@@ -283,7 +280,7 @@ class Exchange:
         data, self._chunked = response_head(
             self._client, self._request, head, fields, headers.prefixed
         )
-        self._status, self._state = head.status, RELAYING
+        self._status, self._state = head.status, State.RELAYING
         self.on_response_body(body, done, data)
 
     def _note_status(
@@ -319,7 +316,7 @@ class Exchange:
     ) -> None:
         if not (self._request.wants_websocket and head.upgrade):
             raise UpstreamError("it switched protocols unasked")
-        self._status, self._state, self._chunked = 101, TUNNEL, False
+        self._status, self._state, self._chunked = 101, State.TUNNEL, False
         self._client.write(interim_head(head, fields) + tail)
         if not open_tunnel(self._client, connection):
             self._finish()
@@ -330,13 +327,15 @@ class Exchange:
         """The exchange ends too, unless the upstream's work still has to be followed."""
         state, connection, upstream = self._state, self._connection, self._upstream
         self._admission.withdraw()
-        if self._state is CHECKING:
+        if self._state is State.CHECKING:
             self.on_request_body()
-        if state is CHECKING or self._state is FINISHED:
+        if state is State.CHECKING or self._state is State.FINISHED:
             return
         if not (connection and upstream) or connection.uploading:
             follows = False
-        elif state is SENT:  # for its cost, or because it holds a slot for as long as it works
+        elif (
+            state is State.SENT
+        ):  # for its cost, or because it holds a slot for as long as it works
             follows = bool(self._meter or (self._slot and self._slot.held))
         else:
             follows = self._decision.limits.reads_response_body
@@ -353,18 +352,18 @@ class Exchange:
 
     def fail(self, error: HttpError) -> None:
         connection, upstream = self._connection, self._upstream
-        if self._state is FINISHED:  # `_finish` itself failed, and may not have answered
+        if self._state is State.FINISHED:  # `_finish` itself failed, and may not have answered
             self._client.abort()
         if isinstance(error, UpstreamError) and connection and upstream:
             if error.unanswered and self._may_resend(upstream, connection):
-                self._state, self._connection, self._resent = WAITING, None, True
+                self._state, self._connection, self._resent = State.WAITING, None, True
                 upstream.pool.release(connection)
                 again = partial(upstream.pool.connect, connection.backend, self._sticky)
                 self._wait(again, self._send)
                 return
-            if self._state is not TUNNEL and not self._client.disconnected:
+            if self._state is not State.TUNNEL and not self._client.disconnected:
                 upstream.failures.add(error.cause)
-                if self._state is SENT:
+                if self._state is State.SENT:
                     connection.backend.count_failure(error.cause)
         self._finish(error=error.reply)
 
@@ -392,14 +391,14 @@ class Exchange:
 
     def _finish(self, last_bytes: bytes = b"", error: ErrorReply | None = None) -> None:
         """Give back what the request holds, settle its charges, record it, and end its response."""
-        state, self._state = self._state, FINISHED
-        if state is FINISHED:
+        state, self._state = self._state, State.FINISHED
+        if state is State.FINISHED:
             return
         proxy, client, upstream = self._proxy, self._client, self._upstream
         if self._pending:
             self._pending.cancel()
         if upstream and (connection := self._connection):
-            if state is TUNNEL:
+            if state is State.TUNNEL:
                 connection.close_gently()
             self._connection = None
             if upstream.pool.release(connection) and connection.pinned:
@@ -409,7 +408,7 @@ class Exchange:
         if self._reader:
             self._reader.release()
 
-        if error and (client.disconnected or state is TUNNEL):
+        if error and (client.disconnected or state is State.TUNNEL):
             error = None
         status = self._status or (error.status if error else 0)
         meter = self._meter.end() if self._meter else None

@@ -6,13 +6,14 @@ from collections.abc import Iterable
 from email.utils import formatdate
 from itertools import groupby
 from operator import itemgetter
+from typing import Final
 
 from policies.cache import BoundedCache
 
-MAX_HEAD = 64 * 1024
+MAX_HEAD: Final = 64 * 1024
 
 # RFC 9110 section 7.6.1; and Trailer, since trailers are dropped.
-HOP_BY_HOP = frozenset(
+HOP_BY_HOP: Final = frozenset(
     {
         "connection",
         "keep-alive",
@@ -24,11 +25,11 @@ HOP_BY_HOP = frozenset(
     }
 )
 # What origins and frameworks take as a proxy's word for the client, besides X-Forwarded-*.
-_FORWARDING = {"forwarded", "x-real-ip", "x-client-ip", "true-client-ip", "cf-connecting-ip"}
-UPGRADE = b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
-CHUNKED = b"Transfer-Encoding: chunked\r\n"
+_FORWARDING: Final = {"forwarded", "x-real-ip", "x-client-ip", "true-client-ip", "cf-connecting-ip"}
+UPGRADE: Final = b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
+CHUNKED: Final = b"Transfer-Encoding: chunked\r\n"
 
-_DATES = BoundedCache[int, bytes](
+_DATES: Final = BoundedCache[int, bytes](
     2, lambda second: b"Date: %b\r\n" % formatdate(second, usegmt=True).encode()
 )
 

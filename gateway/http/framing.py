@@ -6,42 +6,43 @@ must be fed again. Bodies are always framed afresh for the next hop, and trailer
 """
 
 import re
-from typing import Protocol
+from typing import Final
 
 from gateway.http.fields import MAX_HEAD
 
-LAST_CHUNK = b"0\r\n\r\n"
+LAST_CHUNK: Final = b"0\r\n\r\n"
 
-_MAX_SIZE_LINE = 4096
+_MAX_SIZE_LINE: Final = 4096
 # Decoding takes time for each byte of a size line, and next to none for a chunk's content.
-_SIZE_LINES_A_FEED = 2048
-_TOKEN = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]++"
-_QUOTED = rb'"(?:[\t !#-\[\]-~\x80-\xff]|\\[\t -~\x80-\xff])*+"'
-_EXTENSION = rb";[ \t]*+%b(?:=(?:%b|%b))?" % (_TOKEN, _TOKEN, _QUOTED)
-_FIELD = _TOKEN + rb":[\t -~\x80-\xff]*+"
+_SIZE_LINES_A_FEED: Final = 2048
+_TOKEN: Final = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]++"
+_QUOTED: Final = rb'"(?:[\t !#-\[\]-~\x80-\xff]|\\[\t -~\x80-\xff])*+"'
+_EXTENSION: Final = rb";[ \t]*+%b(?:=(?:%b|%b))?" % (_TOKEN, _TOKEN, _QUOTED)
+_FIELD: Final = _TOKEN + rb":[\t -~\x80-\xff]*+"
 # A size line is matched together with the line end that follows the chunk before it.
-_SIZE_LINE = re.compile(rb"\r\n(?>0*([0-9A-Fa-f]{1,15}))(?:%b)*+\r\n" % _EXTENSION)
-_TRAILER = re.compile(rb"(%b)?\r\n" % _FIELD)
-_LENIENT_SIZE_LINE = re.compile(rb"\r?\n(?>0*([0-9A-Fa-f]{1,15}))[ \t]*+(?:;[^\r\n]*+)?\r?\n")
-_LENIENT_TRAILER = re.compile(rb"([^\r\n]++)?\r?\n")
+_SIZE_LINE: Final = re.compile(rb"\r\n(?>0*([0-9A-Fa-f]{1,15}))(?:%b)*+\r\n" % _EXTENSION)
+_TRAILER: Final = re.compile(rb"(%b)?\r\n" % _FIELD)
+_LENIENT_SIZE_LINE: Final = re.compile(
+    rb"\r?\n(?>0*([0-9A-Fa-f]{1,15}))[ \t]*+(?:;[^\r\n]*+)?\r?\n"
+)
+_LENIENT_TRAILER: Final = re.compile(rb"([^\r\n]++)?\r?\n")
 
 
 class FramingError(ValueError):
     pass
 
 
-class Decoder(Protocol):
-    done: bool
+class Decoder:
+    done = False
 
-    def feed(self, data: bytes) -> tuple[bytes, bytes]: ...
+    def feed(self, data: bytes) -> tuple[bytes, bytes]:
+        """Returns the body that these bytes hold, and those that are left."""
+        raise NotImplementedError
 
 
-class LengthDecoder:
-    __slots__ = ("done", "left")
-
+class LengthDecoder(Decoder):
     def __init__(self, length: int) -> None:
         self.left = length
-        self.done = False
 
     def feed(self, data: bytes) -> tuple[bytes, bytes]:
         left = self.left
@@ -50,14 +51,12 @@ class LengthDecoder:
         return data[:left], data[left:]
 
 
-class UntilCloseDecoder:
-    done = False
-
+class UntilCloseDecoder(Decoder):
     def feed(self, data: bytes) -> tuple[bytes, bytes]:
         return data, b""
 
 
-class ChunkedDecoder:
+class ChunkedDecoder(Decoder):
     """Strict: a proxy in front that ended the body elsewhere would let a request be smuggled."""
 
     def __init__(
@@ -65,7 +64,6 @@ class ChunkedDecoder:
     ) -> None:
         self._size_line = size_line
         self._trailer_line = trailer
-        self.done = False
         self._left = 0  # of the present chunk
         self._unfinished = b"\r\n"  # the start of a line
         self._trailer_room: int | None = None  # set once the last chunk has come

@@ -10,11 +10,18 @@ from gateway.http.fields import HOP_BY_HOP, connection_options, encode
 from policies.cache import BoundedCache
 
 Headers: TypeAlias = CIMultiDictProxy[str]
-NO_HEADERS: Headers = CIMultiDictProxy(CIMultiDict())
+Fields = tuple[tuple[bytes, bytes], ...]
+NO_HEADERS: Final[Headers] = CIMultiDictProxy(CIMultiDict())
 
 # These are read here, and then dropped or written afresh, whether or not Connection names them.
-_FOR_THIS_HOP = {*map(str.encode, HOP_BY_HOP), b"close", b"expect", b"host", b"x-forwarded-for"}
-_NAMED = BoundedCache[str, set[bytes]](
+_FOR_THIS_HOP: Final = {
+    *map(str.encode, HOP_BY_HOP),
+    b"close",
+    b"expect",
+    b"host",
+    b"x-forwarded-for",
+}
+_NAMED: Final = BoundedCache[str, set[bytes]](
     256, lambda options: connection_options(encode(options)) - _FOR_THIS_HOP
 )
 
@@ -40,6 +47,7 @@ class RequestInfo:
         trusted: bool,
         secure: bool,
         head: bytes,
+        fields: Fields,
         http11: bool,
         keep_alive: bool,
         body_length: int | None,
@@ -55,6 +63,7 @@ class RequestInfo:
         self.trusted: Final = trusted  # whether the peer is one of trusted_proxies
         self.secure: Final = secure
         self.head: Final = head
+        self.fields: Final = fields  # the name and the trimmed value on each of its lines
         self.http11: Final = http11
         self.keep_alive: Final = keep_alive  # as the client wishes
         self.body_length: Final = body_length  # None if it comes in chunks
@@ -103,6 +112,7 @@ def describe_request(
         trusted,
         False,
         b"",
+        (),
         True,
         True,
         length,

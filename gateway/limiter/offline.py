@@ -17,11 +17,6 @@ from policies.stores.memory import MemoryStore
 from policies.waiting.holds import holding_limit
 
 
-class _InstantStore(MemoryStore):
-    def check(self, plan: Plan, subjects: tuple[str, ...], then: OnVerdict) -> None:
-        then(self.outcome(plan, subjects))
-
-
 class _GivenRequest:
     def __init__(self, request: RequestInfo, body: bytes) -> None:
         self._request = request
@@ -68,7 +63,7 @@ class OfflineAdmission(Admission):
 
 class OfflineLimiter(Limiter):
     def __init__(self, config: Config, clock: Clock = wall_clock) -> None:
-        self.memory = _InstantStore(clock)
+        self.memory = MemoryStore(clock)
         super().__init__(config, LimiterState(self.memory, Changes(clock)))
 
     def admit(

@@ -5,10 +5,11 @@ That saves about a sixth of a small request's cost.
 """
 
 import asyncio
+from typing import Final
 
 from policies.batching import soon
 
-_held: dict[asyncio.Transport, bytes] = {}
+_held: Final[dict[asyncio.Transport, bytes]] = {}
 
 
 def post(transport: asyncio.Transport | None, data: bytes) -> None:

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Callable, Collection
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Final
 
 from gateway.config.responses import FieldStyle
-from policies.model import BALANCE, RESET, SECOND, WAIT, WIDTH, Plan, Rule, Verdict
+from policies.model import SECOND, Plan, Rule, Verdict
 
-_ROUND_UP = SECOND - 1
+_ROUND_UP: Final = SECOND - 1
 
 
 def _policy(rule: Rule) -> str:
@@ -18,17 +18,20 @@ def _policy(rule: Rule) -> str:
     return f'"{rule.limit}";q={rule.capacity};w={time_to_fill}'
 
 
-class _Template(NamedTuple):
-    places: list[tuple[int, int, int]]  # of each limit's wait, balance and reset in a verdict
-    lines: bytes
-    pick: Callable[[list[int]], tuple[int, ...]]  # the values for the lines, in their order
+class _Template:
+    def __init__(
+        self, listed: list[int], lines: bytes, pick: Callable[[list[int]], tuple[int, ...]]
+    ) -> None:
+        self.listed = listed  # the limits' indexes
+        self.lines = lines
+        self.pick = pick  # the values for the lines, in their order
 
 
 class RateLimitHeaders:
     def __init__(self, plan: Plan, styles: Collection[FieldStyle]) -> None:
         self._rules = [rule for rule, _ in plan.charges]
-        self._shown = [
-            (index, cost or 1, WIDTH * index + WAIT, WIDTH * index + BALANCE)
+        self._shown: list[tuple[int, int]] = [
+            (index, cost or 1)
             for index, (rule, cost) in enumerate(plan.charges)
             if not (rule.shadow or rule.unlimited)
         ]
@@ -40,32 +43,28 @@ class RateLimitHeaders:
 
     def tightest(self, verdict: Verdict) -> int:
         """The limit with the longest wait, and then with the fewest such requests left."""
-        numbers = verdict.numbers
         tightest, longest, fewest = 0, -1, 0
-        for index, cost, wait_at, balance_at in self._shown:
-            wait, left = numbers[wait_at], numbers[balance_at] // cost
+        for index, cost in self._shown:
+            wait, left = verdict.wait(index), verdict.balance(index) // cost
             if wait > longest or (wait == longest and left < fewest):
                 tightest, longest, fewest = index, wait, left
         return tightest
 
     def render(self, verdict: Verdict, first: int | None = None) -> bytes:
         """`first` is the tightest limit, if that is known already."""
-        numbers, age = verdict.numbers, verdict.age
-        if self._silent or not numbers:
+        if self._silent or not verdict.numbers:
             return b""
         if first is None:
             first = self.tightest(verdict)
-        places, lines, pick = self._templates.get(first) or self._make_template(first)
-        round_up = _ROUND_UP - age
+        template = self._templates.get(first) or self._make_template(first)
         values = []  # for each limit, what remains and the seconds until there is more
-        for wait_at, balance_at, reset_at in places:
-            wait, left = numbers[wait_at], numbers[balance_at]
-            values.append(left if left > 0 else 0)
-            values.append(((wait if wait > age else numbers[reset_at]) + round_up) // SECOND)
+        for index in template.listed:
+            values.append(max(0, verdict.balance(index)))
+            values.append(((verdict.wait(index) or verdict.reset(index)) + _ROUND_UP) // SECOND)
         if self.prefixed:
             reset = verdict.wait(first) or verdict.reset(first)
             values.append((time.time_ns() // 1000 + reset + _ROUND_UP) // SECOND)
-        return lines % pick(values)
+        return template.lines % template.pick(values)
 
     def _make_template(self, first: int) -> _Template:
         three = "{0}-Limit: {1}\r\n{0}-Remaining: %d\r\n{0}-Reset: %d\r\n"
@@ -75,7 +74,7 @@ class RateLimitHeaders:
             lines += three.format("RateLimit", capacity)
             picks += [0, 1]
         if self._lists:
-            listed += [index for index, *_ in self._shown if index != first]
+            listed += [index for index, _ in self._shown if index != first]
             rules = [self._rules[index] for index in listed]
             # Draft 12 renamed `r` to `a`. Clients of each draft ignore the other's.
             members = ", ".join(f'"{rule.limit}";r=%d;t=%d;a=%d' for rule in rules)
@@ -85,8 +84,7 @@ class RateLimitHeaders:
         if self.prefixed:
             lines += three.format("X-RateLimit", capacity)
             picks += [0, -1]
-        places = [(WIDTH * i + WAIT, WIDTH * i + BALANCE, WIDTH * i + RESET) for i in listed]
-        self._templates[first] = _Template(places, lines.encode(), itemgetter(*picks))
+        self._templates[first] = _Template(listed, lines.encode(), itemgetter(*picks))
         return self._templates[first]
 
 
@@ -94,9 +92,10 @@ class BatchHeaders(RateLimitHeaders):
     """Lists each limit once, for its tightest subject: a hundred overflow a proxy's buffer."""
 
     def render(self, verdict: Verdict, first: int | None = None) -> bytes:
-        if numbers := verdict.numbers:
+        if verdict.numbers:
             loosest_first = sorted(
-                self._shown, key=lambda s: (numbers[s[2]], -(numbers[s[3]] // s[1]), -s[0])
+                self._shown,
+                key=lambda s: (verdict.wait(s[0]), -(verdict.balance(s[0]) // s[1]), -s[0]),
             )
             self._shown = sorted({self._rules[each[0]]: each for each in loosest_first}.values())
         return super().render(verdict, first)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import islice, product
-from typing import Protocol
 
 from multidict import istr
 
@@ -46,12 +45,14 @@ class SeveralSubjects(Exception):
             raise ClientError(_TOO_MANY_SUBJECTS)
 
 
-class Extractor(Protocol):
+class Extractor:
     def subject(self, caller: Caller) -> str:
         """Whose bucket this request is charged to. Raises HttpError, or SeveralSubjects."""
+        raise NotImplementedError
 
     def named(self, who: str, client: Client | None) -> list[str]:
         """Every subject that `top` would show as `who`: a value can look like an address."""
+        raise NotImplementedError
 
 
 def all_subjects(extractor: Extractor, caller: Caller) -> list[str]:
@@ -74,7 +75,7 @@ def subjects_by_item(extractor: Extractor, caller: Caller, items: list[Item]) ->
     return [all_subjects(extractor, caller)] * len(items)
 
 
-class OfItem:
+class OfItem(Extractor):
     """Takes a batch for one of its items."""
 
     def __init__(self, inner: Extractor, item: Item) -> None:
@@ -93,7 +94,7 @@ def address_subjects(who: str) -> list[str]:
     return [address.subject] if address else []
 
 
-class _Address:
+class _Address(Extractor):
     def subject(self, caller: Caller) -> str:
         return caller.address.subject
 
@@ -101,7 +102,7 @@ class _Address:
         return address_subjects(who)
 
 
-class _Network:
+class _Network(Extractor):
     def __init__(self, bits: int) -> None:
         self._bits = bits
 
@@ -113,7 +114,7 @@ class _Network:
         return [network_subject(address, self._bits)] if address else []
 
 
-class _Place:
+class _Place(Extractor):
     """An autonomous system or a country. An address that no database knows counts by itself."""
 
     def __init__(self, field: GeoField) -> None:
@@ -127,7 +128,7 @@ class _Place:
         return address_subjects(who) or [value_subject(asn_name(who) or who.upper())]
 
 
-class _Client:
+class _Client(Extractor):
     def subject(self, caller: Caller) -> str:
         return (caller.client or caller.address).subject
 
@@ -137,7 +138,7 @@ class _Client:
         return [*address_subjects(who), client_subject(who)]
 
 
-class _Key:
+class _Key(Extractor):
     def subject(self, caller: Caller) -> str:
         if caller.client and caller.credential:
             return caller.credential.key_subject
@@ -149,7 +150,7 @@ class _Key:
         return address_subjects(who) or keys
 
 
-class _Global:
+class _Global(Extractor):
     def subject(self, caller: Caller) -> str:
         return GLOBAL
 
@@ -157,7 +158,7 @@ class _Global:
         return [GLOBAL] if who == GLOBAL else []
 
 
-class _Value:
+class _Value(Extractor):
     """Text from the request. A request without it counts by its address."""
 
     def __init__(self, source: Source, secret: bool, keeps_spaces: bool) -> None:
@@ -315,7 +316,7 @@ class _Path(_Value):
         raise SeveralSubjects(dict.fromkeys(self._subject_of(each, caller) for each in folded))
 
 
-class _Lenient:
+class _Lenient(Extractor):
     """Counts what it cannot read as lacking, so that it never refuses a request."""
 
     def __init__(self, inner: Extractor) -> None:
@@ -342,7 +343,7 @@ class _First(_Lenient):
         return all_subjects(self._inner, caller)[0]
 
 
-class _Compound:
+class _Compound(Extractor):
     def __init__(self, parts: list[Extractor]) -> None:
         self.parts = parts
 

@@ -137,6 +137,8 @@ class Worker:
         self._events.send_ban(ban.limit, ban.subject, ban.start)
 
     async def start(self, config: Config) -> None:
+        gc.collect()
+        gc.freeze()  # the modules, so that no later collection walks them
         await self._adopt(config, None)
         await asyncio.gather(self._store.start(), self._follower.start())
         self._tasks = [
@@ -150,8 +152,6 @@ class Worker:
             self._tasks += [
                 repeat(each, closing.STEP_EVERY) for each in (closer.close, closer.announce)
             ]
-        gc.collect()
-        gc.freeze()
         gc.set_threshold(*_GC_THRESHOLDS)
         sys.setswitchinterval(_SWITCH_INTERVAL)
         self._listeners.start()
@@ -159,6 +159,7 @@ class Worker:
     async def apply(self, config: Config) -> None:
         """Switch to this configuration, or raise ConfigError and change nothing."""
         await self._adopt(config, self._limiter)
+        gc.collect()  # the old one holds cycles, and a full collection is otherwise rare
 
     async def _adopt(self, config: Config, previous: Limiter | None) -> None:
         settings = config.settings

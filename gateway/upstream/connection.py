@@ -7,7 +7,7 @@ import re
 from functools import partial
 from math import inf
 from time import monotonic
-from typing import Protocol, cast
+from typing import Final, Protocol, cast
 
 import structlog
 
@@ -24,13 +24,12 @@ from gateway.net import backlog, outbox
 from gateway.net.watchdog import Watchdog
 from gateway.upstream.backend import Backend
 from gateway.upstream.response_head import ResponseHead
-from policies.batching import soon
 
-_HEAD_END = re.compile(rb"\n\r?\n")
-_UNTIL_CLOSE = UntilCloseDecoder()
+_find_head_end: Final = re.compile(rb"\n(?:\r\n|\n)").search
+_UNTIL_CLOSE: Final = UntilCloseDecoder()
 # How much is handled in one step. The rest waits in the backlog.
-_INSPECTED_A_STEP = 16 * 1024
-_INTERIM_HEADS_A_STEP = 16
+_INSPECTED_A_STEP: Final = 16 * 1024
+_INTERIM_HEADS_A_STEP: Final = 16
 
 log = structlog.get_logger()
 
@@ -51,13 +50,6 @@ class ResponseHandler(Protocol):
 
 
 class UpstreamConnection(asyncio.Protocol):
-    __slots__ = (
-        *("backend", "transport", "address", "deadline", "reused", "keep_alive", "pinned"),
-        *("uploading", "writing_paused", "_reading_paused", "_watchdog", "_timeout", "_handler"),
-        *("_head_only", "_buffer", "_searched", "_head_room", "_decoder", "_offered_keep_alive"),
-        *("_behind", "_inspected"),
-    )
-
     def __init__(self, backend: Backend["UpstreamConnection"], watchdog: Watchdog) -> None:
         self.backend = backend
         self.transport: asyncio.Transport | None = None
@@ -151,10 +143,7 @@ class UpstreamConnection(asyncio.Protocol):
             self.close()
             return
         self._buffer += data
-        if len(self._buffer) > MAX_HEAD:  # so that a slow client can pause us before the next read
-            self._read()
-        else:
-            soon(UpstreamConnection._read, self)
+        self._read()
 
     def _read(self) -> None:
         handler, data = self._handler, self._buffer
@@ -200,7 +189,7 @@ class UpstreamConnection(asyncio.Protocol):
         """The final head, once it is whole, and what follows it."""
         data, searched, self._searched = data.lstrip(b"\r\n"), self._searched, 0
         interim = 0
-        while found := _HEAD_END.search(data, searched, self._head_room):
+        while found := _find_head_end(data, searched, self._head_room):
             if interim == _INTERIM_HEADS_A_STEP:
                 self._fall_behind(data)
                 return None, b""

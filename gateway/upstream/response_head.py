@@ -6,8 +6,9 @@ rest is relayed as the bytes that came.
 
 import contextlib
 import re
+from dataclasses import dataclass
 from math import inf
-from typing import NamedTuple
+from typing import Final
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
@@ -16,14 +17,15 @@ from gateway.http.fields import HOP_BY_HOP, any_name, connection_options, withou
 from policies.cache import BoundedCache
 
 # httptools would let control characters through in the reason.
-_STATUS_LINE = re.compile(rb"HTTP/1\.[01] ([1-9]\d\d)(?: [\t -~\x80-\xff]*+)?\r")
-_RATELIMIT = "ratelimit(?:-policy|-limit|-remaining|-reset)?"
-_TAKEN_OUT = re.compile(rb"\n(%b:.*)" % any_name([*HOP_BY_HOP, _RATELIMIT]))
-_LENGTH = re.compile(rb"\n%b:[ \t]*+0*(\d+)" % any_name(["content-length"]))
-_TIMEOUT = re.compile(rb"\btimeout=(\d{1,9})")
+_STATUS_LINE: Final = re.compile(rb"HTTP/1\.[01] ([1-9]\d\d)(?: [\t -~\x80-\xff]*+)?\r")
+_RATELIMIT: Final = "ratelimit(?:-policy|-limit|-remaining|-reset)?"
+_split_at_taken_out: Final = re.compile(rb"\n(%b:.*)" % any_name([*HOP_BY_HOP, _RATELIMIT])).split
+_find_length: Final = re.compile(rb"\n%b:[ \t]*+0*(\d+)" % any_name(["content-length"])).search
+_TIMEOUT: Final = re.compile(rb"\btimeout=(\d{1,9})")
 
 
-class _TakenOut(NamedTuple):
+@dataclass(frozen=True)
+class _TakenOut:
     """What the status line and the fields that are not relayed say."""
 
     status: int
@@ -65,28 +67,30 @@ def _interpret(text: bytes) -> _TakenOut | None:
 
 
 # A server says the same about its connections in every response, and has few status lines.
-_INTERPRETED = BoundedCache(1024, _interpret)
+_INTERPRETED: Final = BoundedCache(1024, _interpret)
 
 
 class ResponseHead:
-    __slots__ = ("chunked", "keep_alive", "length", "lines", "ratelimit", "status", "upgrade")
-
     def __init__(self, head: bytes) -> None:
         """Raises UpstreamError."""
         try:
             HttpResponseParser(None).feed_data(head)
         except (HttpParserError, HttpParserUpgrade):
             head = _repaired(head)
-        parts = _TAKEN_OUT.split(head)
-        while not (taken_out := _INTERPRETED[head.partition(b"\n")[0] + b"".join(parts[1::2])]):
-            parts = _TAKEN_OUT.split(head := _repaired(head))
-        self.status, self.keep_alive, self.chunked, self.upgrade, named, self.ratelimit = taken_out
-        length = _LENGTH.search(head)
+        parts: list[bytes] = _split_at_taken_out(head)
+        while not (taken_out := _INTERPRETED[head[: head.find(b"\n")] + b"".join(parts[1::2])]):
+            parts = _split_at_taken_out(head := _repaired(head))
+        self.status = taken_out.status
+        self.keep_alive = taken_out.keep_alive
+        self.chunked = taken_out.chunked
+        self.upgrade = taken_out.upgrade
+        self.ratelimit = taken_out.ratelimit
+        length = _find_length(head)
         self.length = int(length[1]) if length else None
         # From the space before the status to the end of the last field that is relayed.
         self.lines = b"".join(parts[::2])[8:-2]
-        if named:
-            self.lines = without_fields(self.lines, named)
+        if taken_out.named:
+            self.lines = without_fields(self.lines, taken_out.named)
 
     def get(self, name: str) -> str | None:
         """A field's first value."""

@@ -2,15 +2,13 @@
 
 from struct import Struct
 
-from policies.algorithms.bucket import LABEL_SIZE, State
+from policies.algorithms.bucket import LABEL_SIZE, Bucket, State
 from policies.model import Rule
 
 STATE = Struct(f"<{LABEL_SIZE}s3q")  # label, stamp, end, used
 
 
-class FixedWindow:
-    __slots__ = ("end", "last_end", "last_used", "now", "rule", "stale", "stamp", "used")
-    remembers = 0
+class FixedWindow(Bucket):
 
     def __init__(self, rule: Rule, state: State | None, now: int) -> None:
         self.rule = rule
@@ -18,7 +16,7 @@ class FixedWindow:
         _, stamp, end, used = STATE.unpack(state) if state else (b"", 0, 0, 0)
         if end <= now:
             stamp, used = now, 0
-        self.used: int = used
+        self.used = used
         self.stamp: int = max(stamp, now)
         self.end: int = rule.window_end(self.stamp)
         self.last_end: int = end if used else 0

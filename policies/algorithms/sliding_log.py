@@ -8,7 +8,7 @@ from bisect import bisect_left
 from math import inf
 from struct import Struct
 
-from policies.algorithms.bucket import LABEL_SIZE, State
+from policies.algorithms.bucket import LABEL_SIZE, Bucket, State
 from policies.model import Rule
 
 # The label; the numbers of the first entry stored and of the first that counts; the units in use.
@@ -16,11 +16,9 @@ _HEADER = Struct(f"<{LABEL_SIZE}s3q")
 _ENTRY = Struct("<3q")  # time, units, the units of its span
 
 
-class SlidingLog:
+class SlidingLog(Bucket):
     """Works on the state in place, so that a charge costs the same however long the log is."""
 
-    __slots__ = ("first", "head", "log", "now", "period", "stale", "tail", "used")
-    remembers = 0
 
     def __init__(self, rule: Rule, state: State | None, now: int) -> None:
         self.now = now
@@ -29,7 +27,7 @@ class SlidingLog:
         _, first, head, used = _HEADER.unpack_from(self.log)
         self.first: int = first
         self.head: int = head
-        self.used: int = used
+        self.used = used
         self.tail = self.first + (len(self.log) - _HEADER.size) // _ENTRY.size - 1
         self.stale = self.used > 0 and self._entry(head)[0] + self.period <= now
         if self.stale:

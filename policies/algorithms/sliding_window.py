@@ -3,7 +3,7 @@
 from functools import cache
 from struct import Struct
 
-from policies.algorithms.bucket import LABEL_SIZE, State
+from policies.algorithms.bucket import LABEL_SIZE, Bucket, State
 from policies.model import Rule
 
 
@@ -12,16 +12,13 @@ def _layout(slices: int) -> Struct:
     return Struct(f"<{LABEL_SIZE}s{slices + 3}q")  # label, stamp, overrun, the counts
 
 
-class SlidingWindow:
+class SlidingWindow(Bucket):
     """`counts` has one entry more than the window has slices, the oldest first.
 
     A slice that is leaving weighs no more than the capacity, so that a rate that has fallen carries
     no more over. Debt weighs in full: `overrun` is the capacity that a charge last went past.
     """
 
-    __slots__ = ("capacity", "counts", "layout", "length", "now", "overrun", "stamp", "used")
-    stale = False
-    remembers = 0
 
     def __init__(self, rule: Rule, state: State | None, now: int) -> None:
         self.now = self.stamp = now

@@ -2,19 +2,16 @@
 
 from struct import Struct
 
-from policies.algorithms.bucket import LABEL_SIZE, State
+from policies.algorithms.bucket import LABEL_SIZE, Bucket, State
 from policies.model import SECOND, Rule
 
 _STATE = Struct(f"<{LABEL_SIZE}sq")
 
 
-class Slots:
-    __slots__ = ("used",)
-    stale = False
-    remembers = 0
+class Slots(Bucket):
 
     def __init__(self, rule: Rule, state: State | None, now: int) -> None:
-        self.used: int = _STATE.unpack(state)[1] if state else 0
+        self.used = _STATE.unpack(state)[1] if state else 0
 
     def until(self, level: int) -> int:
         # Nobody knows when a request will end; a second is a fair time to look again.

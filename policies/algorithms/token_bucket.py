@@ -1,17 +1,18 @@
 """Units come back at a steady rate, up to the capacity."""
 
 from struct import Struct
+from typing import Final
 
-from policies.algorithms.bucket import LABEL_SIZE, State
+from policies.algorithms.bucket import LABEL_SIZE, Bucket, State
 from policies.model import Rule
 
-_STATE = Struct(f"<{LABEL_SIZE}s7q")
-_FORMER = Struct("<3q")  # follows it for a while after the numbers have fallen
+_STATE: Final = Struct(f"<{LABEL_SIZE}s7q")
+_FORMER: Final = Struct("<3q")  # follows it for a while after the numbers have fallen
 # About 95 years. Lua could not add a longer wait to the time exactly.
-_LONGEST_WAIT = 3 * 10**15
+_LONGEST_WAIT: Final = 3 * 10**15
 
 
-class TokenBucket:
+class TokenBucket(Bucket):
     """Keeps its level in units, with the rate that it was filling at.
 
     So a change of rate or tier keeps the units used. `credit / period` is the part of the next
@@ -22,8 +23,6 @@ class TokenBucket:
     counts again if the numbers rise, or a client with tokens of two tiers could refill at will.
     """
 
-    __slots__ = ("credit", "former", "now", "remembers", "rule", "since", "stale", "stamp", "used")
-
     def __init__(self, rule: Rule, state: State | None, now: int) -> None:
         self.rule = rule
         self.now = self.stamp = self.since = now
@@ -32,10 +31,12 @@ class TokenBucket:
         self.stale = False
         if not state:
             return
-        _, stamp, since, used, credit, count, period, capacity = _STATE.unpack_from(state)
+        numbers: tuple[bytes, int, int, int, int, int, int, int] = _STATE.unpack_from(state)
+        _, stamp, since, used, credit, count, period, capacity = numbers
         if now > stamp:
-            earned, credit = divmod((now - stamp) * count + credit, period)
-            used -= earned
+            credit += (now - stamp) * count
+            used -= credit // period
+            credit %= period
             stamp = now
         if used > 0:
             self.stamp, self.since, self.used, self.credit = stamp, since, used, credit

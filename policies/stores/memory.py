@@ -9,7 +9,6 @@ from policies.algorithms.bucket import Bucket, State
 from policies.algorithms.fixed_window import STATE, FixedWindow
 from policies.algorithms.pace import first_departure
 from policies.background import repeat
-from policies.batching import soon
 from policies.model import Claim, LimitStatus, Overloaded, Pace, Plan, Rule, Verdict
 from policies.periods import crosses_midnight
 from policies.stores import Clock, OnAdded, OnVerdict, ignore_added, new_ticket, wall_clock
@@ -27,6 +26,23 @@ MAX_QUOTAS = 2_000_000
 _SWEEP_EVERY = 0.1
 _SWEEP_SHARE = 1 / 300  # all of a table each 30 seconds
 _SHARDS_SEARCHED = 50  # at once
+
+
+class _Opened:
+    """A charge that has been checked, and may yet be made."""
+
+    def __init__(
+        self,
+        rule: Rule,
+        cost: int,
+        subject: str,
+        states: dict[str, State],
+        bucket: Bucket,
+        now: int,
+        wait: int,
+    ) -> None:
+        self.rule, self.cost, self.subject = rule, cost, subject
+        self.states, self.bucket, self.now, self.wait = states, bucket, now, wait
 
 
 class MemoryStore:
@@ -87,7 +103,7 @@ class MemoryStore:
         return wall if rule.calendar else wall + self._skew
 
     def check(self, plan: Plan, subjects: tuple[str, ...], then: OnVerdict) -> None:
-        soon(then, self.outcome(plan, subjects))
+        then(self.outcome(plan, subjects))
 
     def outcome(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict | Overloaded:
         try:
@@ -99,8 +115,9 @@ class MemoryStore:
         wall = self._read_clock()
         allowed = True
         crowded = None
-        opened = []
-        for (rule, cost), subject in zip(plan.charges, subjects):  # noqa: B905 - strict is slow
+        opened: list[_Opened] = []
+        for index, (rule, cost) in enumerate(plan.charges):
+            subject = subjects[index]
             table, now = (self.quotas, wall) if rule.calendar else (self.buckets, wall + self._skew)
             states = table.states(rule.family, subject)
             state = states.get(subject)
@@ -113,20 +130,22 @@ class MemoryStore:
                 allowed = allowed and rule.shadow
             elif state is None and table.size >= table.capacity:
                 crowded = table, now
-            opened.append((rule, cost, subject, states, bucket, now, wait))
+            opened.append(_Opened(rule, cost, subject, states, bucket, now, wait))
         if crowded and allowed:
             self._make_room(*crowded)
 
         numbers: list[int] = []
-        for rule, cost, subject, states, bucket, now, wait in opened:
-            if allowed and not wait:
-                bucket.add(cost)
-                reset = self._save(rule, subject, states, bucket, now, cost)
-            elif bucket.stale:
-                reset = self._save(rule, subject, states, bucket, now, cost)
+        for each in opened:
+            bucket, charged = each.bucket, allowed and not each.wait
+            if charged:
+                bucket.add(each.cost)
+            if charged or bucket.stale:
+                reset = self._save(each.rule, each.subject, each.states, bucket, each.now, each.cost)
             else:
                 reset = bucket.until(0)
-            numbers += wait, rule.capacity - bucket.used, reset
+            numbers.append(each.wait)
+            numbers.append(each.rule.capacity - bucket.used)
+            numbers.append(reset)
         return Verdict(plan, subjects, allowed, tuple(numbers), wall)
 
     def _make_room(self, table: Table, now: int) -> None:

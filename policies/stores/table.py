@@ -1,17 +1,17 @@
 """A bounded table of bucket states that expires and evicts a little at a time."""
 
-from collections import defaultdict
+from typing import Final
 
 from policies.algorithms.bucket import LABEL_SIZE, State
 from policies.model import MILLISECOND, Overloaded
 
 # Small enough that growing, sweeping or thinning one shard takes well under a millisecond.
-_SHARD_SIZE = 512
+_SHARD_SIZE: Final = 512
 # How many shards a newcomer may search for room before it is refused.
-_SEARCH = 4
+_SEARCH: Final = 4
 
-NEVER = (2**48 - 1) * MILLISECOND
-PINNED = 255
+NEVER: Final = (2**48 - 1) * MILLISECOND
+PINNED: Final = 255
 
 
 def label(expires: int, pressure: int) -> bytes:
@@ -28,14 +28,18 @@ class Table:
         self.capacity = capacity
         self._name = name
         self._count = max(1, capacity // _SHARD_SIZE)
-        self._shards: list[defaultdict[str, dict[str, State]]] = [
-            defaultdict(dict) for _ in range(self._count)
+        self._shards: list[dict[str, dict[str, State]]] = [
+            {} for _ in range(self._count)
         ]
         self._next = 0
 
     def states(self, family: str, subject: str) -> dict[str, State]:
         """Where this bucket is or would be. Whoever adds or removes one keeps `size` true."""
-        return self._shards[hash(subject) % self._count][family]
+        shard = self._shards[hash(subject) % self._count]
+        states = shard.get(family)
+        if states is None:
+            states = shard[family] = {}
+        return states
 
     def find_subjects(self, part: str, first: int, count: int) -> set[str] | None:
         """Those that hold this text, in so many shards. None if `first` is past the last shard."""
@@ -80,7 +84,7 @@ class Table:
                 break
         raise Overloaded(f"the table of {self._name} is full")
 
-    def _next_shard(self) -> defaultdict[str, dict[str, State]]:
+    def _next_shard(self) -> dict[str, dict[str, State]]:
         self._next = (self._next + 1) % self._count
         return self._shards[self._next]
 

@@ -25,9 +25,14 @@ class Snapshot(NamedTuple):
     at: int  # on this process's clock
 
 
+class _Answer:
+    def __init__(self, plan: Plan, subjects: tuple[str, ...], reply: bytes) -> None:
+        self.plan, self.subjects, self.reply = plan, subjects, reply
+
+
 # By family, then by subject. Redis's reply stays packed unless an outage comes: holding on to
 # a verdict's many small objects would scatter the heap, and slow each request by a tenth.
-_Seen = defaultdict[str, dict[str, tuple[Plan, bytes, int] | Snapshot]]
+_Seen = defaultdict[str, dict[str, _Answer | Snapshot]]
 
 
 class LocalFallback:
@@ -43,9 +48,9 @@ class LocalFallback:
 
     def observe(self, plan: Plan, subjects: tuple[str, ...], reply: bytes) -> None:
         """Note what Redis answered."""
-        seen = self._seen
+        seen, answer = self._seen, _Answer(plan, subjects, reply)
         for index, family in enumerate(plan.families):
-            seen[family][subjects[index]] = plan, reply, index
+            seen[family][subjects[index]] = answer
 
     def follow_slots(self, verdict: Verdict) -> None:
         """Only this process's own slots can be followed without Redis."""
@@ -65,7 +70,8 @@ class LocalFallback:
         last = self._seen[rule.family].pop(subject, earlier)
         if last is None or isinstance(last, Snapshot):
             return last
-        plan, reply, index = last
+        plan, reply = last.plan, last.reply
+        index = list(zip(plan.families, last.subjects, strict=True)).index((rule.family, subject))
         numbers = UNPACK[len(reply)](reply)
         wait, remaining, reset = numbers[WIDTH * index : WIDTH * (index + 1)]
         at = min(abs(numbers[-1]) + self.clock_offset, self.memory.clock())

@@ -1,12 +1,13 @@
 """Remembers Redis's refusals for a moment, so that a flood costs it almost nothing."""
 
 from time import monotonic
+from typing import Final
 
 from policies.model import SECOND, Plan, Rule, Verdict
 
 # Another process's refund or reset goes unseen for at most this long.
-_LIFETIME = SECOND
-MAX_REFUSALS = 20_000
+_LIFETIME: Final = SECOND
+MAX_REFUSALS: Final = 20_000
 
 
 class Refusals:

@@ -1,6 +1,6 @@
 """Carries operations to Redis in order, many to a script call and several calls at a time.
 
-A lone operation leaves at once. Under load, those that arrive within a millisecond share a call.
+A lone operation leaves at once. Under load, those that arrive close together share a call.
 
 Each call has an id, under which Redis keeps its reply. A call that is sent again gets that reply,
 and does not run again. So a lost connection costs nothing, and after an outage Redis can say which
@@ -14,12 +14,12 @@ from functools import partial
 from math import inf
 from struct import Struct
 from time import monotonic
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Final, NamedTuple, Protocol
 
 import structlog
 from redis.exceptions import RedisError
 
-from policies.batching import soon
+from policies.batching import is_busy, soon
 from policies.cache import BoundedCache
 from policies.model import SECOND, StoreUnavailable
 from policies.stores import Clock, new_ticket
@@ -29,29 +29,30 @@ from policies.stores.redis.link import Link
 from policies.stores.redis.script import RESUME, SCRIPT, SHA
 
 # A full call holds Redis for a few milliseconds. One byte numbers its operations.
-MAX_BATCH = 256
+MAX_BATCH: Final = 256
 # In every key but the billing record's, which is under v2: older gateways cannot read it.
-FORMAT_VERSION = 1
+FORMAT_VERSION: Final = 1
 
 # A call by itself costs each side as much as several operations in it. Past this many there is
 # little more to save, and the loop would be left with nothing to do while Redis works.
-_FLUSH_SIZE = 32
-_LONGEST_GATHERING = 0.001
-_IDLE_TURN = 0.000_05  # a turn of the loop shorter than this has done next to nothing
+_FLUSH_SIZE: Final = 32
+# How long a call may gather while the loop has other work, and while Redis has an earlier call.
+_LONGEST_GATHERING: Final = 0.003
+_LONGEST_IDLE_WAIT: Final = 0.001
 
 # The timeout is counted in ticks, each a turn of our own loop. A loop that stalls delays its
 # ticks with it, so a busy gateway never takes its own lateness for Redis's.
-_TICKS = 10
+_TICKS: Final = 10
 # In an outage no request waits for Redis, so a slow one can still receive pending adjustments.
-_OUTAGE_TIMEOUT = 1.5
-_MIGRATION_PAUSE = 0.005
+_OUTAGE_TIMEOUT: Final = 1.5
+_MIGRATION_PAUSE: Final = 0.005
 # A call that is sent again gets a new timeout, and a handshake gets two; but this many at most.
-_MOST_TIMEOUTS = 4
+_MOST_TIMEOUTS: Final = 4
 
 # Redis keeps replies for as long as a pending unit can count, which is a month and a half: an
 # outage, or a gateway that stopped in one, may last that long. After a clean stop nobody will ask.
-_KEPT_MS = 50 * 24 * 3600 * 1000
-_KEPT_AFTER_STOP_MS = 3600 * 1000
+_KEPT_MS: Final = 50 * 24 * 3600 * 1000
+_KEPT_AFTER_STOP_MS: Final = 3600 * 1000
 
 log = structlog.get_logger()
 
@@ -89,25 +90,12 @@ OnReply = Callable[[Reply, Any], None]
 Request = tuple[Operation, Iterable[str], str]  # with its keys and its ticket
 
 # By a reply's length.
-UNPACK = BoundedCache[int, Callable[[bytes], Numbers]](
+UNPACK: Final = BoundedCache[int, Callable[[bytes], Numbers]](
     512, lambda size: Struct(f"<{size // 8}q").unpack
 )
 
 
 class _Call:
-    __slots__ = (
-        "due",
-        "first_sent_at",
-        "handlers",
-        "id",
-        "keys",
-        "kinds",
-        "order",
-        "raw_reply",
-        "sent",
-        "tickets",
-    )
-
     id: CallId
     first_sent_at: float
     due: tuple[int, int]  # the tick at which it times out, and the latest that this can become
@@ -164,7 +152,7 @@ class Channel:
         self._clock = clock
         self._loop = asyncio.get_running_loop()
         self._gathering: _Call | None = None
-        self._gathered_since = self._turn_began = 0.0
+        self._gathered_since = 0.0
         self._flush_timer: asyncio.TimerHandle | None = None
         self._unanswered: dict[_Call, None] = {}  # oldest first
         self._sender = new_ticket()
@@ -194,7 +182,7 @@ class Channel:
         call = self._gathering
         if call is None:
             call = self._gathering = _Call()
-            self._gathered_since = self._turn_began = monotonic()
+            self._gathered_since = monotonic()
             soon(self._consider, call)
         call.keys += keys
         call.order.append(call.kinds.setdefault(operation.text, len(call.kinds)))
@@ -247,16 +235,15 @@ class Channel:
         """Send the call, unless more operations are likely to join it soon."""
         if call is not self._gathering:
             return
-        now, size = monotonic(), len(call.handlers)
-        left = self._gathered_since + _LONGEST_GATHERING - now
-        busy = size > 1 and now - self._turn_began > _IDLE_TURN
-        if size >= _FLUSH_SIZE or left <= 0 or not (busy or self._unanswered):
+        size, gathered_for = len(call.handlers), monotonic() - self._gathered_since
+        busy = size > 1 and is_busy()
+        due = size >= _FLUSH_SIZE or gathered_for >= _LONGEST_GATHERING
+        if due or not (busy or self._unanswered):
             self._flush()
         elif busy:
-            self._turn_began = now
             self._loop.call_soon(self._consider, call)
         elif not self._flush_timer:  # a near Redis answers first, and its reply ends this wait
-            self._flush_timer = self._loop.call_later(_LONGEST_GATHERING, self._flush)
+            self._flush_timer = self._loop.call_later(_LONGEST_IDLE_WAIT, self._flush)
 
     def _flush(self) -> None:
         if self._flush_timer:

@@ -30,32 +30,6 @@ local function own_key_link(rule, number, next_link)
   end
 end
 
--- The usual case of fields_link, apart because it needs no tables and so spares Redis CPU.
-local function field_link(rule, number, next_link)
-  local step, field, cost, offset = step_of(rule), rule.field, rule.cost, 3 * rule.index
-  local terms, ledger = rule.terms, rule.boundaries and quotas()
-
-  return function(ticket, refused)
-    local key, at, reply = KEYS[taken + number], replied + offset, reply
-    local stored, step, own_rule = call('HGET', key, field) or FRESH, step, nil
-    if ledger then
-      stored, own_rule = ledger.present_state(rule, key, stored)
-      if own_rule then step = step_of(own_rule) end
-    end
-    local wait, remaining, reset, state, ttl = step(stored, cost)
-    reply[at + 1], reply[at + 2], reply[at + 3] = wait, remaining, reset
-    if wait > 0 and not rule.shadow then refused = true end
-    if next_link then refused = next_link(ticket, refused) end
-
-    if refused then wait, reply[at + 2], reply[at + 3], state, ttl = step(stored) end
-    if state ~= stored then
-      save_state(key, field, state, ttl)
-      if terms then ledger.record(rule, key, stored, state) end
-    end
-    return refused
-  end
-end
-
 -- Rules that share a subject share one read and one write.
 local function fields_link(rules, number, next_link)
   local fields, steps, writes, places, ledger, usual_steps = {}, {}, {}, {}, nil, nil
@@ -120,10 +94,10 @@ function operations.admit(operation)
     if operation.costs then
       for _, rule in ipairs(rules) do rule.cost = operation.costs[rule.index + 1] end
     end
-    if rules[2] then
+    if rules[1].field then
       chain = fields_link(rules, number, chain)
     else
-      chain = (rules[1].field and field_link or own_key_link)(rules[1], number, chain)
+      chain = own_key_link(rules[1], number, chain)
     end
   end
   return chain
