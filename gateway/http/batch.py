@@ -46,7 +46,7 @@ class Batch:
     def drop_document(self) -> None:
         self._members.clear()
 
-    def items(self, sources: Collection[Source]) -> list[tuple[Item, int]] | None:
+    def items(self, sources: Collection[Source], most_text: int) -> list[tuple[Item, int]] | None:
         """Those that differ in these sources, in order, each with its count. None if too many.
 
         Sources that have not been read are left out.
@@ -59,6 +59,6 @@ class Batch:
             counts[((),) * len(read)] += self._blank
         if len(counts) > MAX_DIFFERENT:
             return None
-        if sum(len(text) for row in counts for values in row for text in values) > MAX_TEXT:
+        if sum(len(text) for row in counts for values in row for text in values) > most_text:
             return None
         return [(dict(zip(read, row, strict=True)), count) for row, count in counts.items()]

@@ -10,7 +10,7 @@ from unicodedata import normalize
 
 from policies.cache import BoundedCache
 
-_LONGEST = 64 * 1024
+LONGEST = 64 * 1024
 CUT = "\U0010ffff"  # stands for what follows that
 # Java and PHP trim control characters too.
 _PADDING = "".join(c for c in map(chr, range(0x3001)) if c <= " " or c.isspace())
@@ -35,17 +35,17 @@ def _decomposed(text: str) -> str:
 def fold_case(text: str) -> str:
     text = text.strip(_PADDING)
     if text.isascii():
-        return text.lower() if len(text) <= _LONGEST else text[:_LONGEST].lower() + CUT
+        return text.lower() if len(text) <= LONGEST else text[:LONGEST].lower() + CUT
     if len(text) <= _PIECE and len(letters := _decomposed(text)) <= _PIECE:
         return normalize("NFC", letters).strip(_PADDING)
     letters = ""
     for at in range(0, len(text), _PIECE):
         letters += _decomposed(text[at : at + _PIECE])
-        if len(letters) >= _LONGEST:
+        if len(letters) >= LONGEST:
             break
-    pieces = _COMPOSABLE.findall(letters, 0, _LONGEST)
+    pieces = _COMPOSABLE.findall(letters, 0, LONGEST)
     folded = "".join([normalize("NFC", piece) for piece in pieces]).strip(_PADDING)
-    return folded if len(letters) < _LONGEST else folded + CUT
+    return folded if len(letters) < LONGEST else folded + CUT
 
 
 def fold_value(text: str) -> str:

@@ -1,11 +1,13 @@
 """What follows for a batch from what follows for each of its items."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from gateway.http.batch import MAX_DIFFERENT, Item
+from gateway.http.batch import MAX_DIFFERENT, MAX_TEXT, Item
 from gateway.http.errors import ErrorReply
+from gateway.http.spelling import CUT, LONGEST
 from gateway.rules.limit_set import LimitSet, Uses
+from gateway.rules.patterns import MOST_SEARCHED, Patterns
 from gateway.rules.routes import BodyReader, RouteMatch
 from gateway.rules.sources import OfItem
 
@@ -17,6 +19,12 @@ TOO_VARIED = ErrorReply(
 
 # An item, how many of the batch are like it, and what it would meet by itself.
 Matched = list[tuple[Item, int, RouteMatch]]
+
+
+def most_text(tested: Iterable[Patterns]) -> int:
+    """Less where many patterns search each value, but never less than one request may have."""
+    searching = max((each.searching for each in tested), default=0)
+    return min(MAX_TEXT, max(MOST_SEARCHED // (searching or 1), LONGEST + len(CUT)))
 
 
 def highest_costs(matched: Matched) -> dict[str, int]:

@@ -25,7 +25,7 @@ ODD_PATH = frozenset([-1])
 ODD_HEADERS = frozenset([-2])
 
 _MOST_VALUES = 256  # different ones, of one name
-_MOST_SEARCHED = 2 * 1024 * 1024  # characters of a header, times the patterns that search it
+MOST_SEARCHED = 2 * 1024 * 1024  # characters of a header, times the patterns that search it
 
 
 class _Glob:
@@ -58,18 +58,18 @@ class Patterns:
         self._normalise = normalise
         self._tests: defaultdict[str, int] = defaultdict(numbers.__next__)
         self._globs: dict[int, _Glob] = {}
-        self._searching = 0  # of the globs
+        self.searching = 0  # of the globs
 
     def add(self, patterns: Iterable[str]) -> Tests:
         tests = {self._tests[pattern]: pattern for pattern in map(self._normalise, patterns)}
         for test, pattern in tests.items():
             if "*" in pattern and test not in self._globs:
                 self._globs[test] = _Glob(pattern)
-                self._searching += pattern.count("*") > 1
+                self.searching += pattern.count("*") > 1
         return frozenset(tests)
 
     def can_search(self, length: int) -> bool:
-        return length * self._searching <= _MOST_SEARCHED
+        return length * self.searching <= MOST_SEARCHED
 
     def _normalised(self, value: str) -> Tests:
         return (

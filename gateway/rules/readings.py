@@ -50,6 +50,11 @@ def has_dot_segment(path: str) -> bool:
     return bool(_DOT_SEGMENT.search(decode(path)))
 
 
+def has_unclear_dot_segment(path: str) -> bool:
+    """One with something else odd, so that servers differ on where it leads."""
+    return any(sign in path for sign in ("%", ";", "#", "\\", "//")) and has_dot_segment(path)
+
+
 def _decode_text(path: str) -> str:
     """Leaves the escapes that shape a path, and `%25`, so that nothing is decoded twice."""
     for escape in _KEPT_ESCAPES:

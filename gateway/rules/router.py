@@ -85,6 +85,7 @@ class Router:
             for name, upstream in settings.upstreams.items()
             if upstream.queue
         }
+        self._batch_text = batches.most_text(matcher.deferred.values())
         self._limit_at = {number: each for each in self._limits.values() for number in each.match}
         self.extractors = {
             name: extractor(
@@ -163,10 +164,10 @@ class Router:
         self, match: RouteMatch, caller: Caller, batch: Batch, tier: str, terms: Terms
     ) -> RouteMatch:
         readers = match.readers
-        items = batch.items(_sources(readers.values()))
+        items = batch.items(_sources(readers.values()), self._batch_text)
         if items is None:  # a shadow limit refuses nothing, so it sees one request instead
             readers = {name: each for name, each in readers.items() if not each.shadow}
-            items = batch.items(_sources(readers.values()))
+            items = batch.items(_sources(readers.values()), self._batch_text)
         results: _Results = {}
         if not items:
             match = self._tested(match, caller, NO_ITEM, results, tier, terms)
@@ -254,6 +255,7 @@ class Router:
             error = UNCLEAR_PATH if marks >= ODD_PATH else UNCLEAR_HEADERS
             return RouteMatch(limits, passed, error=error)
         match = self._routed(indexes[0], routes, limits)
+        diverges = len(routes) < len(indexes) or len({each.upstream for each in routes}) > 1
         if rivals:
             match = _common_ground(match, [all_routes[number] for number in rivals])
 
@@ -277,6 +279,7 @@ class Router:
             match,
             passed=passed,
             exempt=exempt,
+            diverges=diverges and not rivals,
             rank=rank,
             has_priority=rank < len(priority),
             reads_usage=reads_usage,
@@ -287,7 +290,7 @@ class Router:
             reads_body=bool(reading),
             shadows_only=not any(reading),
             plain=match.max_body is None
-            and not (match.error or reads_usage or match.confined or needs or reading)
+            and not (match.error or reads_usage or match.confined or diverges or needs or reading)
             and not (match.requires_key and tier == ANONYMOUS),
         )
 

@@ -11,7 +11,7 @@ from gateway.rules.conditions import Passed
 from gateway.rules.limit_set import NO_LIMITS, LimitSet
 from gateway.rules.paths import NONE
 from gateway.rules.patterns import NO_OTHERS
-from gateway.rules.readings import has_dot_segment
+from gateway.rules.readings import has_dot_segment, has_unclear_dot_segment
 from gateway.rules.sources import Extractor
 from policies.model import SECOND
 
@@ -55,6 +55,7 @@ class RouteMatch:
     strip_prefix: str = ""
     restore_prefix: bool = False
     confined: bool = False  # to a prefix or a base path, which dot segments could leave
+    diverges: bool = False  # another reading has another upstream, or no route
     sticky: Extractor | None = None
     max_body: int | None = None
     rank: int = 0  # its place in its upstream's `priority`; past the end if that does not list it
@@ -81,6 +82,8 @@ class RouteMatch:
             inside = path.startswith(prefix) and path[len(prefix) : len(prefix) + 1] in ("", "/")
             if not inside or (("." in path or "%" in path) and has_dot_segment(path)):
                 yield BAD_PREFIX
+        if self.diverges and has_unclear_dot_segment(request.path):
+            yield BAD_PREFIX
         if self.max_body is not None and (request.body_length or 0) > self.max_body:
             yield BODY_TOO_LARGE
 

@@ -277,3 +277,23 @@ def test_any_item_restricts_a_batch_and_only_all_exempt_it(rules):
     assert [send(*m).route.upstream for m in (["ping", "send"], ["send", "ping"])] == ["a", "b"]
     mixed = send("send", "ping")
     assert mixed.route.sticky.subject(mixed.caller).endswith("send")
+
+
+@pytest.mark.parametrize("rest", ["", ', { upstream = "b" }'])
+def test_no_dot_segment_leads_an_upstream_off_its_routes(rules, rest):
+    routes = f'routes = [{{ path = "/api/**", upstream = "a" }}{rest}]'
+    decide = rules(f'upstreams.b.url = "http://b"\n{routes}')
+    for target in "/api/x%5Cy/../../admin", "/api/x%2Fy/../../admin", "/admin/..;/api/x":
+        assert status(decide(target)) == 400, target
+    for target in "/x/../api/y", "/api/x/../a%20b", "//api/x", "/%61pi/x", "/api/a%2Fb;c":
+        assert status(decide(target)) == 200, target
+
+
+def test_many_patterns_search_no_more_of_a_batch_than_of_one_request(rules):
+    def denying(count):
+        patterns = [f"*word{number}*" for number in range(count)]
+        return rules(f'routes = [{{ json."/p" = {patterns}, deny = true }}, {{}}]')
+
+    batch, few, many = [{"p": letter * 60_000} for letter in "abc"], denying(3), denying(100)
+    assert status(few(document=batch)) == status(many(document=batch[:1])) == 200
+    assert status(many(document=batch)) == 413
