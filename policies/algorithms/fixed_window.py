@@ -9,7 +9,6 @@ STATE = Struct(f"<{LABEL_SIZE}s3q")  # label, stamp, end, used
 
 
 class FixedWindow(Bucket):
-
     def __init__(self, rule: Rule, state: State | None, now: int) -> None:
         self.rule = rule
         self.now = now

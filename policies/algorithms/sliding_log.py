@@ -19,7 +19,6 @@ _ENTRY = Struct("<3q")  # time, units, the units of its span
 class SlidingLog(Bucket):
     """Works on the state in place, so that a charge costs the same however long the log is."""
 
-
     def __init__(self, rule: Rule, state: State | None, now: int) -> None:
         self.now = now
         self.period = rule.period

@@ -19,7 +19,6 @@ class SlidingWindow(Bucket):
     no more over. Debt weighs in full: `overrun` is the capacity that a charge last went past.
     """
 
-
     def __init__(self, rule: Rule, state: State | None, now: int) -> None:
         self.now = self.stamp = now
         self.length = length = -(-rule.period // rule.slices)

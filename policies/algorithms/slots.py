@@ -9,7 +9,6 @@ _STATE = Struct(f"<{LABEL_SIZE}sq")
 
 
 class Slots(Bucket):
-
     def __init__(self, rule: Rule, state: State | None, now: int) -> None:
         self.used = _STATE.unpack(state)[1] if state else 0
 

@@ -140,7 +140,9 @@ class MemoryStore:
             if charged:
                 bucket.add(each.cost)
             if charged or bucket.stale:
-                reset = self._save(each.rule, each.subject, each.states, bucket, each.now, each.cost)
+                reset = self._save(
+                    each.rule, each.subject, each.states, bucket, each.now, each.cost
+                )
             else:
                 reset = bucket.until(0)
             numbers.append(each.wait)

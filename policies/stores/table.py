@@ -28,9 +28,7 @@ class Table:
         self.capacity = capacity
         self._name = name
         self._count = max(1, capacity // _SHARD_SIZE)
-        self._shards: list[dict[str, dict[str, State]]] = [
-            {} for _ in range(self._count)
-        ]
+        self._shards: list[dict[str, dict[str, State]]] = [{} for _ in range(self._count)]
         self._next = 0
 
     def states(self, family: str, subject: str) -> dict[str, State]:
