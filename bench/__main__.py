@@ -16,6 +16,7 @@ try:
         capacity,
         commands,
         features,
+        history,
         llm,
         proxy,
         queue,
@@ -32,6 +33,7 @@ except ModuleNotFoundError as error:
 _SUITES = {
     "proxy": proxy,
     "features": features,
+    "history": history,
     "shares": shares,
     "llm": llm,
     "tenfold": tenfold,

@@ -171,7 +171,7 @@ def test_each_command_is_shown_with_exactly_its_options(name):
 
 
 async def test_the_reference_has_exactly_the_admin_routes():
-    without_sockets = SimpleNamespace(admin_endpoints=[], admin_sockets=[], workers=None)
+    without_sockets = SimpleNamespace(admin_endpoints=[], admin_sockets=[], workers=None, place="")
     runner = await Admin(without_sockets).serve()
     await runner.cleanup()
     real = {

@@ -1,6 +1,6 @@
 """Ranks the present period's quotas: those nearest their end, and the largest spend."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Container
 from heapq import nlargest
 from operator import itemgetter
 from time import monotonic
@@ -19,14 +19,19 @@ def _share_used(row: Row) -> float:
     return float(row["counted"] / row["allowance"]) if row["allowance"] else 1.0
 
 
-async def rank_quotas(rows: AsyncIterator[Row], most: int = MAX_READ) -> dict[str, Any]:
+async def rank_quotas(
+    rows: AsyncIterator[Row], most: int = MAX_READ, shadows: Container[str] = ()
+) -> dict[str, Any]:
+    """The rows of the limits in `shadows` are ranked apart, and are no spend."""
     nearest: list[Row] = []
+    shadow: list[Row] = []
     spenders: list[Row] = []
     spend: dict[str, dict[str, float]] = {}
     read, complete, deadline = 0, True, monotonic() + _MAX_SECONDS
 
     def keep_the_top() -> None:
         nearest[:] = nlargest(_ROWS, nearest, key=_share_used)
+        shadow[:] = nlargest(_ROWS, shadow, key=_share_used)
         spenders[:] = nlargest(_ROWS, spenders, key=itemgetter("used"))
 
     async for row in rows:
@@ -34,9 +39,10 @@ async def rank_quotas(rows: AsyncIterator[Row], most: int = MAX_READ) -> dict[st
             complete = False
             break
         read += 1
+        is_shadow = row["limit"] in shadows
         if row["allowance"] is not None and row["counted"]:
-            nearest.append(row)
-        if row.get("money"):
+            (shadow if is_shadow else nearest).append(row)
+        if row.get("money") and not is_shadow:
             spenders.append(row)
             total = spend.setdefault(row["limit"], {"used": 0, "subjects": 0})
             total["used"] = round(total["used"] + row["used"], 6)
@@ -48,6 +54,7 @@ async def rank_quotas(rows: AsyncIterator[Row], most: int = MAX_READ) -> dict[st
         "read": read,
         "complete": complete,
         "nearest": nearest,
+        "shadow": shadow,
         "spenders": spenders,
         "spend": spend,
     }

@@ -5,6 +5,7 @@ import contextlib
 import json
 import secrets
 import socket
+import tempfile
 import time
 from collections.abc import Callable, Coroutine
 from pathlib import Path
@@ -18,6 +19,7 @@ from aiohttp import web
 from click.core import ParameterSource
 
 from gateway.admin.api import Admin
+from gateway.admin.history import HISTORY
 from gateway.build import BUILD
 from gateway.cli import container
 from gateway.cli.common import config_option
@@ -146,7 +148,7 @@ async def _serve(
     if on_ready:
         on_ready(supervisor)
     await supervisor.stopping.wait()
-    saved = await supervisor.drain()
+    saved = await supervisor.drain(admin.app[HISTORY].save)
     await admin.cleanup()
     if not saved:
         raise click.exceptions.Exit(USAGE_LOST)
@@ -187,7 +189,9 @@ async def _demo(listen: list[str]) -> None:
     token = secrets.token_urlsafe(12)
     content = tomli.loads(STARTER)
     content["upstreams"]["api"]["url"] = f"http://127.0.0.1:{origin.addresses[0][1]}"
+    folder = tempfile.TemporaryDirectory()  # so that the demo leaves no file behind
     content |= {
+        "store": {"file": f"{folder.name}/gateway.db"},
         "admin": {"listen": _free_port(9090), "token": token},
         "clients": {"startup": {"keys": "demo-free"}, "acme": {"keys": "demo-pro", "tier": "pro"}},
     }
@@ -203,6 +207,7 @@ async def _demo(listen: list[str]) -> None:
         )
     finally:
         await origin.cleanup()
+        folder.cleanup()
 
 
 def _free_port(preferred: int) -> int:

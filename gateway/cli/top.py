@@ -1,7 +1,9 @@
 """`gateway top`: who is refused, and who is busiest."""
 
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from itertools import zip_longest
+from urllib.parse import urlencode
 
 import click
 
@@ -10,10 +12,16 @@ from gateway.cli.common import print_table
 
 
 @click.command()
+@click.option(
+    "--since", metavar="WHEN", help="Such as 3d or 2027-03-01T22:00Z. Default: 5 minutes."
+)
+@click.option("--until", metavar="WHEN", help="The end of the span. Default: now.")
+@click.option("--gateway", metavar="NAME", help="One gateway alone, in place of the fleet.")
 @admin_options
-def top(admin: AdminClient) -> None:
-    """Show the most refused and the busiest subjects."""
-    answer = admin.call("GET", "/api/top")
+def top(admin: AdminClient, **options: str | None) -> None:
+    """Show the fleet's most refused and busiest subjects, paths, networks and user agents."""
+    query = urlencode({name: value for name, value in options.items() if value is not None})
+    answer = admin.call("GET", f"/api/top?{query}".removesuffix("?"))
     if admin.as_json:
         return
     limits = answer["limits"]
@@ -23,13 +31,36 @@ def top(admin: AdminClient) -> None:
         (["error", "most shed", "shed"], _listed(answer["shed"], "shed")),
         (["error", "most denied", "denied"], _listed(answer["denied"], "denied")),
         (["shadow limit", "subject", "would refuse"], _listed(shadows, "shadow_refused")),
+        (["busiest of all", "requests"], [_cells(row, "requests") for row in answer["senders"]]),
+        (["path", "requests"], _values(answer["paths"])),
+        (["network", "requests"], _values(answer["networks"])),
+        (["user agent", "requests"], _values(answer["user_agents"])),
     ]
     tables = [(headings, rows) for headings, rows in tables if rows]
     for headings, rows in tables:
         print_table(headings, rows)
         click.echo()
-    click.echo(f"The last {answer['minutes']} minutes." if tables else "No requests lately.")
+    click.echo(_scope(answer, is_empty=not tables))
     _warn_of_drift(admin.call("GET", "/api/fleet"))
+
+
+def _scope(answer: Answer, is_empty: bool) -> str:
+    since, until = (datetime.fromtimestamp(answer[end], UTC) for end in ("since", "until"))
+    names = ", ".join(answer["gateways"]) or "no gateway"
+    lines = [f"From {since:%Y-%m-%d %H:%M} to {until:%Y-%m-%d %H:%M} UTC, on {names}."]
+    if is_empty:
+        lines.insert(0, "No requests were recorded.")
+    if cause := answer["only_this_gateway"]:
+        lines.append(f"This covers only this gateway since its start, because {cause}.")
+    elif silent := answer["not_reporting"]:
+        lines.append(
+            f"Not reporting: {', '.join(silent)}. A gateway needs [admin] listen for that."
+        )
+    return "\n".join(lines)
+
+
+def _values(rows: list[Answer]) -> list[list[object]]:
+    return [[row["value"], row["requests"]] for row in rows]
 
 
 def _warn_of_drift(fleet: Answer) -> None:

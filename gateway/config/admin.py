@@ -35,6 +35,7 @@ class Admin(Section):
     listen: values.Listen | None = None
     token: _Secret = Field(default="", repr=False)
     tokens: dict[values.Name, Token] = Field(default_factory=dict)
+    history: values.Delay = 7 * 86_400
 
     @property
     def all_tokens(self) -> dict[str, Token]:

@@ -1,6 +1,7 @@
 """The listed clients, packed so that a reload of 100,000 reaches a worker without a pause."""
 
 import pickle
+from collections.abc import Iterator
 from typing import cast
 from zlib import crc32
 
@@ -30,3 +31,7 @@ class ClientIndex:
         if isinstance(part := self._parts[index], bytes):
             part = self._parts[index] = cast(dict[bytes, Listing], pickle.loads(part))
         return part.get(key)
+
+    def parts(self) -> Iterator[dict[bytes, Listing]]:
+        """All of it, leaving packed what is packed."""
+        return (pickle.loads(part) if isinstance(part, bytes) else part for part in self._parts)

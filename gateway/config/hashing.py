@@ -11,7 +11,7 @@ from gateway.config.schema import Settings
 _LOCAL = {
     "server": ("listen", "tls", "workers"),
     "store": ("url", "file"),
-    "admin": ("listen", "token", "tokens"),
+    "admin": ("listen", "token", "tokens", "history"),
     "decide": ("listen",),
 }
 

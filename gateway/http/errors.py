@@ -14,6 +14,7 @@ class ErrorReply(NamedTuple):
     retry_after: int = 0  # microseconds
     limit: str = ""  # the one that it follows from, if any
     model: str = ""  # likewise, the model that has no price
+    banned: str = ""  # the subject of the ban that it follows from; only for the operator
 
 
 STORE_AWAY = ErrorReply(

@@ -1,6 +1,7 @@
 """Refuses the requests of whoever is banned, and bans those whom a limit with `ban` refuses."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 
 import structlog
 
@@ -21,6 +22,7 @@ from policies.rates import format_duration
 
 BANNED = ErrorReply(403, "banned", "you are banned; if that is a mistake, tell the service's owner")
 
+_END = attrgetter("end")
 _INTERNAL = Networks(map(span_of, INTERNAL_NETWORKS))
 
 log = structlog.get_logger()
@@ -119,8 +121,11 @@ class Bans:
                 keys = self._authenticator.keys(caller.request)
                 subjects = [each for key in keys for each in (hashed_key(key), _hashed(key))]
                 found += (manual.by_subject[each] for each in manual.keys.intersection(subjects))
-            if found and (end := max(ban.end for ban in found)) > (now := self._changes.now()):
-                return BANNED if end == FOREVER else BANNED._replace(retry_after=end - now)
+            if found and (last := max(found, key=_END)).end > (now := self._changes.now()):
+                wait = 0 if last.end == FOREVER else last.end - now
+                return BANNED._replace(
+                    retry_after=wait, banned=last.subject if caller.client else ""
+                )
         for name, table in self.automatic.items():
             if table and self._router.extractors[name].subject(caller) in table:
                 return None if caller.unresolved else self._reply(caller)
@@ -164,7 +169,8 @@ class Bans:
         wait, name = max(waits)
         wait = max(wait, other_wait)
         message = f"you are banned for going over the limit {name}; wait {-(-wait // SECOND)} s"
-        return ErrorReply(429, "banned", message, wait, name)
+        subject = self._router.extractors[name].subject(caller)
+        return ErrorReply(429, "banned", message, wait, name, subject)
 
     def _waits(self, caller: Caller, now: int) -> Iterator[tuple[int, str]]:
         for name, table in self.automatic.items():

@@ -1,5 +1,6 @@
 """Which gateways share this one's Redis, and the hash of each one's configuration."""
 
+import os
 import socket
 from typing import Any
 
@@ -9,10 +10,14 @@ from policies.stores.redis.members import Gateway, Members
 REFRESH_EVERY = 1.0
 
 
+def own_name(pid: int | None = None) -> str:
+    return f"{socket.gethostname()}:{pid or os.getpid()}"
+
+
 class Fleet:
     def __init__(self, members: Members | None, pid: int) -> None:
         """`pid` is the supervisor's, so that all its workers are one gateway."""
-        self.own = Gateway(f"{socket.gethostname()}:{pid}", "")
+        self.own = Gateway(own_name(pid), "")
         self._members = members
         self._others: set[Gateway] = set()
 

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import os
 import signal
+import socket
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import structlog
@@ -15,6 +17,7 @@ from gateway.config.problems import ConfigError
 from gateway.config.values import Endpoint
 from gateway.downstream import sockets
 from gateway.runtime import reload, watch
+from gateway.runtime.worker import Report
 from gateway.runtime.worker_pool import OneProcess, ProcessPool, WorkerPool
 from policies.background import spawn
 
@@ -35,6 +38,8 @@ class Supervisor:
         deciding = [config.settings.decide.listen] if config.settings.decide else []
         shares = sockets.bind(config.settings.client_endpoints, server.workers, deciding)
         self.endpoints = [sockets.endpoint_of(*listener) for listener in shares[0]]
+        # What a restart keeps, and tells this gateway from the others on its host.
+        self.place = f"{socket.gethostname()} {config.settings.client_endpoints[:1]}"
         self.admin_sockets = [s for s, _ in sockets.bind([admin.listen])[0]] if admin.listen else []
         self.admin_endpoints = [sockets.endpoint_of(listener) for listener in self.admin_sockets]
         self.workers: WorkerPool = (
@@ -54,10 +59,16 @@ class Supervisor:
         if watch_since:
             spawn(self._watch(watch_since))
 
-    async def drain(self) -> bool:
+    async def report(self) -> Report:
+        report = await self.workers.report()
+        report.counters.update({("reloads", outcome): n for outcome, n in self.reloads.items()})
+        return report
+
+    async def drain(self, last_use_of_workers: Callable[[], Awaitable[None]]) -> bool:
         """Returns whether all quota usage was saved."""
         log.info("draining")
         await asyncio.sleep(self.config.settings.server.drain_delay)
+        await last_use_of_workers()
         # While we still listen on them: after that, a path may be a new gateway's socket.
         _unlink(self.endpoints)
         saved = await self.workers.drain()

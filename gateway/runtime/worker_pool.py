@@ -115,6 +115,7 @@ class ProcessPool:
             self._departed.update(self._last_counters.pop(index, {}))
             if not self._draining:
                 log.error("worker_died", pid=process.pid, status=status)
+                self._departed["worker_deaths",] += 1
                 await asyncio.sleep(_RESTART_PAUSE)
             if self._draining:
                 return

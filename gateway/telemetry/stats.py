@@ -5,11 +5,13 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Mapping, MutableSequence
 from operator import itemgetter
+from random import randint
 from typing import NamedTuple
 
 import structlog
 
 from gateway.http.errors import ErrorReply
+from gateway.identity.caller import Caller
 from gateway.limiter.decision import Decision, Outcome
 from gateway.subjects import display
 from gateway.summed_log import SummedLog
@@ -19,6 +21,8 @@ from policies.model import Plan, Rule
 FLUSH_EVERY = 0.2
 # Objects that outlive their request for long scatter the heap, which slows every request.
 _ROWS_HELD = 128
+# After this many requests since a flush, only a sample goes into the tables of paths and the like.
+_ALL_SAMPLED = 32
 BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 CLIENT_LEFT = 499  # nginx's status for a client that left before its response
 # Refusals that no limit made: with 503 for want of room, and with 4xx.
@@ -58,9 +62,17 @@ class Stats:
         self._series = Series()
         self._missing_logged: set[tuple[str, str]] = set()  # by limit and part
         self._unpriced = SummedLog("model_unpriced", "model", "warning")
+        self._sample: Caller | None = None
+        self._sample_size = 0  # the requests that it stands for: itself, and those that follow
+        self._to_skip = 0  # of those
+        self._sampled_for = 0  # requests since the last flush
 
     def record_decision(self, decision: Decision) -> None:
         """Before the request ends, which for a stream may be hours later."""
+        if self._to_skip:
+            self._to_skip -= 1
+        elif self.top:
+            self._take_sample(decision.caller)
         verdict, client = decision.verdict, decision.caller.client
         plan = verdict.plan.base or verdict.plan
         shadows: tuple[int, ...] = ()
@@ -75,6 +87,20 @@ class Stats:
         if len(rows) == _ROWS_HELD:
             self._count(_Decided(*kind), self._decided.pop(kind))
 
+    def _take_sample(self, caller: Caller) -> None:
+        """Samples thin out as requests come, so a flood costs few more of them than a trickle."""
+        self._count_sample()
+        seen = self._sampled_for
+        self._sample = caller
+        self._sample_size = randint(1, seen // 2) if seen >= _ALL_SAMPLED else 1
+        self._to_skip = self._sample_size - 1
+        self._sampled_for += self._sample_size
+
+    def _count_sample(self) -> None:
+        if self.top and self._sample:
+            self.top.count_sample(self._sample, self._sample_size - self._to_skip)
+        self._sample, self._to_skip = None, 0
+
     def record_response(self, outcome: Outcome) -> None:
         status, error = outcome.status, outcome.error
         self._finished[status, error, outcome.upstream] += 1
@@ -83,8 +109,10 @@ class Stats:
             caller = outcome.decision.caller
             client = caller.client.subject if caller.client else ""
             event = "shed" if status == 503 else "denied"
-            self._turned_away[event, error][caller.subject, client] += 1
-            if (reply := outcome.decision.error) and reply.model:
+            reply = outcome.decision.error
+            subject = (reply.banned if reply else "") or caller.subject
+            self._turned_away[event, error][subject, client] += 1
+            if reply and reply.model:
                 self._unpriced.add(reply.model)
         if outcome.costs:
             self._count_costs(outcome)
@@ -123,6 +151,8 @@ class Stats:
         for (event, error), counts in self._turned_away.items():
             self._count_refusals(event, error, counts)
         self._turned_away.clear()
+        self._count_sample()
+        self._sampled_for = 0
         if self.top:
             self.top.trim()
         self._observe(self.store_latencies, "store_latency_seconds")

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import signal
+import sqlite3
+from contextlib import closing
 from hashlib import sha256
 from urllib.parse import urlsplit
 
@@ -298,7 +300,10 @@ async def test_a_shadow_ban_is_only_logged(start_gateway):
     assert await gateway.statuses(6, ip=VISITOR) == [200] * 6
     await gateway.stop()
     assert [event["who"] for event in gateway.events("would_ban")] == [VISITOR]
-    assert not gateway.events("banned") and not (gateway.folder / "gateway.db").exists()
+    assert not gateway.events("banned")
+    with closing(sqlite3.connect(gateway.folder / "gateway.db")) as file:
+        tables = file.execute("SELECT DISTINCT tbl_name FROM sqlite_master").fetchall()
+    assert tables == [("history",)]
 
 
 async def test_without_a_disk_automatic_bans_hold_and_manual_ones_fail(start_gateway, tmp_path):

@@ -2,28 +2,22 @@ import tracemalloc
 
 from structlog.testing import capture_logs
 
-from gateway.admin.history import STEP, History
 from gateway.admin.quotas import rank_quotas
 from gateway.summed_log import MAX_VALUES, SummedLog
-from gateway.telemetry.stats import Series
-from gateway.telemetry.top import MINUTES, Top
-from tests.support.stores import Clock
+from gateway.telemetry.top import Top
 
 
 def test_top_finds_the_heavy_among_any_number_in_fixed_memory():
-    top = Top(clock := Clock(0))
+    top = Top()
     tracemalloc.start()
     for batch in range(100):
         top.count("edge", "requests", [*(f"{batch}.{n}" for n in range(3000)), *["heavy"] * 3])
         top.trim()
-        clock.now += 2
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert top.report()["edge", "requests"].most_common(1) == [("heavy", 300)]
+    assert top.take().tables["edge", "requests"].most_common(1) == [("heavy", 300)]
     assert held < 1 << 20
-    clock.now += 60 * MINUTES
-    top.trim()
-    assert not top.report()
+    assert not top.take().tables
 
 
 def test_refusals_of_countless_subjects_are_bounded_lines_with_the_true_sum():
@@ -34,23 +28,6 @@ def test_refusals_of_countless_subjects_are_bounded_lines_with_the_true_sum():
         log.flush()
     assert len(lines) == 2 * MAX_VALUES + 1
     assert sum(line["count"] for line in lines) == 15_000
-
-
-def test_history_keeps_an_incident_for_fifteen_minutes():
-    history = History(0)
-    totals = Series({("upstream_responses", "api", "queue_full"): 108})
-    for step in range(1, 181):
-        totals["upstream_responses", "api", "200"] += 1
-        history.add(step * STEP, totals)
-    totals["upstream_responses", "api", "404"] += 2
-    report = history.report(901, totals)
-    assert report["times"] == [*range(0, 901, 5), 901]
-    assert report["upstreams"]["api"] == {
-        "queue_full": [108] + [0] * 180,
-        "answered": [1] * 180 + [2],
-    }
-    history.add(905, totals)
-    assert list(history.report(906, totals)["upstreams"]["api"]) == ["answered"]
 
 
 async def test_quotas_are_ranked_over_every_row_or_say_that_they_are_not():
