@@ -1,12 +1,13 @@
 """Headless Chromium, for the pages that the gateway serves."""
 
 import asyncio
+import json
 import os
 import shutil
 
 import pytest
 from selenium import webdriver
-from selenium.webdriver import Keys
+from selenium.webdriver import ActionChains, Keys
 
 from tests.support.waiting import until
 
@@ -104,7 +105,30 @@ class Page:
         await self.press(selector, label)
         for name, text in fields.items():
             await self.type(f"dialog [name={name.rstrip('_')}]", text)
+        await until(lambda: self.run("return !document.querySelector('#confirm').disabled"))
         await asyncio.to_thread(lambda: self._find("#confirm").click())
+
+    async def drag(self, selector, start, end):
+        """Between these fractions of the element's width."""
+
+        def perform():
+            node = self._find(selector)
+            first, last = (round((each - 0.5) * node.size["width"]) for each in (start, end))
+            chain = ActionChains(self.browser, duration=20).move_to_element_with_offset(
+                node, first, 0
+            )
+            chain.click_and_hold().move_by_offset(last - first, 0).release().perform()
+
+        await asyncio.to_thread(perform)
+
+    async def escape(self):
+        await asyncio.to_thread(ActionChains(self.browser).send_keys(Keys.ESCAPE).perform)
+
+    def urls(self, gateway):
+        """All that its page has requested."""
+        log = (json.loads(e["message"])["message"] for e in self.browser.get_log("performance"))
+        sent = (event["params"] for event in log if event["method"] == "Network.requestWillBeSent")
+        return [e["request"]["url"] for e in sent if e["documentURL"].startswith(gateway.admin_url)]
 
     async def in_view(self, selector):
         return await self.run(

@@ -1,14 +1,20 @@
 """What the dashboard shows."""
 
 import asyncio
-import json
 import resource
 import signal
 import socket
+import time
 from urllib.parse import urlsplit
 
 import pytest
 
+from gateway.admin.own_history import slot_at
+from gateway.admin.summary import Event, Run, Summary
+from policies.history.model import Record
+from policies.history.redis import RedisHistory
+from policies.stores.redis.client import RedisClient
+from policies.stores.redis.link import parse_location
 from tests.support.gateway import ADMIN, ANY_KEY
 from tests.support.origin import always, response_bytes
 from tests.support.waiting import free_port
@@ -42,7 +48,7 @@ async def test_counts_and_top_subjects_appear(start_gateway, page):
     await page.shows("[aria-label=trial]", "shadow", "allowed 2 in all", "would refuse 4 in all")
     await page.shows("#refused tbody", "acme plan 5", "192.0.2.7 plan 1")
     await page.shows("#shadow tbody", "acme trial 2")
-    await page.lists("#busiest tbody tr", ["acme plan 8", "192.0.2.7 plan 4"])
+    await page.lists("#busiest tbody tr", ["acme 8", "192.0.2.7 4"])
     height = "return document.querySelector(arguments[0]).getBBox().height"
     for band in ("plan] path.allowed", "plan] path.refused", "trial] path.shadow"):
         assert await page.run(height, f"[aria-label={band}") > 0
@@ -113,7 +119,7 @@ async def test_an_incident_that_is_over_is_told_and_charted(start_gateway, page,
     await page.shows("#alerts", "api: 8 shed", "db: 4 got 502")
     await page.shows("#refused", "127.0.0.1 queue_full 8")
     height = (
-        "return document.querySelector('#upstreams [data-key=db] path.refused').getBBox().height"
+        "return document.querySelector('#upstreams [data-key=db] path.failed').getBBox().height"
     )
     assert await page.run(height) > 0
 
@@ -219,7 +225,7 @@ async def test_a_queue_a_drain_an_outage_and_a_restart_are_shown(start_gateway, 
     await page.shows("#usage", "0 of 3")
     assert await page.texts("#subject p.bad") == []
     await page.type("#search", "")
-    await page.shows("#limits", "allowed 0 in all")
+    await page.shows("#events", "Started")
     assert await page.texts("#alerts p") == []
 
 
@@ -254,13 +260,17 @@ async def test_the_loss_of_redis_is_announced_with_its_effect(start_gateway, pag
     await page.open(gateway)
     await page.shows("#summary", "Redis connected")
     redis.stop()
-    await page.shows("#alerts", "Redis is away", "503")
+    await page.shows("#alerts", "Redis is away", "503", "only this gateway")
     await gateway.statuses(2, key=KEY)
     await page.shows("#alerts", "Requests are failing", "2 got 503 because the limits")
+    await page.shows("#refused", "this gateway only", "acme store_unavailable 2")
+    redis.start()
+    await page.shows("#summary", "Redis connected")
+    await page.shows("#events li", "Redis was down")
 
 
 async def test_the_page_fits_a_phone_and_talks_only_to_its_gateway(start_gateway, page):
-    name = "long" * 15
+    name = "l" + "long" * 16
     roomy = "".join(f'limits.n{n} = {{ per = "client", rate = "99/day" }}\n' for n in range(29))
     gateway = await start_gateway(ADMIN + roomy + PLAN.replace("acme =", f"{name} ="))
     await gateway.statuses(4, key=KEY)
@@ -268,17 +278,96 @@ async def test_the_page_fits_a_phone_and_talks_only_to_its_gateway(start_gateway
     await page.open(gateway)
     await page.shows("#refused button", name)
     assert await page.in_view("#refused tbody tr")
+    assert (
+        await page.run("return document.querySelector('#refused .cause').getClientRects().length")
+        == 1
+    )
     await page.press("#refused", name)
     await page.shows("#usage li:first-child", "plan", "3 of 3", "Reset")
     assert await page.in_view("#subject h2") and await page.in_view("#usage li:first-child")
     assert await page.run("return document.documentElement.scrollWidth") <= 390
-    events = [json.loads(e["message"])["message"] for e in page.browser.get_log("performance")]
-    urls = [
-        e["params"]["request"]["url"]
-        for e in events
-        if e["method"] == "Network.requestWillBeSent"
-        and e["params"]["documentURL"].startswith(gateway.admin_url)
-    ]
+    urls = page.urls(gateway)
     assert f"{gateway.admin_url}/api/status" in urls
     assert [url for url in urls if not url.startswith((f"{gateway.admin_url}/", "data:"))] == []
+    await page.escape()
+    await page.lists("#subject", [])
+    assert await page.texts(":focus") == [name]
     assert page.browser.get_log("browser") == []
+
+
+async def test_an_upstream_that_fails_every_request_raises_an_alert(start_gateway, page, origin):
+    origin.answer = always(response_bytes(status="503 Unavailable"))
+    gateway = await start_gateway(ADMIN)
+    await gateway.statuses(6)
+    await page.open(gateway)
+    await page.shows("#alerts", "An upstream is failing", "api")
+    await page.shows("#events li", "api failed most requests")
+    assert "healthy" not in (await page.texts("#upstreams li"))[0]
+
+
+async def test_a_shadow_quota_is_ranked_apart_and_is_no_spend(start_gateway, page, origin):
+    origin.answer = always(response_bytes(headers={"X-Cost": "1"}))
+    budget = 'per = "client", cost_from = "header:X-Cost"'
+    gateway = await start_gateway(
+        f"""{ADMIN}
+        clients.acme.keys = "{KEY}"
+        limits.budget = {{ {budget}, quota = "$10/month" }}
+        limits.trial = {{ {budget}, quota = "$2/month", shadow = true }}
+        """
+    )
+    await gateway.statuses(2, key=KEY)
+    await page.open(gateway)
+    await page.lists("#quotas tbody td:last-child", ["$2.00 of $10.00 20%"])
+    await page.lists("#spend tbody td:last-child", ["$2.00"])
+    await page.shows("#shadow-quotas", "never enforced", "trial", "100%")
+
+
+async def test_a_span_of_the_past_shows_who_was_refused_then(start_gateway, page, redis):
+    then, earlier = time.time() - 2 * 86_400, Summary()
+    earlier.runs[Run("old:1", "there", 0)] = int(then) + 90, True
+    earlier.counts["requests", "all", "refused"] = 7200
+    earlier.top.count("plan", "refused", ["@night-owl"] * 7200)
+    earlier.events[Event("old:1", "redis_down", "", int(then))] = int(then) + 90
+    client = RedisClient(parse_location(redis.url), "gateway", 5)
+    await RedisHistory(client).write([Record(slot_at(3600, then), "old", earlier.encode(), 999)])
+    await client.close()
+    store = f'store = {{ url = "{redis.url}", timeout = "5s" }}\n'
+    gateway = await start_gateway(store + ADMIN + PLAN)
+    await gateway.statuses(4, key=KEY)
+    await page.open(gateway)
+    await page.lists("#refused button", ["acme"])
+    await page.press("#spans", "7 days")
+    await page.lists("#refused button", ["night-owl", "acme"])
+    await page.shows(
+        "#events li", time.strftime("%H:%M:%S", time.localtime(then)), "for 1 min 30 s"
+    )
+    assert len(await page.run("return document.querySelectorAll('#traffic .axis text')")) == 7
+    await page.drag("#traffic .chart", 0.65, 0.8)
+    await page.lists("#refused button", ["night-owl"])
+    await page.shows("#chosen-span", "Showing")
+    await page.drag("#traffic .chart", 0.9, 0.9)
+    await page.shows("#readout", "No record")
+    await page.press("#chosen-span", "Back to now")
+    await page.lists("#refused button", ["acme"])
+
+
+async def test_the_search_opens_or_suggests_what_was_meant(start_gateway, page):
+    gateway = await start_gateway(
+        f"""{ADMIN}
+        clients.acme.keys = "acme-key"
+        clients."google-oauth2|1042".keys = "{KEY}"
+        limits.pair = {{ per = ["client", "ip"], rate = "1/day" }}
+        """
+    )
+    assert await gateway.statuses(2, key=KEY) == [200, 429]
+    await page.open(gateway)
+    await page.press("#refused", "google-oauth2|1042")
+    await page.shows("#usage li", "pair", "1 of 1")
+    for typed, shown in [
+        ("Acme", "Did you mean: acme"),
+        ("google-oauth2|1042|127.0.0.1", "Did you mean: google-oauth2|1042"),
+        ("203.0.113.0/24", "203.0.113.0/24 a range"),
+        ("pair", "pair a limit"),
+    ]:
+        await page.type("#search", f"{typed}\n")
+        await page.shows("#subject", shown)

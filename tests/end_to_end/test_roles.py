@@ -15,12 +15,13 @@ from gateway.config.values import digest
 from tests.support.gateway import command
 from tests.support.operators import FILE, KEY, TOKENS, call, trail
 
-WITHOUT_SOCKETS = SimpleNamespace(admin_endpoints=[], admin_sockets=[], workers=None)
+WITHOUT_SOCKETS = SimpleNamespace(admin_endpoints=[], admin_sockets=[], workers=None, place="")
 RANKS = ["anyone", "read", "support", "admin"]
 # Written out, so that a route's own declaration is not its only witness.
 LEAST_ROLE = {
     "anyone": "GET /healthz, GET /readyz, GET /metrics, GET /, GET /dashboard/*",
     "read": """GET /api/token, GET /api/status, GET /api/history, GET /api/top, GET /api/quotas,
+        GET /api/search,
         GET /api/fleet, GET /api/usage, GET /api/usage/*, GET /api/bans, GET /api/overrides,
         GET /api/clients/*""",
     "support": """POST /api/bans, DELETE /api/bans/*, PUT /api/overrides/*/*, POST /api/grants,
@@ -137,11 +138,9 @@ async def test_the_dashboard_hides_what_its_token_may_not_do(start_gateway, page
         await page.act("#usage", "Grant", units=units, reason=reason)
         await page.shows("#in-force", reason)
     await page.shows("#in-force", "has 12 more", "+5 outage", "+7 goodwill")
-    await page.lists(
-        "#subject button",
-        ["Close", "Ban", "Reset all", "acme", "Take back", "Grant", "Override", "Reset"],
-    )
+    actions = "Ban, Reset all, Take back, Grant, Override, Reset, Change plan, Ban key"
+    await page.lists("#subject button:not(.link)", ["Close", *actions.split(", ")])
     await gateway.reload('role = "support"', 'role = "read"')
-    await page.lists("#subject button", ["Close", "acme"])
+    await page.lists("#subject button:not(.link)", ["Close"])
     await page.type("#search", "")
     await page.lists("#bans button, #overrides button", ["192.0.2.1", "acme"])

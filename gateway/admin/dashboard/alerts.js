@@ -1,11 +1,13 @@
 // The top of the page: how the gateway stands, and what needs attention.
 
 import {$, h, show, span} from "./dom.js";
-import {failure, plural} from "./format.js";
-import {ONGOING, when} from "./history.js";
+import {brief, failure, gatewayNames, plural} from "./format.js";
+import {RECENT, ongoing} from "./history.js";
+import {refusals} from "./rankings.js";
 import {rankedUpstreams} from "./upstreams.js";
 
 const NAMED = 3;  // upstreams in one alert; their own list has the rest
+const FLOOD = 10;  // refusals a second
 const ON_FAILURE = {
   local: "Each process decides by itself, so a client may get more than its limit.",
   allow: "Every request passes the limits; only the queues still hold.",
@@ -28,7 +30,8 @@ function processAlerts({store, workers, workers_configured: configured, draining
   if (!workers) return [["No worker is answering.", "Requests wait until one has started."]];
   return [
     !store.up && (store.kind === "redis"
-      ? ["Redis is away.", `${ON_FAILURE[store.on_failure]} (on_failure = "${store.on_failure}")`]
+      ? ["Redis is away.", `${ON_FAILURE[store.on_failure]} (on_failure = "${store.on_failure}")`
+        + " Until it is back, this page shows only this gateway."]
       : ["The quota file cannot be written.", "Usage is held in memory only, and a stop would lose it. Free some disk space."]),
     store.evicts && ["Redis may evict quotas and bans.",
       "Set its maxmemory-policy to noeviction, or to one that begins with volatile-.", "warning"],
@@ -37,17 +40,20 @@ function processAlerts({store, workers, workers_configured: configured, draining
   ];
 }
 
-function upstreamAlerts(upstreams) {
+function upstreamAlerts(upstreams, state) {
+  const failing = [...new Set(ongoing(state, "upstream_failing").map(({name}) => name))]
+    .filter(name => state.status.upstreams[name]?.healthy);
   const down = upstreams.filter(({healthy}) => !healthy);
   const partly = upstreams.filter(({healthy, servers}) => healthy && healthy < servers);
   return [
     down.length && ["An upstream is down.", `No server is healthy for ${some(down.map(({name}) => name), ", ")}.`],
+    failing.length && ["An upstream is failing.", `Most requests to ${some(failing, ", ")} get an error.`],
     partly.length && ["A server is out.",
       `${some(partly.map(({name, healthy, servers}) => `${name} has ${healthy} of ${servers}`), ", ")}.`, "warning"],
   ];
 }
 
-// An upstream's own 5xx raises none: most applications send a few all the time.
+// A few 5xx of an upstream's own raise none: most applications send some all the time.
 function failureAlerts(upstreams, history) {
   const failures = [
     ...upstreams.flatMap(({name, failures}) => failures
@@ -57,11 +63,37 @@ function failureAlerts(upstreams, history) {
       .map(counts => ({outcome, place: "", ...history.summary(counts)}))),
   ].sort((a, b) => b.count - a.count);
   const listed = items => some(items.map(({place, count, outcome}) => place + failure(count, outcome)), "; ");
-  const ongoing = failures.filter(({ago}) => ago < ONGOING), over = failures.filter(({ago}) => ago >= ONGOING);
+  const present = failures.filter(each => each.ongoing), over = failures.filter(each => !each.ongoing);
   return [
-    ongoing.length && ["Requests are failing.", `${listed(ongoing)}.`],
-    over.length && [`Requests failed, ${when(Math.min(...over.map(({ago}) => ago)))}.`, `${listed(over)}.`, "warning"],
+    present.length && ["Requests are failing.", `${listed(present)}.`],
+    over.length && [`Requests failed, ${history.when({last: Math.max(...over.map(({last}) => last))})}.`, `${listed(over)}.`, "warning"],
   ];
+}
+
+// This gateway's own state is in its status. That of the others is in their reports.
+function alertsFromOthers(state) {
+  const {recent, status} = state, own = status.fleet.gateways.find(({self}) => self)?.name;
+  const {not_reporting: silent, only_this_gateway: alone} = recent.answer;
+  const elsewhere = (kind, title, text) => ongoing(state, kind)
+    .filter(({gateways}) => !gateways.includes(own))
+    .map(({name, gateways}) => [title, `${text(name)} ${gatewayNames(gateways)}.`]);
+  return [
+    ...elsewhere("upstream_down", "An upstream is down.", name => `No server of ${name} is healthy for`),
+    ...elsewhere("worker_down", "A worker is not answering.", () => "It belongs to"),
+    status.store.up && status.store.kind === "redis" && (alone
+      ? ["This page shows only this gateway,", `because ${alone}.`, "warning"]
+      : silent.length && ["Not all gateways report.",
+        `The traffic of ${some(silent, ", ")} is not shown. A gateway reports only if it has an admin listener.`, "warning"]),
+  ];
+}
+
+// A flood that the limits hold back is no fault, but the page must not look calm during one.
+function floodAlert({recent, top, shownView, search}) {
+  const {served, refused} = recent.answer.requests, rate = recent.rate(refused);
+  if (rate < FLOOD || rate < recent.rate(served)) return null;
+  const leader = shownView.seconds <= RECENT && !shownView.gateway && !search && refusals(top)[0];
+  return ["Most requests are being refused.",
+    `${brief(rate)} a second.${leader ? ` The most refused lately is ${leader.subject}.` : ""}`, "warning"];
 }
 
 function fleetAlert(fleet) {
@@ -74,20 +106,21 @@ function fleetAlert(fleet) {
 
 export function showHealth(state) {
   const {store, workers, connections, draining, fleet} = state.status;
-  const upstreams = workers ? rankedUpstreams(state) : [];
+  const upstreams = workers ? rankedUpstreams(state.status, state.recent) : [];
   const alerts = [
     ...processAlerts(state.status),
-    ...upstreamAlerts(upstreams),
-    ...failureAlerts(upstreams, state.history),
+    ...upstreamAlerts(upstreams, state),
+    ...state.recent ? [...failureAlerts(upstreams, state.recent), ...alertsFromOthers(state), floodAlert(state)] : [],
+    state.historyFailure && ["The charts and lists are out of date.", `The history cannot be read: ${state.historyFailure}.`, "warning"],
     fleetAlert(fleet),
   ].filter(Boolean);
   const urgent = alerts.filter(([, , kind]) => !kind);
   showAlerts(...urgent, ...alerts.filter(alert => !urgent.includes(alert)));
   show($("#summary"),
     urgent.length ? span("bad", draining ? "● Draining" : "● Needs attention")
+      : !state.recent ? span("quiet", "● Loading")
       : span(alerts.length ? "" : "good", alerts.length ? `● Live, ${plural(alerts.length, "warning")}` : "● Live"),
     span(store.up ? "" : "bad", store.kind === "memory" ? "Memory store" : store.up ? "Redis connected" : "Redis away"),
-    fleet.gateways.length > 1 && span("", `One of ${fleet.gateways.length} gateways`),
-    span("", plural(workers, "worker")),
-    span("", plural(connections, "connection")));
+    fleet.gateways.length > 1 && span("", `${fleet.gateways.length} gateways`),
+    span("quiet", fleet.gateways.length > 1 && "This one: ", `${plural(workers, "worker")}, ${plural(connections, "connection")}`));
 }

@@ -20,9 +20,8 @@ export const path = (parts, ...values) => String.raw(parts, ...values.map(encode
 // crypto.randomUUID exists only on HTTPS and loopback.
 export const newIdempotencyKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
-export async function api(path, method = "GET", body, idempotencyKey) {
-  const headers = body ? {"Content-Type": "application/json"} : {};
-  if (idempotencyKey) headers["Idempotency-Key"] = idempotencyKey;
+export async function api(path, method = "GET", body, headers = {}) {
+  if (body) headers["Content-Type"] = "application/json";
   if (hasToken()) {
     // fetch takes one character for each byte, and the gateway compares UTF-8.
     const bytes = new TextEncoder().encode(sessionStorage.getItem("token"));
@@ -36,4 +35,8 @@ export async function api(path, method = "GET", body, idempotencyKey) {
 }
 
 // For a part of the page that may fail alone, as those that need Redis do.
-export const read = path => api(path).catch(error => ({failed: error.message, status: error.status}));
+export const read = (path, headers) =>
+  api(path, "GET", undefined, headers).catch(error => ({failed: error.message, status: error.status}));
+
+// The text may be a key, which must not be in a URL, where proxies log it.
+export const search = (path, text) => read(path, {Search: encodeURIComponent(text.toWellFormed())});

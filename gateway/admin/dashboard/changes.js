@@ -1,8 +1,8 @@
 // The bans, overrides and grants in force.
 
-import {actionButton, endGrants, endOverride, unban} from "./actions.js";
+import {actionButton, banKey, endGrants, endOverride, unban} from "./actions.js";
 import {$, h, heading, note, show, small, span} from "./dom.js";
-import {ending, matches, whole} from "./format.js";
+import {ending, matches, sum, whole} from "./format.js";
 import {subjectLink} from "./link.js";
 
 const ROWS = 10;
@@ -28,21 +28,31 @@ export const overrideItems = ({overrides, grants}, now) => [
     actionButton("clear", "Take back", () => endGrants(client, limit)))),
 ];
 
-function draw(node, title, answer, command, search, itemsOf) {
+// `lists` are the answer's lists by name, each with the function that draws its rows.
+function draw(node, title, answer, command, search, lists, action) {
   if (!answer) return;
-  if (answer.failed) return show(node, heading(title), h("p", {class: "bad"}, `Cannot be read: ${answer.failed}`));
-  const items = itemsOf(answer).slice(0, ROWS);
-  show(node,
-    heading(title, "across the fleet"),
+  const head = h("div", {class: "line"}, heading(title, "in force now"), action);
+  if (answer.failed) return show(node, head, h("p", {class: "bad"}, `Cannot be read: ${answer.failed}`));
+  const found = Object.entries(lists).map(([name, itemsOf]) =>
+    [answer[name].filter(row => matches(search, row.who, row.client, row.limit, row.reason)), itemsOf]);
+  const items = found.flatMap(([rows, itemsOf]) => itemsOf(rows.slice(0, ROWS)));
+  const read = sum(Object.keys(lists).map(name => answer[name].length));
+  const total = search ? sum(found.map(([rows]) => rows.length)) : answer.total;
+  const remarks = [
+    total > items.length && `${items.length} of ${whole(total)}${search ? " that match" : ""}.`,
+    search && read < answer.total && `Only the newest ${whole(read)} of ${whole(answer.total)} were searched; Look up finds any.`,
+  ].filter(Boolean);
+  show(node, head,
     items.length ? h("ul", {}, ...items)
       : note(search && answer.total ? `Nothing here matches “${search}”.` : "None is in force."),
-    answer.total > items.length && small(`${items.length} of ${whole(answer.total)}. ${command} lists them all.`));
+    remarks.length && small(`${remarks.join(" ")} ${command} lists them all.`));
 }
 
-export function showChanges({status, bans, overrides, search}) {
-  const matching = rows => rows.filter(row => matches(search, row.who, row.client, row.limit, row.reason));
-  draw($("#bans"), "Bans", bans, "gateway bans", search,
-    ({bans}) => matching(bans).slice(0, ROWS).map(ban => banItem(ban, status.time)));
-  draw($("#overrides"), "Overrides and grants", overrides, "gateway overrides", search,
-    ({overrides, grants}) => overrideItems({overrides: matching(overrides), grants: matching(grants)}, status.time));
+export function showChanges({status: {time}, bans, overrides, search}) {
+  draw($("#bans"), "Bans", bans, "gateway bans", search, {bans: rows => rows.map(ban => banItem(ban, time))},
+    actionButton("ban", "Ban a key", () => banKey("")));
+  draw($("#overrides"), "Overrides and grants", overrides, "gateway overrides", search, {
+    overrides: overrides => overrideItems({overrides, grants: []}, time),
+    grants: grants => overrideItems({overrides: [], grants}, time),
+  });
 }

@@ -2,13 +2,19 @@
 
 export const $ = selector => document.querySelector(selector);
 
+const SVG = new Set(["svg", "path", "line", "text"]);
+const HANDLERS = ["onclick", "onpointerdown", "onpointermove", "onpointerup", "onpointercancel", "onpointerleave"];
+
+// Tells main.js what the reader has chosen or changed.
+export const announce = (name, detail) => document.dispatchEvent(new CustomEvent(name, {detail}));
+
 // Strings become text nodes, so no name from outside is ever read as markup.
-export function h(tag, {onclick, ...attributes}, ...children) {
-  const node = tag === "svg" || tag === "path"
-    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
-    : document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.onclick = onclick;
+export function h(tag, attributes, ...children) {
+  const node = SVG.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (HANDLERS.includes(name)) node[name] = value;
+    else node.setAttribute(name, value);
+  }
   node.append(...children.filter(Boolean));
   return node;
 }
@@ -44,7 +50,7 @@ function edit(old, fresh) {
   for (const {name, value} of fresh.attributes) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
-  old.onclick = fresh.onclick;
+  for (const name of HANDLERS) old[name] = fresh[name];
   update(old, fresh);
   return old;
 }

@@ -1,17 +1,19 @@
-// Reads and charts the answer of /api/history: a count for each step between two of its times.
+// Reads the answer of /api/history: a value for each step between two of its times.
 
-import {h, small} from "./dom.js";
-import {brief, duration, sum} from "./format.js";
+import {clock, sum} from "./format.js";
 
-const SHORTEST_SPAN = 60;  // seconds; the charts widen as a new gateway's history grows
+export const RECENT = 900;  // seconds; the alerts are about this span, whichever is shown
+const FINEST = 5;  // seconds in a step
 export const ONGOING = 20;  // seconds; a failure this recent is taken to be still happening
 
 export class History {
-  constructor(answer) {
-    this.answer = answer;
-    this.times = answer.times;
-    this.now = this.times.at(-1);
-    this.span = Math.max(SHORTEST_SPAN, this.now - this.times[0]);
+  // `time` is the gateway's present, which is later than the end of a span in the past.
+  constructor(answer, time) {
+    const {times, since, until, covered, step} = answer;
+    Object.assign(this, {answer, time, times, since, until});
+    // The charts of a new fleet widen as its history grows.
+    if (step === FINEST) this.since = Math.max(since, Math.min(times[Math.max(0, covered.indexOf(true))], until - 60));
+    this.isLive = time - this.until < ONGOING;
   }
 
   // By outcome. A name like "constructor" must not find what every object has.
@@ -19,38 +21,35 @@ export class History {
     return Object.hasOwn(this.answer[group], name) ? this.answer[group][name] : {};
   }
 
-  // Over the last two steps, since a figure that jumps cannot be read.
+  // The last step may have only just begun, and one request in it is no peak.
+  rates(counts = []) {
+    const rates = this.times.slice(1).map((end, step) => (counts[step] ?? 0) / Math.max(1, end - this.times[step]));
+    // The other gateways have yet to report it, so it would look like a fall.
+    return this.isNow && this.answer.gateways.length > 1 ? rates.with(-1, null) : rates;
+  }
+
+  // The present rate is over whole steps, which every gateway has reported. Otherwise, the mean.
   rate(counts = []) {
-    return sum(counts.slice(-2)) / Math.max(1, this.now - (this.times.at(-3) ?? this.times[0]));
+    const steps = this.times.length - 1;
+    const [from, to] = this.isNow && steps > 3 ? [steps - 3, steps - 1] : [0, steps];
+    return sum(counts.slice(from, to)) / Math.max(1, this.times[to] - this.times[from]);
   }
 
-  // The total of a series, and how many seconds ago it last counted anything.
+  get isNow() {
+    return this.isLive && this.answer.step === FINEST;
+  }
+
+  // The total of a series, and the end of the last step in which it counted anything.
   summary(counts) {
-    return {count: sum(counts), ago: this.now - this.times[counts.findLastIndex(Boolean) + 1]};
+    const last = this.times[counts.findLastIndex(Boolean) + 1];
+    return {count: sum(counts), last, ongoing: this.isNow && this.time - last < ONGOING};
   }
 
-  // Each band is a class and its counts. They are stacked in order.
-  chart(bands) {
-    // The last step may have only just begun, and one request in it is no peak.
-    const rate = (count, step) => count / Math.max(1, this.times[step + 1] - this.times[step]);
-    let floor = this.times.slice(1).map(() => 0);
-    const stacked = bands.map(([kind, counts = []]) => {
-      const low = floor;
-      floor = low.map((below, step) => below + rate(counts[step] ?? 0, step));
-      return {kind, low, high: floor};
-    });
-    const peak = Math.max(1, ...floor), magnitude = 10 ** Math.floor(Math.log10(peak));
-    const ceiling = magnitude * [1, 2, 3, 4, 6, 8, 10].find(factor => factor * magnitude >= peak);
-    const x = bound => (this.times[bound] - this.now + this.span).toFixed(2);
-    const y = rate => (100 - 100 * rate / ceiling).toFixed(1);
-    const outline = ({low, high}) => low.map((bottom, step) => high[step] > bottom
-      ? `M${x(step)} ${y(bottom)}H${x(step + 1)}V${y(high[step])}H${x(step)}Z` : "").join("");
-    return h("div", {},
-      small(`${brief(ceiling)}/s`),
-      h("svg", {class: "chart", viewBox: `0 0 ${this.span} 100`, preserveAspectRatio: "none", role: "img",
-                "aria-label": `Requests a second over the last ${duration(this.span)}`},
-        ...stacked.map(band => h("path", {class: band.kind, d: outline(band)}))));
+  when({last, ongoing}) {
+    return ongoing ? "just now" : `until about ${clock(last, this.time)}`;
   }
 }
 
-export const when = ago => ago < ONGOING ? "just now" : `last seen ${duration(ago)} ago`;
+// The events of this kind that are still going on, at any gateway.
+export const ongoing = ({recent, status}, kind) =>
+  recent?.answer.events.filter(each => each.kind === kind && status.time - each.end < ONGOING) ?? [];

@@ -1,7 +1,8 @@
 // A card for each limit, with its rates and its chart.
 
+import {chart} from "./chart.js";
 import {$, h, shadowTag, show, small, span} from "./dom.js";
-import {brief, duration, matches, sum, whole} from "./format.js";
+import {brief, matches, scopeOf, sum, whole} from "./format.js";
 
 const CARDS = 12;
 const OUTCOMES = [  // each with its class and its label
@@ -16,7 +17,7 @@ function card(name, limit, history) {
   const unusual = limit.shadow ? "refused" : "shadow_refused";
   const outcomes = OUTCOMES.filter(([outcome]) => outcome !== unusual || series[outcome]);
   const figure = ([outcome, kind, label]) => {
-    const rate = history.rate(series[outcome]), total = limit[outcome];
+    const rate = history.rate(series[outcome]), total = sum(series[outcome] ?? []);
     return h("p", {class: "row spread rate"},
       span(rate ? kind : "quiet", h("b", {}, brief(rate)), `/s ${label}`),
       small(`${(total < 1e4 ? whole : brief)(total)} in all`));
@@ -26,11 +27,12 @@ function card(name, limit, history) {
       h("div", {class: "row spread"}, h("h3", {}, name), limit.shadow && shadowTag()),
       small(`${limit.policy} · per ${limit.per.join(" + ")}`)),
     h("div", {}, ...outcomes.map(figure)),
-    history.chart(outcomes.map(([outcome, kind]) => [kind, series[outcome]])));
+    chart(history, `Requests a second under ${name}`,
+      outcomes.map(([outcome, kind, label]) => ({kind, label, values: history.rates(series[outcome])})), {labels: 3.2}));
 }
 
-export function showLimits({status, history, search}) {
-  const all = Object.keys(status.limits);
+export function showLimits(state) {
+  const {status, history, search} = state, all = Object.keys(status.limits);
   const matching = all.filter(name => matches(search, name));
   const lately = (name, outcome) => sum(history.of("limits", name)[outcome] ?? []);
   const more = outcome => (a, b) => lately(b, outcome) - lately(a, outcome);
@@ -41,7 +43,7 @@ export function showLimits({status, history, search}) {
   const drawn = matching.filter(name => chosen.includes(name)).sort((a, b) => refuses(b) - refuses(a));
   show($("#limits"), ...drawn.map(name => card(name, status.limits[name], history)));
   show($("#limits-note"),
-    all.length ? `requests a second, last ${duration(history.span)}` : "none is configured",
+    all.length ? `${scopeOf(history.answer, state)} · rates are ${history.isNow ? "the present ones" : "means"}` : "none is configured",
     chosen.length < all.length && ` · ${chosen.length} of ${all.length}`,
     chosen.length < matching.length && ", those that refuse most",
     matching.length < all.length && ` · filtered by “${search}”`);

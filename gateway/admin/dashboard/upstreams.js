@@ -1,15 +1,16 @@
-// The upstreams, worst first, with what went wrong at each in the last minutes.
+// The upstreams, worst first, each with its failures, its latency and its queue.
 
+import {chart} from "./chart.js";
 import {$, h, heading, meter, show, small, span} from "./dom.js";
-import {duration, failure, plural, sum, whole} from "./format.js";
-import {when} from "./history.js";
+import {brief, failure, plural, scopeOf, sum, whole} from "./format.js";
+import {ongoing} from "./history.js";
 
 // A request can also end here by its client's fault, which says nothing of the upstream.
 const isFailure = outcome => /^(5\d\d|queue_.*|upstream_.*|overloaded)$/.test(outcome);
 
-export function rankedUpstreams({status, history}) {
+export function rankedUpstreams(status, history) {
   return Object.entries(status.upstreams).map(([name, upstream]) => {
-    const series = history.of("upstreams", name);
+    const series = history?.of("upstreams", name) ?? {};
     const failures = Object.entries(series)
       .filter(([outcome]) => isFailure(outcome))
       .map(([outcome, counts]) => ({outcome, counts, ...history.summary(counts)}))
@@ -19,22 +20,46 @@ export function rankedUpstreams({status, history}) {
   }).sort((a, b) => a.healthy / a.servers - b.healthy / b.servers || b.failed - a.failed);
 }
 
-function item({name, healthy, servers, open, queue, answered, failures}, history) {
+// Its legend has each series' latest value.
+function titled(history, title, unit, series) {
+  const present = series.filter(({values}) => values);
+  const latest = values => values.findLast(value => value !== null) ?? 0;
+  return present.length && h("div", {"data-key": title},
+    h("p", {class: "row spread"}, small(title), h("small", {class: "row"}, ...present.map(({kind, label, values}) =>
+      span("", span(kind, "■ "), unit === "/s" ? label : `${label} ${brief(latest(values))}${unit}`)))),
+    chart(history, title, present, {unit}));
+}
+
+function item({name, healthy, servers, open, queue, answered, failures}, history, {isFleet, failing}) {
+  const means = history.of("means", name), isFailing = failing.includes(name);
+  const failed = failures.length ? failures[0].counts.map((_, step) => sum(failures.map(({counts}) => counts[step]))) : null;
   return h("li", {"data-key": name},
     h("div", {class: "row spread"},
       h("h3", {}, name),
-      span(healthy < servers ? "bad" : "quiet", `${healthy} of ${plural(servers, "server")} healthy`)),
-    small(`${whole(open)} open`,
-      queue?.limit && ` · limit ${whole(queue.limit)}${queue.auto ? " (auto)" : ""}`,
-      queue && span("", " · ", meter(queue.depth, queue.size), `${whole(queue.depth)} of ${whole(queue.size)} queued`)),
-    ...failures.map(({outcome, count, ago}) =>
-      h("p", {}, span("bad", failure(count, outcome)), span("quiet", `, ${when(ago)}`))),
-    (answered || failures.length) &&
-      history.chart([["allowed", answered], ...failures.map(({counts}) => ["refused", counts])]));
+      isFailing && healthy ? span("bad", "failing most requests")
+        : span(healthy < servers ? "bad" : "quiet", `${healthy} of ${plural(servers, "server")} healthy`)),
+    small(isFleet ? "Now, on this gateway: " : "Now: ", `${whole(open)} open`,
+      queue?.limit && ` · limit ${whole(queue.limit)}${queue.auto ? " (auto)" : ""}`),
+    queue && small(meter(queue.depth, queue.size), `${whole(queue.depth)} of ${whole(queue.size)} queued`),
+    ...failures.map(each => h("p", {}, span("bad", failure(each.count, each.outcome)), span("quiet", `, ${history.when(each)}`))),
+    titled(history, "Requests a second", "/s", [
+      {kind: "allowed", label: "answered", values: answered && history.rates(answered)},
+      {kind: "failed", label: "failed or shed", values: failed && history.rates(failed)},
+    ]),
+    (answered || failed) && titled(history, "Queue", "", [
+      {kind: "refused", label: "waiting", values: means.depth},
+      {kind: "good", label: "limit", values: means.limit, line: true},
+    ]),
+    titled(history, "Mean latency", " ms", [
+      {kind: "allowed", label: "upstream", values: means.latency_ms, line: true},
+      {kind: "refused", label: "wait in queue", values: means.wait_ms, line: true},
+    ]));
 }
 
 export function showUpstreams(state) {
-  const items = rankedUpstreams(state).map(upstream => item(upstream, state.history));
+  const {status, history} = state;
+  const now = {isFleet: status.fleet.gateways.length > 1, failing: ongoing(state, "upstream_failing").map(({name}) => name)};
+  const items = rankedUpstreams(status, history).map(upstream => item(upstream, history, now));
   show($("#upstreams"), ...items.length
-    ? [heading("Upstreams", `last ${duration(state.history.span)}`), h("ul", {}, ...items)] : []);
+    ? [heading("Upstreams", scopeOf(history.answer, state)), h("ul", {}, ...items)] : []);
 }
