@@ -10,7 +10,9 @@ _SECONDS = re.compile(r"[0-9]+(\.[0-9]+)?")  # RFC 9110 has no fractions, but se
 
 def seconds_to_wait(retry_after: str | None, date: str | None) -> float | None:
     """From those two fields of a response. None if it names no wait."""
-    if _SECONDS.fullmatch(retry_after := retry_after or ""):
+    if not retry_after:
+        return None
+    if _SECONDS.fullmatch(retry_after):
         return float(retry_after)
     if until := _timestamp(retry_after):
         # The server's own Date cancels any difference between its clock and ours.
