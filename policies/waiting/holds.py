@@ -34,7 +34,7 @@ _GIVE_WAY_EVERY = 0.25
 _LATENESS = 0.05
 _DRIFT = 1.1
 
-_LineKey = tuple[str, str, int, int]
+_LineKey = tuple[str, str, int, int, int]
 _Bucket = tuple[str, str]  # a rule's family, and a subject
 
 
@@ -76,7 +76,7 @@ class Hold(Waiter):
     def line_key(self, index: int) -> _LineKey:
         """New numbers, from a reload or an override, begin a new line."""
         rule = self.plan.charges[index].rule
-        return rule.family, self.subjects[index], rule.count, rule.capacity
+        return rule.family, self.subjects[index], rule.count, rule.period, rule.capacity
 
     def others(self) -> list[tuple[int, _Bucket, int]]:
         """The index, bucket and cost of each limit that tells it from others in its line."""
@@ -126,6 +126,16 @@ class Holds:
                 return
         hold.newcomer = self.room.is_newcomer(hold)
         self.ask(hold)
+
+    def move_if_outranked(self, hold: Hold) -> bool:
+        """At its turn. It must not take what a higher priority waits for at another limit."""
+        for index in hold.holding():
+            other = self.lines.get(hold.line_key(index))
+            if other is not None and other.line and other.line.first().rank < hold.rank:
+                self.room.leave(hold)
+                other.enter(hold, index)
+                return True
+        return False
 
     def ask(self, hold: Hold) -> None:
         """For one that is in no line."""
@@ -353,7 +363,7 @@ class _HeldLine(Gate):
         while self.line and not (turn and room < self.line.first().cost):
             hold = self.line.pop()
             assert isinstance(hold, Hold)
-            if hold.request.may_wait():
+            if hold.request.may_wait() and not self._holds.move_if_outranked(hold):
                 room -= hold.cost
                 hold.asking = True
                 turn.append(hold)

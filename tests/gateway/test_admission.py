@@ -175,13 +175,15 @@ async def test_one_that_another_limit_refuses_keeps_no_place(scene):
     assert [(calls[n].at, calls[n].decision.refused_by.limit) for n in (1, 3)] == [(0, "own")] * 2
 
 
+@pytest.mark.parametrize(("rate", "at"), [("600/min", 0), ("1/s", 1)])
 @on_a_fake_clock
-async def test_higher_numbers_do_not_leave_new_requests_in_the_old_line(scene):
+async def test_higher_numbers_do_not_leave_new_requests_in_the_old_line(scene, rate, at):
     scene.load('limits.a = { per = "ip", rate = "1/min", max_wait = "90s" }')
     calls = await scene.begin("/", "/")
-    scene.load('limits.a = { per = "ip", rate = "600/min", max_wait = "90s" }')
+    scene.load(f'limits.a = {{ per = "ip", {rate=}, max_wait = "90s" }}')
     calls += await scene.begin("/")
-    assert await scene.statuses(calls) == [200] * 3 and calls[2].at == 0
+    await asyncio.sleep(2)
+    assert (calls[2].status, calls[2].at) == (200, at)
 
 
 @pytest.mark.parametrize(
@@ -300,6 +302,23 @@ async def test_priority_orders_a_limits_line_even_when_that_is_full(scene, prior
     calls += await scene.begin("/up/1?now=1", **favoured)
     assert await scene.statuses(calls) == [200] * 8 + [429, 200]
     assert scene.targets[1] == "/up/1?now=1" and calls[-1].at == 4
+
+
+@pytest.mark.parametrize("other", ['per = "global"', 'per = "client"'])
+@on_a_fake_clock
+async def test_priority_holds_against_requests_that_wait_for_another_limit(scene, other):
+    dear = 'cost = 9, costs = { path = "/chat", cost = 100 }'
+    limits = f"""
+        limits.calls = {{ {other}, rate = "1/s", max_wait = "1min" }}
+        limits.tokens = {{ per = "global", rate = "10/s", burst = 100, max_wait = "30s", {dear} }}
+    """
+    scene.load(limits, 'queue = { in_flight = 64, priority = ["interactive", "batch"] }')
+    assert await scene.status("/chat", key="chat") == 200
+    await asyncio.sleep(2)
+    calls = await scene.begin(*["/batch"] * 20, key="jobs") + await scene.begin("/chat", key="chat")
+    assert await scene.statuses(calls) == [200] * 21
+    assert calls[-1].at < 13
+    assert not scene.state.holds.lines and len(scene.state.room) == 0
 
 
 @on_a_fake_clock
