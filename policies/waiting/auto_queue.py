@@ -51,6 +51,7 @@ class AutoQueue(Queue):
         self.pauses = False  # whether other processes may pause it, which only a claim would show
         self._closing = False
         self._next_spell: asyncio.TimerHandle | None = None
+        self._patience: dict[Waiter, asyncio.TimerHandle] = {}
         self._steps = repeat(self._step, STEP)
 
     @property
@@ -116,12 +117,14 @@ class AutoQueue(Queue):
 
     def add(self, waiter: Waiter) -> None:
         if self.sampler.may_give_way:
-            asyncio.get_running_loop().call_later(self._max_wait / 2, self._waited_long, waiter)
+            delay = min(self._max_wait, waiter.newcomer_wait) / 2
+            self._patience[waiter] = asyncio.get_running_loop().call_later(delay, self._give_way)
         super().add(waiter)
 
-    def _waited_long(self, waiter: Waiter) -> None:
-        if waiter.gate is self:
-            self._give_way()
+    def discard(self, waiter: Waiter) -> None:
+        if timer := self._patience.pop(waiter, None):
+            timer.cancel()
+        super().discard(waiter)
 
     def _trim(self) -> None:
         if len(self._line) > self._size / 2 and self._give_way():

@@ -1,7 +1,9 @@
 """Scheduling, on an event loop whose clock jumps to the next timer."""
 
 import asyncio
+import gc
 import random
+import weakref
 from bisect import bisect_left
 from collections import Counter
 from itertools import count, pairwise
@@ -12,6 +14,7 @@ import pytest
 from policies.algorithms.pace import GRANT_AHEAD
 from policies.model import SECOND, Pace
 from policies.stores.memory import MemoryStore
+from policies.waiting.auto_queue import AutoQueue
 from policies.waiting.line import Line
 from policies.waiting.queue import Place, Queue
 from policies.waiting.room import RESUMING, WaitingRoom
@@ -89,6 +92,8 @@ class Scene:
         self.most_open = max(self.most_open, self.open)
         await asyncio.sleep(takes)
         self.open -= 1
+        if turn.wants_sample():
+            turn.sample("GET", 0, True, False)
         turn.release()
 
     async def keep_sending(self, queue, client, takes, until):
@@ -539,3 +544,28 @@ async def test_a_visitor_is_a_newcomer_only_after_fifteen_minutes(scene):
     assert newcomers() == ["ip-other"]
     await asyncio.sleep(20)
     assert newcomers() == ["ip-visitor", "ip-other"]
+
+
+# With `in_flight = "auto"`
+
+
+@on_a_fake_clock
+async def test_auto_gives_way_before_a_newcomers_own_shorter_wait_ends(scene):
+    queue = AutoQueue(scene.room, scene.store, Pace("upstream", 0, 0), 1000, 30)
+    sent = []
+    for number in range(400):
+        sent += scene.send(queue, f"ip-{number}", takes=8, wait=3)
+        await asyncio.sleep(0.25)
+    assert await asyncio.gather(*sent) == [None] * 400
+
+
+@on_a_fake_clock
+async def test_auto_keeps_nothing_of_a_request_that_has_had_its_turn(scene):
+    queue = AutoQueue(scene.room, scene.store, Pace("upstream", SECOND // 100, 0), 1000, 600)
+    request = Request(scene, queue, "a")
+    (await request.turn).release()
+    kept = weakref.ref(request)
+    del request
+    await asyncio.sleep(1)
+    gc.collect()
+    assert kept() is None
