@@ -125,11 +125,25 @@ class Charge(NamedTuple):
     cost: int
 
 
+class Lease(NamedTuple):
+    """The part of one request's charges that is only held while the request is open.
+
+    The store gives it back when the lease is ended, or by itself if the process is killed. Until
+    then the record shows nothing of those charges.
+    """
+
+    id: str
+    units: Mapping[int, int]  # by the charge's index
+
+
 class Plan:
     """The charges that a kind of request meets. Built once, and compared by identity."""
 
-    def __init__(self, charges: list[Charge], base: "Plan | None" = None) -> None:
+    def __init__(
+        self, charges: list[Charge], base: "Plan | None" = None, lease: Lease | None = None
+    ) -> None:
         self.base = base  # set if this is that plan, with one request's own costs
+        self.lease = lease  # only such a plan has one
         self.charges = tuple(charges)
         self.families: list[str] = base.families if base else [rule.family for rule, _ in charges]
         self.shadows: list[int] = base.shadows if base else []
@@ -140,12 +154,16 @@ class Plan:
             if rule.algorithm == "slots":
                 self.slots.append(index)
 
+    def lasting_cost(self, index: int) -> int:
+        """What stays charged once any lease has ended."""
+        return self.charges[index].cost - (self.lease.units.get(index, 0) if self.lease else 0)
+
     def with_costs(self, costs: Mapping[int, int]) -> "Plan":
         """For one request: the charges at these indexes cost so much. Stores do not cache it."""
         charges = [
             Charge(c.rule, costs[i]) if i in costs else c for i, c in enumerate(self.charges)
         ]
-        return Plan(charges, self.base or self)
+        return Plan(charges, self.base or self, self.lease)
 
 
 class LimitStatus(NamedTuple):
@@ -222,6 +240,11 @@ class Verdict:
     def charged(self, index: int) -> bool:
         """A shadow limit that would have refused is not charged, though the request passed."""
         return self.allowed and not self.wait(index)
+
+    def leased(self) -> list[tuple[int, int]]:
+        """The index and the leased units of each such charge that was made."""
+        lease = self.plan.lease
+        return [each for each in lease.units.items() if self.charged(each[0])] if lease else []
 
     @property
     def waits(self) -> Sequence[int]:

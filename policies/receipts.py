@@ -7,12 +7,14 @@ from policies.stores import LimitStore
 
 
 def settle(store: LimitStore, verdict: Verdict, true_costs: Mapping[int, int]) -> None:
-    """Correct the charges at these indexes to what they really cost."""
+    """Correct the charges at these indexes to what they really cost. It ends any lease."""
+    if lease := verdict.plan.lease:
+        store.end_lease(lease.id)
     corrections = [0] * len(verdict.subjects)
     for index, true_cost in true_costs.items():
-        rule, reserved = verdict.plan.charges[index]
+        rule = verdict.plan.charges[index].rule
         if verdict.charged(index) and rule.algorithm != "slots":
-            corrections[index] = true_cost - reserved
+            corrections[index] = true_cost - verdict.plan.lasting_cost(index)
     if any(corrections):
         store.settle(verdict, corrections)
 

@@ -156,6 +156,16 @@ def json_body(rig: Rig) -> Table:
     return Table(caption, _shares(rig, traffic, cases))
 
 
+def breakdown(rig: Rig) -> Table:
+    quota = '[limits.monthly]\nper = "client"\nquota = "1000000000/month"\n'
+    parts = 'breakdown = ["day", "key", "host"]\n'
+    cases = {"quota": replace(_PLAIN, more=quota), "breakdown": replace(_PLAIN, more=quota + parts)}
+    caption = (
+        f"A monthly quota for {CALLERS:,} clients, without a `breakdown` and with three parts."
+    )
+    return Table(caption, _shares(rig, REALISTIC, cases))
+
+
 def _blocked(number: int) -> str:
     """Apart, so that no two ranges merge into one."""
     return str(_FIRST_BLOCKED + (number << 9))
@@ -314,6 +324,7 @@ SCENARIOS = {
         visitor,
         claim,
         json_body,
+        breakdown,
         blocklists,
         reload,
         decide,

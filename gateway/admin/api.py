@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from gateway import summed_log
-from gateway.admin import audit, backup, clients, page, usage
+from gateway.admin import audit, backup, clients, forget, page, usage
 from gateway.admin import changes as change_routes
 from gateway.admin.access import OPERATOR, Access
 from gateway.admin.calls import call_of, run_change
@@ -32,7 +32,14 @@ from policies.model import StoreUnavailable
 
 SERVER_NAME = "gateway-admin"  # by which the commands know that they have the right port
 
-_ROUTE_TABLES = [usage.routes, change_routes.routes, clients.routes, backup.routes, audit.routes]
+_ROUTE_TABLES = [
+    usage.routes,
+    change_routes.routes,
+    clients.routes,
+    forget.routes,
+    backup.routes,
+    audit.routes,
+]
 _STORE_ENTRIES_EVERY = 2.0
 _IDLE_TIMEOUT = 75
 

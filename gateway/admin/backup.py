@@ -13,9 +13,10 @@ from gateway.admin import changes as stored_changes
 from gateway.admin.backup_file import BadBackup, Header, Reader, Writer
 from gateway.admin.calls import call_of
 from gateway.admin.common import AdminError, changes, in_worker, needs, takes
+from gateway.admin.forget import without_forgotten
 from gateway.admin.streams import pages, stream
 from gateway.admin.trail import TRAIL
-from gateway.control import transfer
+from gateway.control import breakdown, forget, transfer
 from policies.stores.ledger import Origins
 
 # It is checked whole before anything changes, and there may be no disk to hold it meanwhile.
@@ -31,15 +32,20 @@ async def _backup(request: web.Request) -> web.StreamResponse:
     async def chunks() -> AsyncIterator[bytes]:
         known, writer = await in_worker(request, transfer.origins, {}), Writer()
         own = next((origin for origin, kind in known.items() if kind == "self"), "")
-        yield writer.header(Header(own, [origin for origin in known if origin != own]))
+        now = await in_worker(request, forget.store_time)
+        yield writer.header(Header(own, [origin for origin in known if origin != own], now))
         async for accounts in pages(request, transfer.read_accounts):
             yield writer.page("accounts", list(accounts.items()))
         async for entries in pages(request, transfer.read_entries):
             yield writer.page("quotas", entries)
+        async for shares in pages(request, breakdown.read_shares):
+            yield writer.page("breakdown", shares)
         async for page in stored_changes.export(request):
             yield writer.page("changes", page)
         async for audited in request.app[TRAIL].pages():
             yield writer.page("audit", audited)
+        async for hashes in pages(request, forget.read_hashes):
+            yield writer.page("forgotten", list(hashes.items()))
         yield writer.end()
         log.info("backed_up")
 
@@ -74,8 +80,15 @@ async def _restore(request: web.Request) -> web.StreamResponse:
 
     async def progress() -> AsyncIterator[bytes]:
         done = lifted = 0
-        for kind, items in reader.pages():
-            if kind == "accounts":
+        for kind, page in reader.pages():
+            items = await without_forgotten(request, kind, page, reader.header.made_at)
+            if not items:
+                pass
+            elif kind == "forgotten":
+                await in_worker(request, forget.add_hashes, dict(items))
+            elif kind == "breakdown":
+                await in_worker(request, breakdown.merge_shares, items, origin)
+            elif kind == "accounts":
                 await in_worker(request, transfer.merge_accounts, dict(items))
             elif kind == "quotas":
                 has_accounts = counts["accounts"] > 0
@@ -84,7 +97,7 @@ async def _restore(request: web.Request) -> web.StreamResponse:
                 await request.app[TRAIL].restore(items)
             else:
                 lifted += await stored_changes.restore(request, items)
-            done += len(items)
+            done += len(page)
             yield _line({"done": done, "total": counts.total()})
         outcome = {**counts, "added": bool(origin), "lifted": lifted}
         log.info("restored", **outcome)

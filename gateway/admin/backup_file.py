@@ -1,7 +1,8 @@
 """A backup's format: lines of JSON, compressed with gzip, whose checksum shows any damage.
 
 The first line is a Header. Each other is an object with one list: of "accounts", which come first,
-"quotas", "changes" or "audit". Format 2 has no accounts, late usage or fixed terms. Format 1 also
+"quotas", "breakdown", "changes", "audit" or "forgotten". Format 3 lacks the breakdown, the
+forgotten and its time. Format 2 has no accounts, late usage or fixed terms either. Format 1 also
 has no audit trail, and its grants have no parts.
 """
 
@@ -18,10 +19,11 @@ from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 from gateway.config import values
 from gateway.control.audit import Record
 from policies.accounts import Account
+from policies.breakdown.model import Share
 from policies.model import SECOND, UNLIMITED
 from policies.stores.ledger import Entry
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _MARK = "gateway_backup"
 _LONGEST_LINE = 16 * 2**20
 _ID = re.compile(r"[\w.]{0,64}", re.ASCII)
@@ -35,6 +37,7 @@ class BadBackup(Exception):
 class Header(NamedTuple):
     origin: str  # the id of the store that it came from; empty if that keeps no quotas
     includes: list[str]  # those of the stores whose usage had been restored into that one
+    made_at: int = 0  # when it was begun, on the store's clock
 
 
 _Units = Annotated[int, Field(ge=0, le=UNLIMITED)]
@@ -44,6 +47,7 @@ _YEAR_2200 = 7_258_118_400
 _Seconds = Annotated[int, Field(ge=0, le=_YEAR_2200)]
 _Time = Annotated[int, Field(gt=0, le=_YEAR_2200 * SECOND)]
 _Subject = Annotated[str, Field(pattern=r"^\S+$")]
+_Family = Annotated[str, Field(pattern=r"^[^\s:]+:\S+:quota-(day|week|month)$")]
 
 
 class _Terms(NamedTuple):
@@ -66,7 +70,7 @@ def _checked_terms(text: str) -> str:
 
 
 class _Entry(NamedTuple):
-    family: Annotated[str, Field(pattern=r"^[^\s:]+:\S+:quota-(day|week|month)$")]
+    family: _Family
     subject: _Subject
     end: _Time
     used: _Units
@@ -80,6 +84,10 @@ _Tiers = tuple[tuple[_Seconds, Annotated[str, Field(min_length=1)]], ...]
 _Days = tuple[tuple[_Seconds, Annotated[int, Field(ge=1, le=31)]], ...]
 _ACCOUNTS = TypeAdapter(list[tuple[_Subject, tuple[_Seconds, _Tiers, _Day, _Days, _Seconds]]])
 
+_Combination = Annotated[str, Field(pattern=r"^[a-z]\S*( \S+)*$")]
+_SHARES = TypeAdapter(list[tuple[_Subject, _Family, _Time, _Combination, _Units]])
+_HASHES = TypeAdapter(list[tuple[Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")], _Time]])
+
 _RECORD = TypeAdapter(Record)
 _AUDIT = TypeAdapter(
     list[
@@ -90,7 +98,7 @@ _AUDIT = TypeAdapter(
     ]
 )
 
-Kind = Literal["accounts", "quotas", "changes", "audit"]
+Kind = Literal["accounts", "quotas", "breakdown", "changes", "audit", "forgotten"]
 
 
 class Writer:
@@ -141,10 +149,12 @@ class Reader:
             fields = json.loads(line)
             if fields[_MARK] not in range(1, FORMAT_VERSION + 1):
                 raise BadBackup("it is from a newer gateway; upgrade this one")
-            header = Header(fields["origin"], list(fields["includes"]))
+            header = Header(
+                fields["origin"], list(fields["includes"]), int(fields.get("made_at", 0))
+            )
             if all(map(_ID.fullmatch, (header.origin, *header.includes))):
                 return header
-        except (ValueError, LookupError, TypeError, RecursionError):
+        except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
             pass
         raise BadBackup(_FOREIGN)
 
@@ -159,6 +169,10 @@ class Reader:
                         yield "accounts", [(client, Account(*each)) for client, each in checked]
                     case {"quotas": entries}:
                         yield "quotas", [Entry(*e) for e in _ENTRIES.validate_python(entries)]
+                    case {"breakdown": shares}:
+                        yield "breakdown", [Share(*s) for s in _SHARES.validate_python(shares)]
+                    case {"forgotten": hashes}:
+                        yield "forgotten", _HASHES.validate_python(hashes)
                     case {"changes": list(changes)}:
                         yield "changes", changes
                     case {"audit": entries}:

@@ -14,7 +14,8 @@ from aiohttp import web
 from gateway.admin.calls import call_of
 from gateway.admin.common import SUPERVISOR, AdminError, ask_one, changes, in_worker, needs, takes
 from gateway.admin.streams import pages, stream
-from gateway.control import ban_actions, record, subject_usage
+from gateway.config.values import suggest
+from gateway.control import ban_actions, breakdown, record, subject_usage
 from gateway.control.change_list import BadChange
 from gateway.control.record import COLUMNS, Row, Selection
 from gateway.control.subject_usage import Who
@@ -116,6 +117,29 @@ async def _pages_of_rows(request: web.Request, selection: Selection) -> AsyncIte
         yield rows
 
 
+def _parts(request: web.Request) -> breakdown.Parts:
+    if (text := request.query.get("by")) is None:
+        return {}
+    limits = request.app[SUPERVISOR].config.settings.limits.values()
+    known = {str(part): None for limit in limits for part in limit.breakdown}
+    parts = {}
+    for name in map(str.strip, text.split(",")):
+        parts[name] = name if name in known else name.lower()  # as a header's name is stored
+        if parts[name] not in known:
+            choices = f"there are: {', '.join(known)}" if known else "give a quota a breakdown"
+            problem = f'no breakdown has "{name[:40]}"; {suggest(name[:40], known)}{choices}'
+            raise AdminError(400, "bad_request", problem)
+    return parts
+
+
+async def _split(
+    request: web.Request, source: AsyncIterator[list[Row]], parts: breakdown.Parts
+) -> AsyncIterator[list[Row]]:
+    async for rows in source:
+        async for pieces in pages(request, breakdown.split, rows, parts):
+            yield pieces
+
+
 async def usage_rows(request: web.Request) -> AsyncIterator[dict[str, Any]]:
     """The present period's, as the export's JSON has them, with `counted`."""
     async for rows in _pages_of_rows(request, Selection()):
@@ -129,10 +153,17 @@ def _figure(units: int | None, in_dollars: bool) -> object:
     return "-" * (units < 0) + str(Dollars(abs(units)))[1:] if in_dollars else units
 
 
+def _text(text: str) -> str:
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
 def _cells(row: Row) -> list[object]:
-    limit, *texts = (f"'{text}" if _FORMULA.match(text) else text for text in row.texts)
-    figures = (_figure(units, row.in_dollars) for units in row.figures)
-    return [limit + " (shadow)" * row.shadow, *texts, *figures, str(row.final).lower()]
+    limit, *texts = map(_text, row.texts)
+    figures = [_figure(units, row.in_dollars) for units in row.figures]
+    if row.parts:
+        figures[2:] = "", ""  # see `Row.as_object`
+    parts = map(_text, (row.parts or {}).values())
+    return [limit + " (shadow)" * row.shadow, *texts, *figures, str(row.final).lower(), *parts]
 
 
 def _csv(lines: Iterable[Iterable[object]]) -> bytes:
@@ -141,8 +172,8 @@ def _csv(lines: Iterable[Iterable[object]]) -> bytes:
     return text.getvalue().encode()
 
 
-async def _as_csv(source: AsyncIterator[list[Row]]) -> AsyncIterator[bytes]:
-    start = _csv([COLUMNS])
+async def _as_csv(source: AsyncIterator[list[Row]], parts: Iterable[str]) -> AsyncIterator[bytes]:
+    start = _csv([[*COLUMNS, *parts]])
     async for rows in source:
         yield start + _csv(map(_cells, rows))
         start = b""
@@ -160,14 +191,16 @@ async def _as_json(source: AsyncIterator[list[Row]]) -> AsyncIterator[bytes]:
 
 @routes.get("/api/usage", allow_head=False)
 @needs("read")
-@takes("period", "ended_since", "client", "format")
+@takes("period", "ended_since", "client", "by", "format")
 async def _export(request: web.Request) -> web.StreamResponse:
     selection, form = _selection(request), request.query.get("format", "json")
+    parts, rows = _parts(request), _pages_of_rows(request, selection)
     if form not in ("json", "csv"):
         raise AdminError(400, "bad_request", "the format is json or csv")
     headers = {
         "Content-Type": "text/csv; charset=utf-8" if form == "csv" else "application/json",
-        ROWS_HEADER: str(await in_worker(request, record.count_rows, selection)),
+        ROWS_HEADER: str(0 if parts else await in_worker(request, record.count_rows, selection)),
     }
-    encode = _as_csv if form == "csv" else _as_json
-    return await stream(request, encode(_pages_of_rows(request, selection)), headers)
+    if parts:
+        rows = _split(request, rows, parts)
+    return await stream(request, _as_csv(rows, parts) if form == "csv" else _as_json(rows), headers)

@@ -36,6 +36,7 @@ NO_CLIENTS = (
 )
 
 
+_OF_CALLER = ("ip", "asn", "country", "tier", "client", "visitor")
 _MAY_BE_BANNED = ("ip", "client", "key")
 
 # TOML's `true` and `5` stand for what JSON and a query spell the same way.
@@ -66,6 +67,16 @@ class Condition(Section):
     def holds_always(self) -> bool:
         given = any(getattr(self, name) for name in Condition.model_fields)
         return not given and self.visitor is None
+
+    @property
+    def on_caller(self) -> "Condition":
+        """Only its tests of who is calling, which hold or fail for all of a caller's requests."""
+        given = {name: getattr(self, name) for name in _OF_CALLER}
+        return Condition.model_construct(**given)
+
+    @property
+    def tests_request(self) -> bool:
+        return any(getattr(self, name) for name in Condition.model_fields if name not in _OF_CALLER)
 
     @property
     def body_tests(self) -> dict[Source, list[str]]:
@@ -174,6 +185,7 @@ class Limit(Numbers):
     ban: values.ManyOrNone[values.Timeout] = Field(default_factory=list)
     notify_at: values.ManyOrNone[values.Percent] = Field(default_factory=list)
     challenge: bool = False
+    breakdown: values.ManyOrNone[sources.Part] = Field(default_factory=list)
     shadow: bool = False
 
     @field_validator("per")
@@ -192,6 +204,13 @@ class Limit(Numbers):
     @classmethod
     def _check_challenge(cls, challenge: bool, info: ValidationInfo) -> bool:
         return challenge and needs_visitors(challenge, info)
+
+    @field_validator("breakdown")
+    @classmethod
+    def _check_parts(cls, parts: list[Source], info: ValidationInfo) -> list[Source]:
+        for part in parts:
+            cls._check_per([part], info)
+        return list(dict.fromkeys(parts))
 
     @property
     def kind(self) -> str:
@@ -220,6 +239,15 @@ class Limit(Numbers):
     @property
     def reads_body(self) -> bool:
         return self.cost_from == LLM or any(each.kind in sources.BODY_KINDS for each in self.per)
+
+    @property
+    def reports_body(self) -> bool:
+        return any(each.kind in sources.BODY_KINDS for each in self.breakdown)
+
+    @property
+    def has_many_subjects(self) -> bool:
+        """For one client or address: its keys, or compound subjects."""
+        return len(self.per) > 1 or KEY in self.per
 
     def numbers(self, tier: str) -> Numbers | None:
         """None if the tier is unlimited."""
@@ -292,8 +320,13 @@ class Limit(Numbers):
         if kind == "quota" and self.max_wait:
             yield ("max_wait",), "a request cannot wait for a quota to restart; remove it"
         elif kind != "quota":
-            for name in self.given("notify_at"):
+            for name in self.given("notify_at", "breakdown"):
                 yield (name,), _ONLY_A_QUOTA.format(kind)
+        if self.breakdown and self.quota and not self.billable:
+            yield (
+                ("breakdown",),
+                'it is kept for verified clients, so per needs "client", "key" or a claim',
+            )
         if self.count_status:
             for name in self.given("refund_status", "cost_from"):
                 yield (name,), "count_status already says what is charged; remove one of the two"
@@ -320,9 +353,10 @@ class Limit(Numbers):
 
     def _path_conflicts(self) -> Iterator[Conflict]:
         patterns = [path for each in self.match or [Condition()] for path in each.path or [""]]
-        for source in self.per:
-            if fix := unnamed_segment(source, patterns, "this limit's match.path"):
-                yield ("per",), fix
+        for key in "per", "breakdown":
+            for source in getattr(self, key):
+                if fix := unnamed_segment(source, patterns, "this limit's match.path"):
+                    yield (key,), fix
 
     def own_numbers(self, value: object) -> Numbers | None:
         """One client's, written as a tier's are. None is unlimited. Raises ValueError."""

@@ -243,9 +243,9 @@ class Settings(ClientsFile):
 
     @property
     def sources(self) -> set[Source]:
-        """All that name a limit's subject, or choose a sticky upstream's server."""
+        """All that name a limit's subject or its parts, or choose a sticky upstream's server."""
         sticky = {upstream.sticky for upstream in self.upstreams.values() if upstream.sticky}
-        return sticky.union(*(limit.per for limit in self.limits.values()))
+        return sticky.union(*(limit.per + limit.breakdown for limit in self.limits.values()))
 
     @property
     def conditions(self) -> list[Condition]:

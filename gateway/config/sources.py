@@ -10,6 +10,7 @@ from gateway.config.values import LLM, TOKEN, VISITOR, Source, from_text, sugges
 from gateway.config.visitors import needs_visitors
 
 BODY_KINDS = ("form", "json", "model")
+DAY = Source("day")  # only a breakdown has it
 
 _POINTER = re.compile(r"(/([^/~]|~[01])*)+")  # RFC 6901
 _NAMES = {"header": TOKEN, "cookie": TOKEN, "path": re.compile(r"\w+"), "json": _POINTER}
@@ -53,6 +54,15 @@ def _available(source: Source, info: ValidationInfo) -> Source:
     return needs_visitors(source, info) if source == VISITOR else source
 
 
+def _part(text: str) -> Source:
+    if text.strip().lower() == DAY.kind:
+        return DAY
+    try:
+        return _per(text)
+    except ValueError as error:
+        raise ValueError(str(error).replace("the choices are ", "the choices are day, ")) from None
+
+
 def _cost_source(text: str) -> Source:
     kind, _, name = text.partition(":")
     if text.lower() == LLM.kind:
@@ -74,5 +84,6 @@ def _pointer(text: str) -> str:
 
 KeyPlace = Annotated[Source, from_text(_key_place, "header:X-API-Key")]
 Per = Annotated[Source, from_text(_per, "ip"), AfterValidator(_available)]
+Part = Annotated[Source, from_text(_part, "day")]
 CostSource = Annotated[Source, from_text(_cost_source, "header:X-Cost")]
 Pointer = Annotated[str, AfterValidator(_pointer)]

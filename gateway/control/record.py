@@ -44,6 +44,7 @@ class Row(NamedTuple):
     final: bool
     in_dollars: bool
     shadow: bool
+    parts: dict[str, str] | None = None  # by column, if it is one piece of a row
 
     @property
     def texts(self) -> tuple[str, ...]:
@@ -58,6 +59,8 @@ class Row(NamedTuple):
     def as_object(self) -> dict[str, Any]:
         figures = (amount(units, self.in_dollars) for units in self.figures)
         described = dict(zip(COLUMNS, (*self.texts, *figures, self.final), strict=True))
+        if self.parts:  # these two belong to the whole row, and must not be summed twice
+            described |= {"overage": None, "late": None, **self.parts}
         flags = {"money": self.in_dollars, "shadow": self.shadow}
         return described | {flag: True for flag, is_set in flags.items() if is_set}
 
@@ -140,6 +143,15 @@ async def read_rows(
     since = str(selection.ended_since or "")
     wanted = [row for row in rows if row.period_start.startswith(month) and row.period_end >= since]
     return wanted, place and ((after, until), place)
+
+
+async def rows_not_final(limiter: Limiter, client: str) -> list[Row]:
+    """Of one client, by its subject."""
+    if not (ledger := limiter.store.ledger):
+        return []
+    marks = await ledger.marks()
+    entries = await ledger.entries_of(client, marks.get("final", 0), FOREVER)
+    return await _rows_not_final(limiter, ledger, list(filter(is_usage, entries)), marks)
 
 
 async def _rows_not_final(

@@ -3,18 +3,17 @@
 from typing import NamedTuple
 
 from gateway.config import values
-from gateway.config.limits import DEFAULT_TIER, Limit
+from gateway.config.limits import DEFAULT_TIER
 from gateway.identity.caller import Client
 from gateway.limiter.limiter import Limiter
-from gateway.limiter.usage import Usage, describe
+from gateway.limiter.usage import Usage, describe_most_used
 from gateway.rules.limit_set import MetLimit
 from gateway.rules.sources import address_subjects, parts_named
-from gateway.subjects import GLOBAL, client_subject, display
+from gateway.subjects import GLOBAL, client_subject
 from policies.model import Charge, LimitStatus, Plan
 from policies.stores.ledger import Cursor
 
 _AT_ONCE = 200
-_SUBJECTS_SHOWN = 100
 
 
 class Who(NamedTuple):
@@ -43,10 +42,6 @@ async def _given_tier(limiter: Limiter, name: str) -> str | None:
     return next((client.tier for client in seen if client.name == name), None)
 
 
-def _has_many_subjects(limit: Limit) -> bool:
-    return len(limit.per) > 1 or values.KEY in limit.per
-
-
 async def _own_parts(limiter: Limiter, name: str) -> list[str]:
     """How the name may appear within a longer subject."""
     if await find_client(limiter, name):
@@ -57,7 +52,7 @@ async def _own_parts(limiter: Limiter, name: str) -> list[str]:
 
 
 async def find_subjects(limiter: Limiter, name: str, cursor: Cursor) -> tuple[set[str], Cursor]:
-    if not any(map(_has_many_subjects, limiter.settings.limits.values())):
+    if not any(limit.has_many_subjects for limit in limiter.settings.limits.values()):
         return set(), None
     (own, *later), place = cursor or (await _own_parts(limiter, name), None)
     subjects, place = await limiter.store.find_subjects(own, place)
@@ -74,7 +69,7 @@ def _subjects(limiter: Limiter, who: Who, client: Client | None) -> dict[str, li
     subjects = {}
     for name, limit in limiter.settings.limits.items():
         named = limiter.router.extractors[name].named(who.name, client)
-        if _has_many_subjects(limit):
+        if limit.has_many_subjects:
             named += sorted(each for each in who.found if each.count("|") == len(limit.per) - 1)
             if client and client.name == who.name and limit.per_client and not named:
                 named = [client.subject]  # which has no bucket here, and so reads as unused
@@ -102,7 +97,7 @@ async def usage_of(limiter: Limiter, who: Who, not_covered: list[str] | None = N
             return False
         if client:
             is_part = client.name != who.name  # one key, or a compound subject
-            return not limits[name].per_client or (is_part and not _has_many_subjects(limits[name]))
+            return not limits[name].per_client or (is_part and not limits[name].has_many_subjects)
         return who.name == GLOBAL and limits[name].per != [values.GLOBAL]
 
     if not_covered is None:
@@ -124,15 +119,7 @@ async def _read(limiter: Limiter, met: MetLimit, subjects: list[str]) -> Usage:
     for start in range(0, len(subjects), _AT_ONCE):
         some = tuple(subjects[start : start + _AT_ONCE])
         statuses += await limiter.store.peek(Plan([Charge(met.rule, met.cost)] * len(some)), some)
-    ranked = sorted(zip(subjects, statuses, strict=True), key=lambda pair: -pair[1].used)
-    usage = describe(met, ranked[0][1])
-    if _has_many_subjects(met.limit):
-        usage["subjects"] = [
-            {"subject": display(subject), "used": each["used"], "remaining": each["remaining"]}
-            for subject, status in ranked[:_SUBJECTS_SHOWN]
-            if (each := describe(met, status))["used"]
-        ]
-    return usage
+    return describe_most_used(met, subjects, statuses, met.limit.has_many_subjects)
 
 
 async def reset(limiter: Limiter, who: Who, names: list[str]) -> None:

@@ -25,6 +25,7 @@ from gateway.limiter.settlement import settle
 from gateway.limiter.waits import LEFT, Waits
 from gateway.metering.meter import Meter
 from gateway.rules.limit_set import NO_LIMITS, LimitSet
+from gateway.rules.parts import PartValues
 from gateway.rules.routes import NO_MATCH, RouteMatch
 from gateway.rules.sources import SeveralSubjects
 from policies import receipts
@@ -67,6 +68,7 @@ class Admission:
         self._route: RouteMatch = NO_MATCH
         self._limits: LimitSet = NO_LIMITS
         self._subjects: tuple[str, ...] = ()
+        self._parts: PartValues | None = None
         self._error: ErrorReply | None = None  # the answer, if the limits let it pass
         # What is paid ahead
         self._lookup: LookupReservation | None = None
@@ -192,6 +194,8 @@ class Admission:
             self._error, limits = error.reply, limits.on_error
             subjects = limits.subjects(caller)
         self._limits, self._subjects = limits, subjects
+        if limits.breakdowns:  # now, since the body is not kept
+            self._parts = limits.parts(caller)
         if self._route.reads_body and caller.body:
             caller.body.drop_document()
         if limits.holds:
@@ -232,7 +236,7 @@ class Admission:
 
     def _held(self, outcome: Verdict | StoreError | ErrorReply, only: int | None) -> None:
         if only is not None:  # no other limit has refused it, so none is reported
-            self._limits = self._limits.alone(only)
+            self._limits, self._parts = self._limits.alone(only), None
         self._conclude(outcome)
 
     def take_turn(
@@ -278,7 +282,14 @@ class Admission:
     def _decide(self, verdict: Verdict, error: ErrorReply | None) -> None:
         caller = self._caller or Caller(self._request, self._request.peer)
         self._decision = decision = Decision(
-            caller, self._route, self._limits, verdict, error, self._reservation, self._request_id
+            caller,
+            self._route,
+            self._limits,
+            verdict,
+            error,
+            self._reservation,
+            self._request_id,
+            self._parts,
         )
         if self._sender:
             self._sender.on_decision(decision)

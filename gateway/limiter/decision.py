@@ -5,6 +5,7 @@ from gateway.http.errors import ErrorReply
 from gateway.identity.caller import Caller
 from gateway.limiter.reservations import Reservation, Settled
 from gateway.rules.limit_set import NO_LIMITS, LimitSet
+from gateway.rules.parts import PartValues
 from gateway.rules.routes import RouteMatch
 from policies.model import Rule, Verdict
 
@@ -23,6 +24,8 @@ class Decision:
         error: ErrorReply | None,
         reservation: Reservation | None,
         request_id: str,
+        parts: PartValues | None = None,
+        refunded: bool = False,
     ) -> None:
         self.caller = caller
         self.route = route
@@ -31,6 +34,8 @@ class Decision:
         self.error = error
         self.reservation = reservation
         self.request_id = request_id
+        self.parts = parts  # for the quotas that have a breakdown
+        self.refunded = refunded  # since no upstream saw it
         self.refused_by: Rule | None = None
         self.refused_at = 0  # the place of that rule in the plan
         self.wait = 0  # after a refusal, until the same request would pass

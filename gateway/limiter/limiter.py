@@ -20,6 +20,7 @@ from policies.accounts import Statement
 from policies.changes.copy import Changes
 from policies.model import SECOND
 from policies.stores import Store
+from policies.stores.subject_index import SubjectIndex
 from policies.waiting.holds import Holds
 from policies.waiting.room import WaitingRoom
 
@@ -32,6 +33,7 @@ class LimiterState:
     ) -> None:
         self.store = store
         self.changes = changes
+        self.subjects = SubjectIndex(store)
         self.manual_bans = ManualBans(changes)
         # A shadow limit's bans are kept apart, only so that each is logged once.
         self.shadow_bans = Changes(changes.now)

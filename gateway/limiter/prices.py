@@ -100,6 +100,12 @@ class PricedCall:
             return _counted(tokens, limit.tokens)
         return max([price.of(*tokens) if price else 0 for price in self._possible_prices])
 
+    def prompt_cost(self, limit: MeteredLimit) -> int:
+        """What the call costs if nobody lives to see its response."""
+        if not limit.in_dollars:
+            return _counted(self._prompt(), limit.tokens)
+        return self._price.of(*self._prompt()) if self._price else 0
+
     def _prompt(self) -> Tokens:
         return self._cache_use.expected(self._subject, self.model, self.call.prompt)
 

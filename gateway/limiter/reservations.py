@@ -11,9 +11,9 @@ from gateway.limiter.prices import CacheUse, PricedCall, PriceList
 from gateway.metering.meter import Meter
 from gateway.rules.metered import MeteredLimit, MeteredLimits
 from policies import receipts
-from policies.model import MAX_UNITS, SECOND, Plan, Rule, Verdict
+from policies.model import MAX_UNITS, SECOND, Lease, Plan, Rule, Verdict
 from policies.rates import DOLLAR, Dollars
-from policies.stores import LimitStore
+from policies.stores import LimitStore, new_ticket
 
 SHORT_WAIT = SECOND
 
@@ -67,7 +67,22 @@ class Reservation:
         refusing, costs = self._metered.refusing, [cost for _, cost in self.plan.charges]
         costs += [costs[place] for place in refusing]
         plan = self._metered.with_companions(self._free).with_costs(dict(enumerate(costs)))
+        if lease := self._lease(costs):  # then both plans are this request's own
+            plan.lease = self.plan.lease = lease
         return plan, (*subjects, *[subjects[place] for place in refusing])
+
+    def _lease(self, costs: list[int]) -> Lease | None:
+        """A quota holds all but the prompt's estimate on lease. A rate recovers by itself."""
+        llm, units = self.llm, {}
+        if not llm:
+            return None
+        for limit in self._metered.llm:
+            if limit.rule.calendar and (cost := costs[limit.place]):
+                units[limit.place] = max(0, cost - llm.prompt_cost(limit))
+        for companion, place in enumerate(self._metered.refusing, len(self.plan.charges)):
+            if place in units:
+                units[companion] = costs[companion]
+        return Lease(new_ticket(), units) if units else None
 
     def without_companions(self, full: Verdict) -> Verdict:
         self._receipt, self.crowded, count = full, [], len(self.plan.charges)

@@ -27,6 +27,8 @@ def settle(store: LimitStore, outcome: Outcome, sent: bool, meter: Meter | None)
             decision.error,
             reservation,
             decision.request_id,
+            decision.parts,
+            True,
         )
     elif reservation or status in limits.refund_statuses:
         costs = tuple(reservation.true_costs(status, meter)) if reservation else ()
@@ -39,3 +41,18 @@ def settle(store: LimitStore, outcome: Outcome, sent: bool, meter: Meter | None)
     if reservation:
         reservation.close(store)
     return Outcome(decision, status, outcome.error, outcome.upstream, costs)
+
+
+def final_cost(outcome: Outcome, place: int) -> int:
+    """What a settled request has cost a limit that is not per address."""
+    decision = outcome.decision
+    verdict, met = decision.verdict, decision.limits.met[place]
+    if met.rule.charged_after:
+        counts = outcome.status in met.limit.count_status and not verdict.wait(place)
+        return met.cost if counts else 0
+    if decision.refunded or not verdict.charged(place) or outcome.status in met.limit.refund_status:
+        return 0
+    for each in outcome.costs:
+        if each.place == place:
+            return each.units
+    return met.cost

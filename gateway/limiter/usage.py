@@ -6,30 +6,58 @@ from typing import Any
 
 from gateway.identity.caller import Caller
 from gateway.limiter.limiter import Limiter
+from gateway.limiter.own_subjects import own_subjects
 from gateway.rules.limit_set import MetLimit
-from policies.model import SECOND, LimitStatus
+from gateway.subjects import display
+from policies.model import SECOND, Charge, LimitStatus, Plan
 from policies.rates import DOLLAR
 
 Usage = dict[str, Any]
 
+_SUBJECTS_SHOWN = 100
+
 
 async def own_usage(limiter: Limiter, caller: Caller) -> Usage:
-    reasons, limits, client = limiter.router.reasons(caller), limiter.settings.limits, caller.client
-    names = [name for name in limits if not limits[name].shadow and reasons[name] != "unless"]
-    allowances, subjects = limiter.router.allowances(client, names).for_each_subject(caller)
-    statuses = await limiter.store.peek(allowances.plan, subjects) if subjects else []
-    # Of a limit's several subjects, the most used is written last.
-    by_use = sorted(zip(allowances.met, statuses, strict=True), key=lambda pair: pair[1].used)
-    usage = {met.rule.limit: describe(met, status) for met, status in by_use}
+    limits, client = limiter.settings.limits, caller.client
+    names = [name for name in limiter.router.limits_of(caller) if not limits[name].shadow]
+    allowances = limiter.router.allowances(client, names)
+    shown = [met for met in allowances.met if not met.rule.unlimited]
+    is_compound = any(met.limit.per_client and len(met.limit.per) > 1 for met in shown)
+    known = await limiter.state.subjects.find(client.subject) if client and is_compound else []
+    found = [(met, *own_subjects(met, caller, known)) for met in shown]
+    plan = Plan(
+        [
+            Charge(met.rule, met.cost * (not met.rule.charged_after))
+            for met, own, _ in found
+            for _ in own
+        ]
+    )
+    subjects = tuple(subject for _, own, _ in found for subject in own)
+    statuses = iter(await limiter.store.peek(plan, subjects) if subjects else [])
     return {
         "client": client.name if client else None,
         "tier": client.tier if client else allowances.tier,
         "limits": {
-            met.rule.limit: usage[met.rule.limit]
-            for met in allowances.met
-            if not met.rule.unlimited
+            met.rule.limit: describe_most_used(met, own, [next(statuses) for _ in own], lists)
+            for met, own, lists in found
+            if own
         },
     }
+
+
+def describe_most_used(
+    met: MetLimit, subjects: list[str], statuses: list[LimitStatus], lists: bool
+) -> Usage:
+    """With `lists`, those of the subjects that have used most follow."""
+    ranked = sorted(zip(subjects, statuses, strict=True), key=lambda pair: -pair[1].used)
+    usage = describe(met, ranked[0][1])
+    if lists:
+        usage["subjects"] = [
+            {"subject": display(subject), "used": each["used"], "remaining": each["remaining"]}
+            for subject, status in ranked[:_SUBJECTS_SHOWN]
+            if (each := describe(met, status))["used"]
+        ]
+    return usage
 
 
 def amount(units: int | None, in_dollars: bool) -> float | None:

@@ -11,6 +11,7 @@ from gateway.http.batch import Item
 from gateway.http.errors import ErrorReply, HttpError
 from gateway.identity.caller import Caller
 from gateway.rules.metered import MeteredLimits
+from gateway.rules.parts import Parts, PartValues
 from gateway.rules.ratelimit_headers import BatchHeaders, RateLimitHeaders
 from gateway.rules.sources import Extractor, SeveralSubjects, all_subjects, subjects_by_item
 from policies.cache import BoundedCache
@@ -35,6 +36,7 @@ class MetLimit(NamedTuple):
     extractor: Extractor
     rule: Rule
     cost: int
+    parts: Parts | None = None  # of its breakdown
 
 
 class LimitSet:
@@ -65,6 +67,9 @@ class LimitSet:
         self.holds = any(self.max_waits)
         # Whether a request that was sent may yet cost something else.
         self.settles = bool(self.cost_sources or self.refund_statuses or self.counts_statuses)
+        self.breakdowns = [(at, m.parts) for at, m in enumerate(met) if m.parts and m.rule.recorded]
+        # The places at which a client may have subjects that its name alone does not give.
+        self.indexed = [at for at, m in enumerate(limits) if m.per_client and m.has_many_subjects]
         self._styles = styles
         self._extractors = [each.extractor for each in met]
         self._subsets: dict[object, LimitSet] = {}
@@ -76,6 +81,9 @@ class LimitSet:
         if self._batch:
             raise SeveralSubjects(())
         return tuple([extractor.subject(caller) for extractor in self._extractors])
+
+    def parts(self, caller: Caller) -> PartValues:
+        return [(place, parts.names, parts.values(caller)) for place, parts in self.breakdowns]
 
     def for_each_subject(self, caller: Caller) -> tuple["LimitSet", tuple[str, ...]]:
         """These limits, each met once for every subject that it finds, and those subjects."""

@@ -17,6 +17,7 @@ from gateway.rules import batches
 from gateway.rules.conditions import Holding, Matcher, Passed
 from gateway.rules.limit_set import LimitSet, MetLimit
 from gateway.rules.overrides import Overrides
+from gateway.rules.parts import Parts
 from gateway.rules.paths import NONE, Tests
 from gateway.rules.patterns import ODD_HEADERS, ODD_PATH
 from gateway.rules.routes import (
@@ -76,6 +77,14 @@ class Router:
             )
             for name, limit in settings.limits.items()
         }
+        # For `usage_path`: who may meet each limit, and who never does.
+        self._callers = {
+            name: (
+                matcher.add([each.on_caller for each in limit.match or [Condition()]]),
+                matcher.add([each for each in limit.unless if not each.tests_request]),
+            )
+            for name, limit in (settings.limits.items() if usage_path else ())
+        }
         # Each entry of a `priority` is a tier, or a condition's number.
         self._priorities: dict[str, list[str | int]] = {
             name: [
@@ -97,6 +106,11 @@ class Router:
                 settings.geo,
             )
             for name, limit in settings.limits.items()
+        }
+        self._parts = {
+            name: Parts(limit.breakdown, settings.keys.places, _paths(limit.match), settings.geo)
+            for name, limit in settings.limits.items()
+            if limit.breakdown
         }
         # Tiers from tokens and lookups are outside text: those that we do not know share one name.
         self._tiers = {tier: tier for tier in (*named_tiers(config), *config.tiers)}
@@ -212,6 +226,15 @@ class Router:
         holding, standing = self._holding(caller), self._standing(caller.client)
         return {name: self._why_not(name, holding, *standing) for name in self._limits}
 
+    def limits_of(self, caller: Caller) -> list[str]:
+        """Those that some request of this caller may meet. It needs a `usage_path`."""
+        holding = self._holding(caller)[0]
+        return [
+            name
+            for name, (match, unless) in self._callers.items()
+            if match & holding and not unless & holding
+        ]
+
     def why_not(self, caller: Caller, name: str) -> str:
         """Why one limit does not apply. An exemption is reported before a failed "match"."""
         match, each = self._match(caller, caller.request.method), self._limits[name]
@@ -272,6 +295,8 @@ class Router:
         needs += [(source, True) for source in _waited_for(better, undecided)]
         reading = [strict for source, strict in needs if source.kind in BODY_KINDS]
         reading += [not limit.shadow for limit in limits.limits if limit.reads_body]
+        # A report refuses nothing, so it waits for a body only as a shadow limit does.
+        reading += [False for at, _ in limits.breakdowns if limits.limits[at].reports_body]
         sticky = match.sticky and self._settings.upstreams[match.upstream].sticky
         reading += [True] if sticky and sticky.kind in BODY_KINDS else []
         reads_usage = bool(self._usage & holding[0])
@@ -366,6 +391,7 @@ class Router:
                 self.extractors[name],
                 self._rules[name, tier, terms],
                 int(cost),
+                self._parts.get(name),
             )
             for name, cost in costs
         ]

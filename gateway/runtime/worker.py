@@ -35,6 +35,7 @@ from gateway.limiter.limiter import Limiter, LimiterState
 from gateway.net.watchdog import Watchdog
 from gateway.runtime.fleet import REFRESH_EVERY, Fleet
 from gateway.telemetry import logs
+from gateway.telemetry.clients import ClientRecords
 from gateway.telemetry.stats import FLUSH_EVERY, Series, Stats
 from gateway.telemetry.top import Top
 from gateway.upstream.upstreams import Upstreams
@@ -96,6 +97,7 @@ class Worker:
         self._fleet = Fleet(members, os.getppid() if settings.server.workers > 1 else os.getpid())
         self._watchdog = Watchdog()
         self._state = LimiterState(self._store, self._follower.changes)
+        self._clients = ClientRecords(self._state, settings.store.file, sweeps=not index)
         self._upstreams = Upstreams(self._state.room, self._store, self._watchdog)
         self._server = HttpServer(self._watchdog)
         self._listeners = Listeners(self._server, sockets)
@@ -176,7 +178,8 @@ class Worker:
         self._store.forget_refusals()
         self._events.configure(settings.events)
         notifies = self._thresholds.configure(settings.limits)
-        recorder = Recorder(settings, self._stats, self._thresholds if notifies else None)
+        clients = self._clients if self._clients.configure(settings) else None
+        recorder = Recorder(settings, self._stats, self._thresholds if notifies else None, clients)
         proxy = Proxy(limiter, self._upstreams.by_name, recorder)
         redirects = settings.server.tls and settings.server.tls.redirect
         service = Redirector(proxy, self._listeners.tls_port) if redirects else proxy
@@ -217,7 +220,7 @@ class Worker:
         for task in self._tasks:
             task.cancel()
         self._upstreams.close()
-        await asyncio.gather(self._close_changes(), self._thresholds.close())
+        await asyncio.gather(self._close_changes(), self._thresholds.close(), self._clients.close())
         await self._events.close()
         for provider in self._limiter.authenticator.providers:
             await provider.close()

@@ -10,9 +10,9 @@ from sqlite3 import Connection
 from typing import Any
 
 from policies import forgotten
+from policies.accounts import owner_of
 from policies.breakdown.model import MAX_COMBINATIONS, READ_AT_ONCE, RowId, Share
 from policies.stores.ledger import KEPT_FOR, PAGE_SIZE, Cursor
-from policies.stores.row_bound import owner_of
 from policies.stores.sqlite import Tables, table_names
 
 # With an `origin`, the units are those that restores from there have added.
@@ -59,7 +59,7 @@ class FileBreakdowns:
 
 def _key(share: Share, origin: str = "") -> _Key:
     subject, family, end, combination, _ = share
-    return owner_of((end, family, subject))[2], end, family, origin, subject, combination
+    return owner_of(subject), end, family, origin, subject, combination
 
 
 def _item(index: int) -> str:

@@ -63,6 +63,9 @@ class FileChanges:
     async def lifted(self, versions: list[str]) -> set[str]:
         return await self._tables.write(_lifted, versions)
 
+    async def erase_history(self, subject: str) -> None:
+        await self._tables.if_present(_erase_lifted, subject)
+
     async def sweep(self) -> int:
         removed = await self._tables.if_present(_sweep, self._clock()) or []
         self._unread += removed
@@ -104,6 +107,13 @@ def _sweep(database: sqlite3.Connection, now: int) -> list[Entry]:
 def _lifted(database: sqlite3.Connection, versions: list[str]) -> set[str]:
     query = "SELECT json_group_array(value) FROM json_each(?) JOIN lifted ON version = value"
     return set(json.loads(database.execute(query, [json.dumps(versions)]).fetchone()[0]))
+
+
+def _erase_lifted(database: sqlite3.Connection, subject: str) -> None:
+    database.execute(
+        "DELETE FROM lifted WHERE substr(version, -length(?1)) = ?1 AND version NOT LIKE '% ban %'",
+        [f" {subject}"],
+    )
 
 
 def _note_lifted(database: sqlite3.Connection, versions: list[str], now: int) -> None:

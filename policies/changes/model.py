@@ -139,6 +139,9 @@ class ChangeStore(Protocol):
     async def lifted(self, versions: list[str]) -> set[str]:
         """Those of them that a swap has removed or replaced."""
 
+    async def erase_history(self, subject: str) -> None:
+        """Keep no trace of the changes that a client once had, apart from its bans."""
+
     async def sweep(self) -> int:
         """Remove up to PAGE changes that are past `kept_until`, and return how many."""
 

@@ -55,6 +55,22 @@ class RedisChanges:
         times = await self._client.command("ZMSCORE", self._keys[-1], *versions)
         return {version for version, time in zip(versions, times, strict=True) if time}
 
+    async def erase_history(self, subject: str) -> None:
+        def is_its(id: bytes) -> bool:
+            return id.endswith(f" {subject}".encode()) and id.split(b" ")[-3] != b"ban"
+
+        ask, (journal, lifted), place = self._client.command, self._keys[3:5], b""
+        while place != b"0":
+            place, flat = await ask("ZSCAN", lifted, place or 0, "COUNT", PAGE)
+            if versions := list(filter(is_its, flat[::2])):
+                await ask("ZREM", lifted, *versions)
+        after = "-"
+        while page := await ask("XRANGE", journal, after, "+", "COUNT", PAGE):
+            if any(is_its(id) for _, (id, _) in page):
+                await self._run("restart_journal")
+                return
+            after = f"({page[-1][0].decode()}"
+
     async def sweep(self) -> int:
         return int(await self._run("sweep", PAGE))
 

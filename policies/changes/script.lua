@@ -74,6 +74,13 @@ function operations.swap(capacity, encoded, lifted_kept_for)
   return found
 end
 
+-- Leaves one new entry, which repeats a record. Every reader then reads all the records again.
+function operations.restart_journal()
+  local any = redis.call('HRANDFIELD', records, 1, 'WITHVALUES')
+  if any[1] then return redis.call('XADD', journal, 'MAXLEN', 1, '*', any[1], any[2]) end
+  return redis.call('DEL', journal)
+end
+
 function operations.sweep(page)
   local swept = 0
   for _, index in ipairs({timed, automatic}) do

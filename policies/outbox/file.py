@@ -10,6 +10,7 @@ from sqlite3 import Connection
 
 from policies.outbox.model import LEASE, REMEMBERED_FOR, Full, Message, Taken
 from policies.stores import Clock, wall_clock
+from policies.stores.ledger import PAGE_SIZE, Cursor
 from policies.stores.sqlite import Tables
 
 _SCHEMA = {
@@ -41,6 +42,17 @@ class FileOutbox:
     ) -> Taken:
         arguments = topic, list(finished), dict(delays), wanted, self._clock()
         return await self._tables.if_present(_exchange, *arguments) or Taken([], 0, None)
+
+    async def read(self, topic: str, cursor: Cursor) -> tuple[dict[str, str], Cursor]:
+        """Some of the bodies, by id. It takes none of them."""
+        bodies = await self._tables.if_present(_read, topic, cursor or "") or {}
+        return bodies, max(bodies) if len(bodies) == PAGE_SIZE else None
+
+
+def _read(database: Connection, topic: str, after: str) -> dict[str, str]:
+    page = f"SELECT * FROM outbox WHERE topic = ? AND id > ? ORDER BY id LIMIT {PAGE_SIZE}"
+    query = f"SELECT json_group_object(id, body) FROM ({page})"
+    return dict(json.loads(database.execute(query, [topic, after]).fetchone()[0]))
 
 
 def _size(database: Connection, topic: str) -> int:

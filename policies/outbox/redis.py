@@ -7,6 +7,7 @@ from typing import Any
 
 from policies.outbox.model import LEASE, REMEMBERED_FOR, Full, Message, Taken
 from policies.stores import Clock
+from policies.stores.ledger import PAGE_SIZE, Cursor
 from policies.stores.redis.client import RedisClient, Script
 
 _SCRIPT = Script(files("policies.outbox").joinpath("script.lua").read_text("utf-8"))
@@ -30,6 +31,15 @@ class RedisOutbox:
         taken, size, next_due = await self._run(topic, "exchange", *arguments)
         messages = [Message(id.decode(), body.decode(), age) for id, body, age in taken]
         return Taken(messages, size, next_due if size else None)
+
+    async def read(self, topic: str, cursor: Cursor) -> tuple[dict[str, str], Cursor]:
+        """Some of the bodies, by id. It takes none of them."""
+        key = f"{self._client.namespace}outbox:v1:{topic}:messages"
+        place, flat = await self._client.command("HSCAN", key, cursor or 0, "COUNT", PAGE_SIZE)
+        pairs = zip(flat[::2], flat[1::2], strict=True)
+        return {id.decode(): each.decode().partition(" ")[2] for id, each in pairs}, int(
+            place
+        ) or None
 
     async def _run(self, topic: str, operation: str, *arguments: object) -> Any:
         keys = [f"{self._client.namespace}outbox:v1:{topic}:{name}" for name in _KEYS]

@@ -51,6 +51,9 @@ class LimitStore(Protocol):
     def settle(self, verdict: Verdict, corrections: Sequence[int]) -> None:
         """Add to each charge (debt) or take from it (a refund). Nobody waits for this."""
 
+    def end_lease(self, id: str) -> None:
+        """Give back its units, unless that has been done. Nobody waits for this."""
+
     def release(self, verdict: Verdict, then: Callable[[], None] | None = None) -> bool:
         """Free the verdict's slots. True means that it is worth waiting for others to see that.
 

@@ -69,6 +69,19 @@ _FROM_FORMAT_2 = f"""
         seen_us + {TIER_KEPT_FOR} FROM tiers;
     DROP TABLE tiers;
 """
+# What a killed process had on lease goes back when the file is next opened.
+_END_LEASES = """
+    CREATE TABLE IF NOT EXISTS leased (
+        ends_us INTEGER, family TEXT, subject TEXT, units INTEGER,
+        PRIMARY KEY (ends_us, family, subject)
+    ) WITHOUT ROWID;
+    INSERT INTO usage (ends_us, family, subject, used)
+    SELECT ends_us, family, subject, units FROM leased
+    CROSS JOIN usage USING (ends_us, family, subject) WHERE true
+    ON CONFLICT (ends_us, family, subject) DO UPDATE
+    SET used = max(0, used - excluded.used), extra = extra - max(0, excluded.used - used);
+    DELETE FROM leased;
+"""
 _FROM_FORMAT_1 = """
     INSERT INTO usage (ends_us, family, subject, updated_us, used)
     SELECT ends_us, family, subject, updated_us, used FROM quotas;
@@ -93,6 +106,7 @@ class Database:
         """Open and lock the file, and bring it to the present format."""
         self._lock: int | None = None
         self._path = path
+        self._reserved: dict[Period, int] = {}  # what open reservations are of the rows as written
         try:
             with write_lock(path):
                 self._connection = connect(path)
@@ -142,6 +156,7 @@ class Database:
             PRAGMA user_version = {FORMAT_VERSION};
             {steps} {_FROM_FORMAT_1 if version == 1 else ""}
             {_FROM_FORMAT_2 if version < FORMAT_VERSION else ""}
+            {_END_LEASES}
             INSERT OR IGNORE INTO marks VALUES ('settled', {now});
             COMMIT;
             PRAGMA wal_checkpoint;
@@ -194,7 +209,22 @@ class Database:
             )
             emptied = [period for period, (_, used, _) in journal.counts.items() if not used]
             self._delete("usage", [*emptied, *journal.extras, *journal.late], _EMPTY, now)
+            self._insert(
+                "REPLACE INTO leased VALUES {}",
+                [(*period, units) for period, (_, units) in changes.reserved.items()],
+            )
+            if changes.reserved:
+                self._execute("DELETE FROM leased WHERE units = 0")
+        for period, (whole, _) in changes.reserved.items():
+            self._reserved[period] = whole
+            if not whole:
+                del self._reserved[period]
         changes.clear()
+
+    def _without_reserved(self, entries: list[Entry]) -> list[Entry]:
+        if not self._reserved:
+            return entries
+        return [entry.less(self._reserved.get(period_of(entry), 0)) for entry in entries]
 
     def _write_corrections(self, journal: Journal) -> None:
         upsert = f"INSERT INTO usage ({_PERIOD}, %s) VALUES {{}} ON CONFLICT ({_PERIOD}) DO UPDATE"
@@ -293,7 +323,7 @@ class Database:
             f" ORDER BY {_PERIOD} LIMIT {PAGE_SIZE}"
         )
         entries = [Entry(*row) for row in self._rows(_ENTRY, query, *after, until)]
-        return sorted(entries, key=period_of)
+        return sorted(self._without_reserved(entries), key=period_of)
 
     def reportable(self, entries: list[Entry], now: int) -> list[Entry]:
         """One with no terms is left out once it has ended, or if an "(other)" row has its units."""
@@ -330,7 +360,8 @@ class Database:
         """Its subject is followed by nothing, "/" or "|"."""
         query = f"SELECT * FROM usage WHERE {_FROM_CLIENT} >= ? AND {_FROM_CLIENT} < ?"
         ranges = [(client + first, client + last) for first, last in (("", " "), "/0", "|}")]
-        return [Entry(*row) for each in ranges for row in self._rows(_ENTRY, query, *each)]
+        rows = (row for each in ranges for row in self._rows(_ENTRY, query, *each))
+        return self._without_reserved([Entry(*row) for row in rows])
 
     def erase(self, client: str, periods: list[Period]) -> None:
         with self._connection:

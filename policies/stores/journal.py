@@ -16,9 +16,10 @@ class Journal:
     accounts: dict[str, tuple[str, int]] = field(default_factory=dict)  # with when each lapses
     merged: set[Period] = field(default_factory=set)  # those whose counts a merge has set
     new_rows: dict[Period, str] = field(default_factory=dict)  # with terms, for any that is missing
+    reserved: dict[Period, tuple[int, int]] = field(default_factory=dict)  # see open_leases.py
 
     def __bool__(self) -> bool:
-        return bool(self.counts or self.extras or self.late or self.restored or self.accounts)
+        return any(getattr(self, part.name) for part in fields(self))
 
     def clear(self) -> None:
         for part in fields(self):

@@ -55,6 +55,11 @@ class Entry(NamedTuple):
         unit = cast(Unit, self.family.rpartition("-")[2])
         return Calendar(unit, *decode_terms(self.terms)[3:5])
 
+    def less(self, reserved: int) -> "Entry":
+        """Without open reservations, which a reset may have moved to `extra`."""
+        counted = min(reserved, self.used)
+        return self._replace(used=self.used - counted, extra=self.extra - reserved + counted)
+
     def has_begun(self, time: int) -> bool:
         """Only a clock that has stepped back finds usage in a period that has not."""
         calendar = self.calendar

@@ -4,11 +4,13 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from policies.accounts import owner_of
 from policies.algorithms import ALGORITHMS
 from policies.algorithms.bucket import Bucket, State
 from policies.algorithms.fixed_window import STATE, FixedWindow
 from policies.algorithms.pace import first_departure
 from policies.background import repeat
+from policies.cache import BoundedCache
 from policies.model import Claim, LimitStatus, Overloaded, Pace, Plan, Rule, Verdict
 from policies.periods import crosses_midnight
 from policies.stores import Clock, OnAdded, OnVerdict, ignore_added, new_ticket, wall_clock
@@ -16,6 +18,7 @@ from policies.stores.account_table import AccountTable
 from policies.stores.faults import Faults
 from policies.stores.journal import Journal
 from policies.stores.ledger import FOREVER, Cursor, LocalLedger
+from policies.stores.open_leases import OpenLeases
 from policies.stores.table import NEVER, PINNED, Table, label
 
 # Two buckets for each of a million addresses, with room to spare.
@@ -25,6 +28,7 @@ MAX_QUOTAS = 2_000_000
 
 _SWEEP_EVERY = 0.1
 _SWEEP_SHARE = 1 / 300  # all of a table each 30 seconds
+_MOST_ERASED = 10_000  # clients, whose open requests must then leave no trace
 _SHARDS_SEARCHED = 50  # at once
 
 
@@ -67,6 +71,8 @@ class MemoryStore:
         self.journal: Journal | None = None
         self.ledger: LocalLedger | None = None
         self.reload_at = FOREVER  # when a period begins for which the file already has usage
+        self._leases = OpenLeases()
+        self._erased_at = BoundedCache[str, int](_MOST_ERASED)
         self._departures: dict[str, tuple[int, int]] = {}
         self._in_flight: defaultdict[str, set[str]] = defaultdict(set)
         self._sweeper: asyncio.Task[None] | None = None
@@ -107,9 +113,12 @@ class MemoryStore:
 
     def outcome(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict | Overloaded:
         try:
-            return self.decide(plan, subjects)
+            verdict = self.decide(plan, subjects)
         except Overloaded as full:
             return full
+        if plan.lease:
+            self._leases.begin(verdict, self.journal)
+        return verdict
 
     def decide(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict:
         wall = self._read_clock()
@@ -284,11 +293,18 @@ class MemoryStore:
         for (rule, _), subject, units in zip(
             verdict.plan.charges, verdict.subjects, corrections, strict=True
         ):
+            if self._erased_at and verdict.at <= self._erased_at.get(owner_of(subject), 0):
+                continue
             is_recorded = units < 0 and rule.recorded and self.journal is not None
             if is_recorded and (end := self._end_at(rule, subject, verdict.at)) <= self.clock():
                 self._amend(rule, subject, end, units)
             elif units:
                 self.correct(rule, subject, units, verdict.at)
+
+    def end_lease(self, id: str) -> None:
+        if verdict := self._leases.end(id, self.journal):
+            leased = dict(verdict.leased())
+            self.settle(verdict, [-leased.get(index, 0) for index in range(len(verdict.subjects))])
 
     def release(self, verdict: Verdict, then: Callable[[], None] | None = None) -> bool:
         self.change_slots(verdict, -1)
@@ -332,6 +348,14 @@ class MemoryStore:
         pages = [table.find_subjects(part, first, _SHARDS_SEARCHED) for table in tables]
         found = [page for page in pages if page is not None]
         return set().union(*found), first + _SHARDS_SEARCHED if found else None
+
+    async def erase(self, client: str, cursor: Cursor) -> Cursor:
+        """Deletes some of the buckets of a client, its keys and its compound subjects."""
+        self._erased_at.put(client, self.clock())
+        found, cursor = await self.find_subjects(client, cursor)
+        for table in self.buckets, self.quotas:
+            table.erase(subject for subject in found if owner_of(subject) == client)
+        return cursor
 
     def forget_refusals(self) -> None:
         """Deciding is as cheap here as remembering would be."""

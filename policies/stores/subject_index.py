@@ -7,8 +7,10 @@ bucket by a little, and then goes by itself.
 import asyncio
 import contextlib
 import json
+from collections.abc import Collection
 from itertools import islice
 
+from policies.accounts import owner_of
 from policies.background import repeat
 from policies.model import SECOND, Rule, StoreUnavailable
 from policies.rates import DAY
@@ -16,7 +18,6 @@ from policies.stores import Clock, Store, wall_clock
 from policies.stores.fleet.store import FleetStore
 from policies.stores.ledger import PAGE_SIZE
 from policies.stores.redis.client import RedisClient, Script
-from policies.stores.row_bound import owner_of
 
 MOST_READ = 1000  # of one client's subjects
 MAX_NOTES = 200_000  # remembered, or waiting to be sent
@@ -51,10 +52,6 @@ def _lifetime(rule: Rule) -> int:
         return _LONGEST_PERIOD if rule.calendar.unit == "month" else 2 * rule.period
     filling = rule.period * rule.capacity // max(rule.count, 1)
     return 2 * (max(filling, rule.period) + _NOTED_AGAIN_AFTER)  # twice, for debts and slices
-
-
-def _client_of(subject: str) -> str:
-    return owner_of((0, "", subject))[2]
 
 
 def redis_key(client: RedisClient, owner: str) -> str:
@@ -113,7 +110,7 @@ class SubjectIndex:
             return
         with contextlib.suppress(StoreUnavailable):
             while store.available and (notes := list(islice(self._unsent, PAGE_SIZE))):
-                keys = [redis_key(store.client, _client_of(subject)) for _, subject in notes]
+                keys = [redis_key(store.client, owner_of(subject)) for _, subject in notes]
                 entries = [(f"{each} {r.family}", _lifetime(r) // 1000) for r, each in notes]
                 await store.client.run(_ADD, keys, json.dumps(entries))
                 for note in notes:
@@ -122,7 +119,7 @@ class SubjectIndex:
                     return
 
     def _keep_here(self, subject: str, lifetime: int) -> None:
-        client = _client_of(subject)
+        client = owner_of(subject)
         if client[0] == "@" and (client in self._here or len(self._here) < MAX_CLIENTS):
             subjects = self._here.setdefault(client, {})
             subjects[subject] = max(subjects.pop(subject, 0), self._clock() + lifetime)
@@ -148,14 +145,29 @@ class SubjectIndex:
             stored = [entry.decode().partition(" ")[0] for entry in entries]
         else:
             stored = list(reversed(self._here.get(client, {})))
-        return list(dict.fromkeys([s for s in unsent if _client_of(s) == client] + stored))
+        return list(dict.fromkeys([s for s in unsent if owner_of(s) == client] + stored))
 
     def drop(self, client: str) -> None:
-        """What this process has of a client that has been forgotten."""
+        """Without Redis, what is known of a client that has been forgotten."""
         self._here.pop(client, None)
         self._noted = set()
-        self._unsent = {
-            note: None
-            for note in self._unsent
-            if client not in note[1] or _client_of(note[1]) != client
-        }
+        self._unsent = {note: None for note in self._unsent if owner_of(note[1]) != client}
+
+
+async def erase_buckets(redis: RedisClient, client: str, families: Collection[str]) -> bool:
+    """Deletes some of a client's buckets. Returns whether it has more.
+
+    Its own subject is not listed, so `families` are those that it may have.
+    """
+    index, prefix = redis_key(redis, client), f"{redis.namespace}v1:"
+    entries = await redis.command("ZRANGE", index, 0, PAGE_SIZE - 1)
+    buckets = [entry.decode().split(" ") for entry in entries]
+    buckets += [[client, family] for family in (*families, "!served")]
+    # A bucket is a field of its subject's hash, or else has a key to itself.
+    keys = {
+        prefix + name for subject, family in buckets for name in (subject, f"{family}:{subject}")
+    }
+    await redis.command("UNLINK", *keys)
+    if entries:
+        await redis.command("ZREM", index, *entries)
+    return len(entries) == PAGE_SIZE

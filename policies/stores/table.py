@@ -1,5 +1,6 @@
 """A bounded table of bucket states that expires and evicts a little at a time."""
 
+from collections.abc import Iterable
 from typing import Final
 
 from policies.algorithms.bucket import LABEL_SIZE, State
@@ -50,6 +51,11 @@ class Table:
             for subject in states
             if part in subject
         }
+
+    def erase(self, subjects: Iterable[str]) -> None:
+        for subject in subjects:
+            for states in self._shards[hash(subject) % self._count].values():
+                self.size -= states.pop(subject, None) is not None
 
     def sweep(self, now: int, share: float) -> None:
         """Free what has expired in the next `share` of the table."""

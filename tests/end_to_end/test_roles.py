@@ -28,7 +28,7 @@ LEAST_ROLE = {
         DELETE /api/overrides/*/*, DELETE /api/usage/*, PUT /api/clients/*,
         DELETE /api/clients/*""",
     "admin": "POST /api/reload, GET /api/backup, POST /api/restore, GET /api/audit,"
-    " POST /api/adjustments",
+    " POST /api/adjustments, GET /api/forget/*, POST /api/forget",
 }
 
 

@@ -89,8 +89,8 @@ class PendingAdjustments:
 
     def note_unanswered(self, plan: Plan, subjects: tuple[str, ...], lost: NoReply) -> None:
         """A request is decided without Redis, which may have charged its quotas even so."""
-        for index, (rule, cost) in enumerate(plan.charges):
-            if lost.call and rule.calendar and cost:
+        for index, (rule, _) in enumerate(plan.charges):
+            if lost.call and rule.calendar and (cost := plan.lasting_cost(index)):
                 charge = Adjustment(rule, subjects[index], cost, self._clock())
                 offsets = lost.offset + WIDTH * len(plan.charges), lost.offset + WIDTH * index
                 self.open.doubt(Unconfirmed(charge, lost.call, *offsets))
@@ -130,7 +130,8 @@ class PendingAdjustments:
         if (units := batch.units_of(window, subject)) and (window, subject) not in batch.in_flight:
             batch.in_flight.add((window, subject))
             adjustment = Adjustment(window[0], subject, units, window[1])
-            request = self._redis.adjustment_once(batch.id, batch.numbers[window], *adjustment)
+            number = batch.numbers[window]
+            request = self._redis.adjustment_once(batch.id, batch.began, number, *adjustment)
             self._channel.submit(*request, self._sent_pending, (batch, adjustment))
 
     def _sent_pending(self, reply: Reply, sent: tuple[Batch, Adjustment]) -> None:

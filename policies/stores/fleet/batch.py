@@ -56,6 +56,7 @@ class Batch:
         self.numbers: dict[Window, int] = {}  # with a subject, one names a bucket to Redis
         self.unconfirmed: list[Unconfirmed] = []
         self.in_flight: set[tuple[Window, str]] = set()
+        self.began = 0  # when its first units were charged
         self.size = 0
         self.edits = 0
 
@@ -77,6 +78,8 @@ class Batch:
         if units == 0 or (units < 0 and not adjustment.rule.calendar):
             self.remove(window, subject)
             return
+        if not self.size:
+            self.began = adjustment.at
         if window not in self.units:
             self.units[window] = Counter()
             self.numbers.setdefault(window, len(self.numbers))

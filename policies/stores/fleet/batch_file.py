@@ -24,6 +24,7 @@ class Snapshot:
 
     def __init__(self, batch: Batch, prefix: str) -> None:
         self._id = batch.id
+        self._began = batch.began
         self._prefix = prefix
         self._unconfirmed = batch.unconfirmed.copy()
         self._windows = list(batch.numbers)
@@ -37,6 +38,7 @@ class Snapshot:
             "format": FORMAT_VERSION,
             "prefix": self._prefix,
             "id": self._id,
+            "began": self._began,
             "rules": [{f.name: getattr(r, f.name) for f in fields(r) if f.init} for r in places],
             "unconfirmed": [
                 [[places[each.adjustment.rule], *each.adjustment[1:]], *each[1:]]
@@ -79,4 +81,5 @@ def read(file: IO[str], prefix: str) -> tuple[Batch, int] | None:
         batch.size += len(units)
     for row, call, *offsets in header["unconfirmed"]:
         batch.doubt(Unconfirmed(adjustment(row), CallId(*call), *offsets))
+    batch.began = int(header.get("began", 0))
     return batch, header["format"]

@@ -26,6 +26,7 @@ from policies.stores.fleet.batch import Adjustment
 from policies.stores.fleet.fallback import LocalFallback
 from policies.stores.fleet.leases import Leases
 from policies.stores.fleet.refusals import Refusals
+from policies.stores.fleet.reservations import Reservations
 from policies.stores.fleet.spool import SAVE_EVERY, Spool
 from policies.stores.fleet.upkeep import Upkeep
 from policies.stores.ledger import Cursor
@@ -82,6 +83,7 @@ class FleetStore:
         self.faults = self._local.faults
         self._refusals = Refusals()
         self._leases = Leases(self._redis)
+        self._reservations = Reservations(channel, looks_for_lapsed=not index)
         self.adjustments = self._new_adjustments()
         self._spool = spool_beside and Spool(spool_beside, self._redis, channel, clock)
         self._first_worker = not index
@@ -194,6 +196,8 @@ class FleetStore:
             if ticket:  # the call may have run, and taken slots under it
                 self._hold_slots(Verdict(plan, subjects, True, ticket=ticket))
                 self._leases.end(ticket, now=False)
+            if plan.lease:
+                self._reservations.end_in_redis(plan.lease.id, now=False)
             self.adjustments.note_unanswered(plan, subjects, reply)
             then(self._decide_alone(plan, subjects))
             return
@@ -205,6 +209,8 @@ class FleetStore:
         elif ticket:
             self._fallback.follow_slots(verdict)
             self._hold_slots(verdict)
+        if plan.lease:
+            self._reservations.hold(verdict)
         then(verdict)
 
     def _decide_alone(self, plan: Plan, subjects: tuple[str, ...]) -> Verdict | StoreError:
@@ -220,8 +226,10 @@ class FleetStore:
             verdict = Verdict(plan, subjects, True, at=self._clock())
         else:
             return StoreUnavailable("Redis is away")
-        for index, (rule, cost) in enumerate(plan.charges):
+        self._reservations.hold(verdict)
+        for index, (rule, _) in enumerate(plan.charges):
             if rule.calendar and verdict.charged(index):
+                cost = plan.lasting_cost(index)  # Redis never hears of the rest
                 self.adjustments.keep(Adjustment(rule, subjects[index], cost, verdict.at))
         return verdict
 
@@ -249,6 +257,13 @@ class FleetStore:
             )
             if verdict.shared or rule.calendar:
                 (self.adjustments.send if self.available else self.adjustments.keep)(adjustment)
+
+    def end_lease(self, id: str) -> None:
+        if verdict := self._reservations.end(id, self.available):
+            for index, units in verdict.leased():
+                rule, subject = verdict.plan.charges[index].rule, verdict.subjects[index]
+                self._refusals.note_refund(rule, subject)
+                self._fallback.correct(rule, subject, -units, verdict.at)
 
     def release(self, verdict: Verdict, then: Callable[[], None] | None = None) -> bool:
         if not verdict.ticket:
@@ -389,6 +404,8 @@ class FleetStore:
         self._leases.sweep()
         if self.available:
             await self._leases.renew()
+            with contextlib.suppress(StoreUnavailable):
+                await self._reservations.keep()
 
     async def keep_up(self) -> None:
         if self.available and self._first_worker:

@@ -253,13 +253,12 @@ class RedisLedger:
 
 def _entries(values: list[Any]) -> list[Entry]:
     entries = []
-    for start in range(0, len(values), 6):
-        family, subject, state, extra, terms, late = values[start : start + 6]
+    for start in range(0, len(values), 7):
+        family, subject, state, extra, terms, late, reserved = values[start : start + 7]
         end, _, used = map(int, _STATE.unpack(state))
         numbers = end, used, int(extra)
-        entries.append(
-            Entry(family.decode(), subject.decode(), *numbers, terms.decode(), int(late))
-        )
+        entry = Entry(family.decode(), subject.decode(), *numbers, terms.decode(), int(late))
+        entries.append(entry.less(int(reserved)) if reserved else entry)
     return entries
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from policies.cache import BoundedCache
-from policies.model import SECOND, WIDTH, Claim, LimitStatus, Pace, Plan, Rule
+from policies.model import SECOND, WIDTH, Claim, Lease, LimitStatus, Pace, Plan, Rule
 from policies.stores import Clock, new_ticket
 from policies.stores.ledger import KEPT_FOR
 from policies.stores.redis.channel import (
@@ -163,20 +163,38 @@ class RedisStore:
             operation = Operation(
                 b'{"costs":[%b],%b' % (costs, operation.text[1:]), operation.width
             )
+        if plan.lease:
+            operation = self._leasing(operation, plan, plan.lease)
         keys = []
         for prefix, index in prefixes:
             keys.append(prefix + subjects[index])
         self._channel.submit(operation, keys, ticket, on_reply, context)
 
+    def _leasing(self, admission: Operation, plan: Plan, lease: Lease) -> Operation:
+        """Redis keeps how to give each part back, since this process may not live to say."""
+        leased = [
+            (index, units, self._adjustments[plan.charges[index].rule].text.decode())
+            for index, units in lease.units.items()
+        ]
+        named = json.dumps({"name": "reserve", "lease": lease.id, "leased": leased}).encode()
+        return Operation(admission.text.replace(b'"name":"admit"', named[1:-1], 1), admission.width)
+
     def adjustment(self, rule: Rule, subject: str, units: int, charged_at: int) -> Request:
         return self._adjustments[rule], [self.key(rule, subject)], f"[{units},{charged_at}]"
 
     def adjustment_once(
-        self, batch: str, window: int, rule: Rule, subject: str, units: int, charged_at: int
+        self,
+        batch: str,
+        began: int,
+        window: int,
+        rule: Rule,
+        subject: str,
+        units: int,
+        charged_at: int,
     ) -> Request:
         """It does nothing if the subject has been adjusted in this window of this batch."""
         keys = [self.key(rule, subject), self._batch_key(batch)]
-        return self._adjustments_once[rule], keys, f"{window} [{units},{charged_at}]"
+        return self._adjustments_once[rule], keys, f"{window} [{units},{charged_at},{began}]"
 
     def finish_batch(self, batch: str) -> Answer:
         """Redis then remembers only that it has had all of it."""

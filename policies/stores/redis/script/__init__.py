@@ -39,7 +39,7 @@ SCRIPT = "\n".join(
         _on_demand(
             "rare_operations",
             _read(_ALGORITHMS, "pace"),
-            _read(__name__, "operands limits leases queues account statements"),
+            _read(__name__, "operands limits leases reservations queues account statements"),
         ),
         _read(__name__, "run"),
     ]

@@ -23,11 +23,21 @@ function operations.peek(operation)
   end
 end
 
--- The ticket holds the units to add or give back, and when they were charged.
+-- Whether the key's client has been forgotten since then; see forgotten.py.
+local function is_forgotten(key, since)
+  local namespace = string.sub(KEYS[1], 1, -#'v1:fleet:clock' - 1)
+  local client = string.match('|' .. string.sub(key, #namespace + #'v1:' + 1), '|(@[^|/]*)')
+  local time = client and call('HGET', namespace .. 'forgotten:v1', redis.sha1hex(client))
+  return time and tonumber(time) >= since
+end
+
+-- The ticket holds the units to add or give back, and when they were charged. A batch's also has
+-- when that batch began.
 function operations.adjust(operation)
   local rule, step = operation.rule, step_of(operation.rule)
-  return function(ticket)
-    local key, units, charged_at = own_key(1), unpack(cjson.decode(ticket))
+  return function(ticket, other_key)
+    local key, units, charged_at, since = other_key or own_key(1), unpack(cjson.decode(ticket))
+    if rule.terms and is_forgotten(key, since or charged_at) then return answer(0, 0, 0) end
     if rule.boundaries then
       return answer(0, quotas().edits().adjust(rule, key, units, charged_at))
     end

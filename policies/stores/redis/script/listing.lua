@@ -1,6 +1,7 @@
 #!lua flags=allow-oom
 -- A script of its own, since it answers with text. It reads one page of what ledger.lua keeps.
--- It answers the next cursor, and then each entry's family, subject, state, extra, terms and late.
+-- It answers the next cursor, and then each entry's family, subject, state, extra, terms and late,
+-- and what open reservations are of its units.
 
 local call, STATE_SIZE = redis.call, 24
 local MOST_BUCKETS = 1000 -- a larger hash is not a subject's
@@ -17,6 +18,7 @@ local function read_ledger(ledger)
   local page = call('HSCAN', ledger, cursor, 'COUNT', count)
   local any_extra = call('EXISTS', ledger .. ':extra') > 0
   local any_late = call('EXISTS', ledger .. ':late') > 0
+  local any_reserved = call('EXISTS', ledger .. ':reserved') > 0
   for index = 1, #page[2], 2 do
     local subject, row = page[2][index], page[2][index + 1]
     local state, terms = string.sub(row, 1, STATE_SIZE), string.sub(row, STATE_SIZE + 1)
@@ -30,7 +32,8 @@ local function read_ledger(ledger)
     local extra = any_extra and call('HGET', ledger .. ':extra', subject)
     local late = any_late and call('HGET', ledger .. ':late', subject)
     if extra or late or struct.unpack('<d', state, 17) > 0 then
-      add(family, subject, state, extra or 0, terms, late or 0)
+      local reserved = any_reserved and call('HGET', ledger .. ':reserved', subject)
+      add(family, subject, state, extra or 0, terms, late or 0, reserved or 0)
     else -- 0.2.0 kept empty rows
       call('HDEL', ledger, subject)
     end
@@ -63,6 +66,7 @@ local function read_subject(key)
     local ledger = string.format('%s%s:%d', ledgers, name, quota.ends)
     if call('HEXISTS', ledger, subject) == 0 and not is_folded(ledger, subject) then
       add(name, subject, struct.pack('<ddd', quota.ends, 0, quota.used), quota.extra, '', 0)
+      add(call('HGET', ledger .. ':reserved', subject) or 0)
     end
   end
 end

@@ -46,6 +46,7 @@ function operations.read(rows)
       for _, value in ipairs({ family, subject, state, extra or 0, terms, late or 0 }) do
         entries[#entries + 1] = value
       end
+      entries[#entries + 1] = call('HGET', ledger .. ':reserved', subject) or 0
     end
   end
   return entries
@@ -56,7 +57,7 @@ function operations.erase(rows)
   local origins = call('HKEYS', record .. 'origins')
   for _, each in ipairs(rows) do
     local ledger, subject = ledger_of(each[1]), each[2]
-    for _, part in ipairs({ '', ':extra', ':late', ':rows' }) do
+    for _, part in ipairs({ '', ':extra', ':late', ':rows', ':reserved' }) do
       call('HDEL', ledger .. part, subject)
     end
     for _, origin in ipairs(origins) do
