@@ -25,7 +25,7 @@ async def test_slips_are_refused_and_change_nothing(start_gateway, store):
         ("DELETE", "usage/acme", {"limit": "plan"}, "in the query"),
         ("GET", "usage?customer=acme", None, "takes period"),
         ("GET", "bans?client=acme", None, "unknown parameter"),
-        ("GET", "top?q=acme", None, "takes search"),
+        ("GET", "top?q=acme", None, "gateway, search"),
         ("POST", "bans?for=1h", {"who": "acme"}, "takes none"),
         ("POST", "restore?dry_run=1", None, "takes reason"),
         ("DELETE", "overrides/plan/acme?grant=1", None, 'did you mean "grants"'),
