@@ -85,7 +85,7 @@ class _Snapshot(Collector):
             histogram = HistogramMetricFamily(f"gateway_{name}", text, labels=labels.split())
             counts = self._counters[name]
             for values in sorted({key[:-1] for key in counts}):
-                buckets = [(le, counts[*values, le]) for le in (*map(str, BOUNDS), "+Inf")]
+                buckets = [(le, counts[*values, le]) for le in (*BOUNDS, "+Inf")]
                 histogram.add_metric(values, buckets, counts[*values, "sum_us"] / 1e6)
             yield histogram
 

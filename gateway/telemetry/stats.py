@@ -23,7 +23,8 @@ FLUSH_EVERY = 0.2
 _ROWS_HELD = 128
 # After this many requests since a flush, only a sample goes into the tables of paths and the like.
 _ALL_SAMPLED = 32
-BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+# As text, since they are labels, and compiled code would write a 1 among floats as "1.0".
+BOUNDS = "0.0005 0.001 0.0025 0.005 0.01 0.025 0.05 0.1 0.25 0.5 1 2.5 5 10 30 60".split()  # noqa: SIM905
 CLIENT_LEFT = 499  # nginx's status for a client that left before its response
 # Refusals that no limit made: with 503 for want of room, and with 4xx.
 _MOST_MISSING = 1000  # different costs that are logged as missing
@@ -194,7 +195,7 @@ class Stats:
         if samples:
             ordered = sorted(samples)
             for bound in BOUNDS:
-                self._series[*series, str(bound)] += bisect_right(ordered, bound)
+                self._series[*series, bound] += bisect_right(ordered, float(bound))
             self._series[*series, "+Inf"] += len(samples)
             self._series[*series, "sum_us"] += round(sum(ordered) * 1e6)
             del samples[:]
