@@ -14,6 +14,7 @@ try:
     from bench.rig import Options, Rig
     from bench.suites import (
         capacity,
+        closing,
         commands,
         features,
         history,
@@ -42,6 +43,7 @@ _SUITES = {
     "capacity": capacity,
     "website": website,
     "stalls": stalls,
+    "closing": closing,
     "soak": soak,
 }
 

@@ -162,7 +162,9 @@ def test_the_reference_has_exactly_the_commands():
 @pytest.mark.parametrize("name", COMMANDS)
 def test_each_command_is_shown_with_exactly_its_options(name):
     def options_in(text):
-        return set(re.findall(r"(?<![\w-])--?[A-Za-z]+", " ".join(re.findall("`(.*?)`", text))))
+        return set(
+            re.findall(r"(?<![\w-])--?[A-Za-z][\w-]*", " ".join(re.findall("`(.*?)`", text)))
+        )
 
     options = [each for each in COMMANDS[name].params if isinstance(each, click.Option)]
     real = {spelling for option in options for spelling in option.opts}

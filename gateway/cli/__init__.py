@@ -18,6 +18,7 @@ _COMMANDS = {
     "top": "top",
     **dict.fromkeys(["usage", "reset"], "admin"),
     **dict.fromkeys(["ban", "unban", "bans", "override", "grant", "overrides"], "changes"),
+    **dict.fromkeys(["client", "adjust"], "clients"),
     "audit": "audit",
     **dict.fromkeys(["backup", "restore"], "backup"),
     "reload": "admin",

@@ -30,21 +30,28 @@ _TEXT_COLUMNS = 5  # of the export; the numbers follow
 @click.command()
 @click.argument("who", required=False)
 @click.option("--all", "everyone", is_flag=True, help="Every client's quotas.")
-@click.option("--period", metavar="YYYY-MM", help="With --all: those that began in that month.")
-@click.option("--csv", "as_csv", is_flag=True, help="With --all: print CSV.")
+@click.option("--period", metavar="YYYY-MM", help="The periods that began in that month.")
+@click.option("--ended-since", metavar="DATE", help="Final rows that ended on or after it.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print the rows as CSV.")
 @admin_options
 def usage(
-    admin: AdminClient, who: str | None, everyone: bool, period: str | None, as_csv: bool
+    admin: AdminClient,
+    who: str | None,
+    everyone: bool,
+    period: str | None,
+    ended_since: str | None,
+    as_csv: bool,
 ) -> None:
-    """Show the allowances of WHO, a client or an address; or export every quota."""
+    """Show the allowances of WHO, a client or an address; or export quotas' rows."""
     if everyone == (who is not None):
         raise click.UsageError("give either WHO or --all")
     if as_csv and admin.as_json:
         raise click.UsageError("give either --csv or --json")
-    if who is None:
-        asyncio.run(_export(admin, period, as_csv))
-    elif period is not None or as_csv:
-        raise click.UsageError("--period and --csv go with --all")
+    if who is None or period is not None or ended_since is not None:
+        query = {"client": who, "period": period, "ended_since": ended_since}
+        asyncio.run(_export(admin, {k: v for k, v in query.items() if v is not None}, as_csv))
+    elif as_csv:
+        raise click.UsageError("rows of CSV go with --all, --period or --ended-since")
     else:
         _show(admin, admin.call("GET", _path_of(who)))
 
@@ -113,9 +120,8 @@ def _figures(limit: Answer, subject: Answer) -> list[object]:
     return ["" if each is None else each for each in figures]
 
 
-async def _export(admin: AdminClient, period: str | None, as_csv: bool) -> None:
-    query = {"format": "json" if admin.as_json else "csv"}
-    query |= {} if period is None else {"period": period}
+async def _export(admin: AdminClient, query: dict[str, str], as_csv: bool) -> None:
+    query = query | {"format": "json" if admin.as_json else "csv"}
     write = _write_lines if admin.as_json or as_csv else _table_writer()
     async with admin.open("GET", f"/api/usage?{urlencode(query)}") as response:
         with progress_bar("Exporting", int(response.headers[ROWS_HEADER]) or None) as update:

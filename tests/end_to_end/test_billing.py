@@ -5,8 +5,10 @@ import csv
 import json
 import os
 import pty
+import sqlite3
 import subprocess
 import time
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import jwt
@@ -61,6 +63,11 @@ async def test_the_export_has_all_that_was_consumed(start_gateway, store):
         (["usage"], "either WHO or --all"),
         (["usage", "acme", "--csv"], "go with --all"),
         (["usage", "--all", "--period", "2026-13"], "year and month"),
+        (["usage", "--all", "--ended-since", "1/3/2027"], "year first"),
+        (["client", "acme", "--tier", "partnr"], 'did you mean "partner"'),
+        (["client", "acme", "--billing-day", "32"], "billing_day"),
+        (["client", "acme", "--billing-day", "3", "--for", "1h"], "only a tier"),
+        (["adjust", "acme", "monthly", "-1", "--reason", "x"], "used only 0"),
         (["reset", "acme", "--limit", "nope"], "no such limit; there are: monthly"),
     ],
 )
@@ -178,6 +185,29 @@ async def test_a_reset_says_that_a_ban_remains(start_gateway):
         assert (await gateway.admin(f"/api/usage/{who}", token="sesame")).json["banned"] is False
 
 
+async def test_a_stored_plan_wins_and_an_adjustment_corrects_the_bill(start_gateway, store, origin):
+    gateway = await start_gateway(store + TOKENS + PLANS + 'tiers.pro = "8/month"')
+
+    async def plan(*options):
+        return json.loads((await ask(gateway, "client", "acme", "--json", *options)).stdout)["plan"]
+
+    assert await gateway.statuses(6, key="a") == [200] * 5 + [429]
+    stored = await plan("--tier", "pro", "--billing-day", "15", "--for", "48h")
+    assert (stored["tier_from"], stored["billing_day"]) == ("stored", 15) and stored["tier_until"]
+    assert await gateway.statuses(1, headers=bearer("acme", "free")) == [200]
+    assert await gateway.statuses(3, key="a") == [200, 200, 429]
+    assert origin.requests[-1].headers["X-Gateway-Tier"] == "pro"
+    said = (await ask(gateway, "adjust", "acme", "monthly", "-2", "--reason", "retries")).stdout
+    assert "has now used 6" in said and await gateway.statuses(1, key="a") == [200]
+
+    month = f"{datetime.now(UTC):%Y-%m}"
+    shown = (await ask(gateway, "usage", "acme", "--period", month, "--csv")).stdout
+    (row,) = csv.DictReader(shown.splitlines())
+    assert (row["tier"], row["used"], row["period_end"][8:10]) == ("pro", "7", "01")
+    cleared = await plan("--clear")
+    assert (cleared["tier"], cleared["tier_from"]) == ("free", "token or lookup")
+
+
 async def test_an_older_token_sends_no_events(start_gateway, start_origin, store):
     receiver = await Receiver().start(start_origin)
     gateway = await start_gateway(f"""{store}{ADMIN}{TOKENS}{receiver.toml}
@@ -199,3 +229,30 @@ async def test_an_older_token_sends_no_events(start_gateway, start_origin, store
         ["monthly (shadow)", "acme", "pro"],
         ["monthly (shadow)", "other", "gold"],
     ]
+
+
+async def test_a_period_that_ended_during_a_stop_is_closed_and_sent(start_gateway, start_origin):
+    receiver = await Receiver().start(start_origin)
+    gateway = await start_gateway(receiver.toml + PLANS + 'overage = "40%"')
+    await gateway.statuses(7, key="a")
+
+    def run_sql(statement, *values):
+        with closing(sqlite3.connect(gateway.folder / "gateway.db")) as file, file:
+            return file.execute(statement, values).fetchall()
+
+    await until(lambda: run_sql("SELECT 1 FROM marks WHERE name = 'since'"))
+    await gateway.stop()
+    end = (datetime.now(UTC) - timedelta(days=2)).date().replace(day=1)
+    run_sql("UPDATE usage SET ends_us = strftime('%s', ?) * 1000000, updated_us = 1", str(end))
+    run_sql("UPDATE marks SET time_us = 1 WHERE name LIKE '%since'")
+    await gateway.start("run", "--listen", "127.0.0.1:0")
+    (event,) = await receiver.has(1)
+
+    async def final_rows(since):
+        shown = await ask(gateway, "usage", "--all", "--json", "--ended-since", str(since))
+        return json.loads(shown.stdout)["usage"]
+
+    (row,) = await final_rows(end)
+    assert event == row | {"id": event["id"], "type": "period_closed"}
+    assert (row["used"], row["overage"], row["final"]) == (7, 2, True)
+    assert await final_rows(end + timedelta(days=1)) == []
