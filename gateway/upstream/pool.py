@@ -175,9 +175,13 @@ class Pool:
         if not (pauses and (seconds := pause_length(head))):
             return 0.0
         backend.paused_until = max(backend.paused_until, now + seconds)
-        # A server that is down cannot take the requests of those that are paused.
-        ends = [each.paused_until for each in self.backends if each.responsive or each is backend]
-        return max(min(ends) - now, 0.0)
+        # A server that is down or taken out cannot take the requests of those that are paused.
+        ends = [
+            max(each.paused_until, each.statuses.out_until)
+            for each in self.backends
+            if each.responsive and each is not backend
+        ]
+        return max(min([backend.paused_until, *ends]) - now, 0.0)
 
     def _can_spare(self, backend: Backend) -> bool:
         """Half of the pool stays, so that errors from overload do not bring more of it."""

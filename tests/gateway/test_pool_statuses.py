@@ -127,6 +127,15 @@ def test_the_queue_pauses_only_when_no_server_can_be_used():
     assert Servers(1).answer(0, 429, wait=7) == 7
 
 
+@pytest.mark.parametrize(("wait", "pause", "next_server"), [(2, 2, 1), (30, 10, 0)])
+def test_the_queue_waits_for_a_paused_server_while_the_other_is_taken_out(wait, pause, next_server):
+    servers = Servers(2)
+    servers.answer(0, 503, 5)
+    assert servers.answer(1, 429, wait=wait) == pause
+    servers.healthy_after(pause)
+    assert servers.chosen() == next_server
+
+
 def test_only_its_own_sticky_subjects_leave_a_server_and_they_return():
     servers = Servers(3)
 
