@@ -19,6 +19,7 @@ _COMMANDS = {
     **dict.fromkeys(["usage", "reset"], "admin"),
     **dict.fromkeys(["ban", "unban", "bans", "override", "grant", "overrides"], "changes"),
     **dict.fromkeys(["client", "adjust"], "clients"),
+    "forget": "forget",
     "audit": "audit",
     **dict.fromkeys(["backup", "restore"], "backup"),
     "reload": "admin",

@@ -32,6 +32,7 @@ _TEXT_COLUMNS = 5  # of the export; the numbers follow
 @click.option("--all", "everyone", is_flag=True, help="Every client's quotas.")
 @click.option("--period", metavar="YYYY-MM", help="The periods that began in that month.")
 @click.option("--ended-since", metavar="DATE", help="Final rows that ended on or after it.")
+@click.option("--by", metavar="PARTS", help="Split the rows by parts of `breakdown`: day,key.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print the rows as CSV.")
 @admin_options
 def usage(
@@ -40,6 +41,7 @@ def usage(
     everyone: bool,
     period: str | None,
     ended_since: str | None,
+    by: str | None,
     as_csv: bool,
 ) -> None:
     """Show the allowances of WHO, a client or an address; or export quotas' rows."""
@@ -47,11 +49,11 @@ def usage(
         raise click.UsageError("give either WHO or --all")
     if as_csv and admin.as_json:
         raise click.UsageError("give either --csv or --json")
-    if who is None or period is not None or ended_since is not None:
-        query = {"client": who, "period": period, "ended_since": ended_since}
+    if who is None or period is not None or ended_since is not None or by is not None:
+        query = {"client": who, "period": period, "ended_since": ended_since, "by": by}
         asyncio.run(_export(admin, {k: v for k, v in query.items() if v is not None}, as_csv))
     elif as_csv:
-        raise click.UsageError("rows of CSV go with --all, --period or --ended-since")
+        raise click.UsageError("rows of CSV go with --all, --period, --ended-since or --by")
     else:
         _show(admin, admin.call("GET", _path_of(who)))
 
