@@ -135,7 +135,7 @@ def _bans_on(limiter: Limiter, who: str, subject: str) -> list[Change]:
     keys += [each for each in bans.manual.key_ids if display(each) == who] if "/" in who else []
     found = [bans.manual.by_subject.get(each) for each in (subject, *keys)]
     if is_address(subject) and (address := parse_address(who.partition("/")[0])):
-        found += bans.manual.on_address(address)
+        found += bans.manual.on_address(address.text, address.number)
     for name, table in bans.automatic.items():
         subjects = [subject, *limiter.router.extractors[name].named(who, None)]
         if subject[0] == "@":

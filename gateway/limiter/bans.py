@@ -5,7 +5,7 @@ from operator import attrgetter
 
 import structlog
 
-from gateway.addresses import Address, Networks, parse_span, span_of
+from gateway.addresses import Networks, span_of
 from gateway.config.schema import Settings
 from gateway.config.values import digest
 from gateway.http.errors import ErrorReply
@@ -16,7 +16,7 @@ from gateway.identity.tokens import looks_like_token
 from gateway.rules.router import Router
 from gateway.subjects import HASHED, display
 from policies.changes.copy import Changes
-from policies.changes.model import FOREVER, Change
+from policies.changes.model import FOREVER
 from policies.model import SECOND, Verdict
 from policies.rates import format_duration
 
@@ -42,44 +42,6 @@ def is_address(subject: str) -> bool:
     return subject[0] not in "@="
 
 
-class ManualBans:
-    """Indexes the bans that a lookup by subject would miss: those on ranges and on keys."""
-
-    def __init__(self, changes: Changes) -> None:
-        self.by_subject = changes.tables["ban", ""]
-        self.keys: set[str] = set()  # by their hashes
-        self.key_ids: set[str] = set()  # as a limit per key names them
-        self._ranges: dict[int, dict[int, Change]] = {}  # by host bits, then by network
-        for subject, ban in self.by_subject.items():
-            self._index(subject, ban)
-        changes.on_manual_ban = self._index
-
-    def _index(self, subject: str, ban: Change | None) -> None:
-        if subject[0] == "=":
-            (self.keys.add if ban else self.keys.discard)(subject)
-        elif subject[0] == "@" and "/" in subject:
-            (self.key_ids.add if ban else self.key_ids.discard)(subject)
-        elif "/" in subject:
-            first, end = parse_span(subject)
-            bits = (end - first).bit_length() - 1
-            networks = self._ranges.setdefault(bits, {})
-            if ban:
-                networks[first >> bits] = ban
-            else:
-                networks.pop(first >> bits, None)
-            if not networks:
-                del self._ranges[bits]
-
-    def on_address(self, address: Address) -> list[Change]:
-        found = [ban] if (ban := self.by_subject.get(address.text)) else []
-        for bits, networks in self._ranges.items():
-            ban = networks.get(address.number >> bits)
-            # IPv4's numbers lie within ::/64, which is what a ban on ::1 covers.
-            if ban and (bits <= 32 or ":" in address.text):
-                found.append(ban)
-        return found
-
-
 class Bans:
     def __init__(
         self,
@@ -87,10 +49,9 @@ class Bans:
         router: Router,
         authenticator: Authenticator,
         changes: Changes,
-        manual: ManualBans,
         shadows: Changes,
     ) -> None:
-        self.manual = manual
+        self.manual = changes.manual_bans
         self._limits = settings.limits
         self._trusted = settings.server.trusted_proxies
         self._router = router
@@ -110,7 +71,7 @@ class Bans:
             return None
         manual = self.manual
         if manual.by_subject:
-            found = manual.on_address(caller.address)
+            found = manual.on_address(caller.address.text, caller.address.number)
             if caller.client and (ban := manual.by_subject.get(caller.client.subject)):
                 found.append(ban)
             if manual.key_ids and caller.client and caller.credential:

@@ -10,7 +10,7 @@ from gateway.http.request import RequestInfo
 from gateway.identity.authenticator import Authenticator
 from gateway.identity.caller import Caller, Client
 from gateway.identity.proxies import Proxies
-from gateway.limiter.bans import Bans, ManualBans
+from gateway.limiter.bans import Bans
 from gateway.limiter.decision import UNCHECKED, Decision
 from gateway.limiter.prices import CacheUse, PriceList
 from gateway.rules.limit_set import NO_LIMITS
@@ -34,7 +34,6 @@ class LimiterState:
         self.store = store
         self.changes = changes
         self.subjects = SubjectIndex(store)
-        self.manual_bans = ManualBans(changes)
         # A shadow limit's bans are kept apart, only so that each is logged once.
         self.shadow_bans = Changes(changes.now)
         self.room = WaitingRoom(store, lambda: changes.bans_made, clock)
@@ -69,12 +68,7 @@ class Limiter:
         )
         self._proxies: Proxies = Proxies(settings.server, previous._proxies if previous else None)
         self.bans = Bans(
-            settings,
-            self.router,
-            self.authenticator,
-            state.changes,
-            state.manual_bans,
-            state.shadow_bans,
+            settings, self.router, self.authenticator, state.changes, state.shadow_bans
         )
         self.prices = PriceList(settings.prices)
         self.meters_llm = any(each.cost_from == LLM for each in settings.limits.values())

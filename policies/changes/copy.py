@@ -1,9 +1,10 @@
 """One process's copy of the changes, which requests read without a round trip."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from policies.cache import BoundedCache
+from policies.changes.manual_bans import ManualBans
 from policies.changes.model import MAX_CHANGES, PROBATION, Change, Kind
 from policies.stores import Clock, wall_clock
 
@@ -24,6 +25,7 @@ class Changes:
         self.clock = clock
         self.skew = 0  # how far the store's clock is ahead of ours
         self.tables: defaultdict[tuple[Kind, str], Table] = defaultdict(dict)  # by kind and limit
+        self.manual_bans = ManualBans(self.tables["ban", ""])
         self.ban_count = 0
         self.bans_made = 0  # so far, here or elsewhere
         # Each client's overrides, grants and plan.
@@ -32,8 +34,6 @@ class Changes:
         self._past = BoundedCache[str, tuple[Change, ...]](MAX_CHANGES)
         self.unstored: dict[str, Change] = {}  # by id
         self.unannounced: dict[str, Change] = {}  # unstored, with no event sent yet
-        # Called with a subject and its manual ban, or None when that goes.
-        self.on_manual_ban: Callable[[str, Change | None], None] = lambda subject, ban: None
 
     def now(self) -> int:
         return self.clock() + self.skew
@@ -69,7 +69,7 @@ class Changes:
             self.ban_count += bool(change) - bool(old)
             self.bans_made += bool(change)
             if not limit:
-                self.on_manual_ban(subject, change)
+                self.manual_bans.index(subject, change)
             return
         if old and old != change:
             ended = old._replace(end=min(old.end, change.start if change else self.now()))
