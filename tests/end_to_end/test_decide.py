@@ -17,6 +17,7 @@ from gateway.handlers.recorder import Recorder
 from gateway.http.errors import ClientError
 from gateway.limiter.offline import OfflineLimiter
 from gateway.telemetry.stats import Stats
+from tests.support.connections import client_side
 from tests.support.gateway import ADMIN, command
 from tests.support.origin import always, response_bytes
 from tests.support.receiver import SECRET
@@ -130,13 +131,13 @@ async def test_a_refused_preflight_is_never_a_yes(start_decider):
         ("10.0.0.1", False, False),
     ],
 )
-def test_only_loopback_or_a_trusted_proxy_may_ask(tmp_path, peer, trusted, may_ask):
+async def test_only_loopback_or_a_trusted_proxy_may_ask(tmp_path, peer, trusted, may_ask):
     (tmp_path / "gateway.toml").write_text(decide("envoy"))
     limiter = OfflineLimiter(load(tmp_path / "gateway.toml"))
     decider = Decider(limiter, Recorder(limiter.settings, Stats(), None))
     call = parse_head(request_bytes(), parse_address(peer), trusted, False)
     with nullcontext() if may_ask else pytest.raises(ClientError) as raised:
-        decider.handler(None, call)
+        decider.handler(client_side().connection, call)
     assert may_ask or decider.reject(raised.value.reply).startswith(b"HTTP/1.1 403")
 
 
