@@ -15,9 +15,8 @@ from gateway.admin.common import SUPERVISOR, AdminError, ask_one, changes, in_wo
 from gateway.config import values
 from gateway.config.slips import invisible_character
 from gateway.control import ban_actions, change_list, key_bans, override_actions
-from gateway.control.subject_usage import find_client
+from gateway.control.subject_usage import is_client
 from gateway.control.transfer import lifted_versions
-from gateway.identity.caller import Client
 from gateway.limiter.bans import is_address
 from policies.changes.model import FOREVER, PAGE, PLAN_DAY, Change, Full
 from policies.model import MAX_UNITS, SECOND, StoreUnavailable
@@ -138,11 +137,6 @@ async def act(
     return await _change(request, action, call_of(request).actor, *arguments)
 
 
-async def _client(request: web.Request, name: str) -> Client | None:
-    client = await in_worker(request, find_client, name)
-    return client if client and client.name == name else None
-
-
 def _joined(*warnings: str | None) -> str | None:
     return "; ".join(filter(None, warnings)) or None
 
@@ -173,7 +167,9 @@ async def _ban(request: web.Request) -> web.Response:
                 return web.json_response(answer | {"client": name, "warning": shortened})
             is_short = len(hashed) < 32 and key in ("", who)
             doubt = key_bans.SHORT_HASH if is_short else _NO_SUCH_KEY
-        elif ban["type"] == "client" and not await _client(request, who.removeprefix("@")):
+        elif ban["type"] == "client" and not await in_worker(
+            request, is_client, who.removeprefix("@")
+        ):
             doubt = UNKNOWN_CLIENT
     return web.json_response(answer | {"warning": _joined(shortened, doubt)})
 
@@ -201,12 +197,12 @@ async def _overrides(request: web.Request) -> web.Response:
 @changes("override", "support", repeatable=True)
 async def _override(request: web.Request) -> web.Response:
     body, who = await body_of(request, _Override), request.match_info["client"].strip()
-    client = await _client(request, who)
+    known = await in_worker(request, is_client, who)
     wanted = request.match_info["limit"], body.number, body.burst, body.length, body.reason
-    shown, shortened = await act(request, override_actions.override, who, client, *wanted)
+    shown, shortened = await act(request, override_actions.override, who, *wanted)
     call_of(request).describe(who=shown["client"], until=shown["until"])
     return web.json_response(
-        {"override": shown, "warning": _joined(shortened, None if client else UNKNOWN_CLIENT)}
+        {"override": shown, "warning": _joined(shortened, None if known else UNKNOWN_CLIENT)}
     )
 
 
@@ -230,12 +226,12 @@ async def _clear(request: web.Request) -> web.Response:
 @changes("grant", "support", repeatable=True)
 async def _grant(request: web.Request) -> web.Response:
     body = await body_of(request, _Grant)
-    client = await _client(request, body.client)
+    known = await in_worker(request, is_client, body.client)
     shown = await act(
-        request, override_actions.grant, body.client, client, body.limit, body.units, body.reason
+        request, override_actions.grant, body.client, body.limit, body.units, body.reason
     )
     call_of(request).describe(who=shown["client"])
-    return web.json_response({"grant": shown, "warning": None if client else UNKNOWN_CLIENT})
+    return web.json_response({"grant": shown, "warning": None if known else UNKNOWN_CLIENT})
 
 
 @routes.get("/api/fleet")

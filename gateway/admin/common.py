@@ -109,7 +109,8 @@ async def in_worker(
 ) -> Result:
     """Run `function(limiter, *arguments)` in one worker.
 
-    It is pickled by name, so it must be a top-level function. After 10 s the answer is 503.
+    It is pickled by name, so it must be a top-level function. Pass and return plain values: most
+    compiled classes cannot be unpickled. After 10 s the answer is 503.
     """
     return cast(Result, await ask_one(request, "run", function, *arguments))
 

@@ -5,6 +5,7 @@ from gateway.config.values import suggest
 from gateway.control.actor import Actor
 from gateway.control.ban_actions import named_client, refuse_unlisted_key
 from gateway.control.change_list import BadChange, Shown, newest, shortening, show, timestamp
+from gateway.control.subject_usage import client_named
 from gateway.identity.caller import Client
 from gateway.limiter.limiter import Limiter
 from gateway.rules.overrides import numbers_of, parse_numbers
@@ -89,7 +90,6 @@ async def override(
     follower: Follower,
     actor: Actor,
     who: str,
-    client: Client | None,
     name: str,
     number: str,
     burst: str | None,
@@ -105,7 +105,8 @@ async def override(
         problem = f"{name} is {limit} in the file, and cannot have that number: {error}"
         raise BadChange(problem) from None
     if numbers:
-        _require_same_bucket(limiter, client or Client(who, DEFAULT_TIER), name, numbers)
+        client = await client_named(limiter, who) or Client(who, DEFAULT_TIER)
+        _require_same_bucket(limiter, client, name, numbers)
     now = limiter.changes.now()
     end = now + length if length else FOREVER
     amount = int(numbers.burst or 0) if numbers else 0
@@ -137,7 +138,6 @@ async def grant(
     follower: Follower,
     actor: Actor,
     who: str,
-    client: Client | None,
     name: str,
     units: int | str,
     reason: str,
@@ -148,6 +148,7 @@ async def grant(
     if not (limit.quota and limit.per_client):
         raise BadChange(f"{name} is not a quota per client or key; for a rate use an override")
     amount = parse_units(limit, str(units).strip(), "a grant")
+    client = await client_named(limiter, who)
     if not client and _periods_differ(limit, name):
         raise BadChange(
             f"the period of {name} depends on the tier, and this client's is not known;"

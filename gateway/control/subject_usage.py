@@ -34,6 +34,16 @@ async def find_client(limiter: Limiter, who: str) -> Client | None:
     return None
 
 
+async def client_named(limiter: Limiter, name: str) -> Client | None:
+    """Not by one of its keys or compound subjects."""
+    client = await find_client(limiter, name)
+    return client if client and client.name == name else None
+
+
+async def is_client(limiter: Limiter, name: str) -> bool:
+    return await client_named(limiter, name) is not None
+
+
 async def _given_tier(limiter: Limiter, name: str) -> str | None:
     providers, ledger = limiter.authenticator.providers, limiter.store.ledger
     if providers and ledger and (tier := (await ledger.accounts([client_subject(name)]))[0].tier):

@@ -8,7 +8,6 @@ from gateway.control import client_actions, override_actions, record, transfer
 from gateway.control.actor import Actor
 from gateway.control.closing import Closer
 from gateway.control.record import Selection
-from gateway.control.subject_usage import find_client
 from gateway.identity.caller import Client
 from gateway.limiter.limiter import Limiter, LimiterState
 from policies.changes.copy import Changes
@@ -80,12 +79,11 @@ class Gateway:
         return await action(self.limiter, self.fleet.follower, actor, *arguments)
 
     async def grant(self, name, units):
-        client = await find_client(self.limiter, name)
-        await self.act(override_actions.grant, name, client, "monthly", units, "")
+        await self.act(override_actions.grant, name, "monthly", units, "")
 
     async def override(self, name, units, seconds):
         wanted = "monthly", f"{units}/month", None, seconds * SECOND, ""
-        await self.act(override_actions.override, name, None, *wanted)
+        await self.act(override_actions.override, name, *wanted)
 
     async def set_plan(self, name, tier=None, day=None, seconds=0):
         await self.act(client_actions.set_plan, name, tier, day, seconds * SECOND, "")
