@@ -94,7 +94,9 @@ async def test_a_kill_leaves_only_the_prompts(
     await gateway.start(*RUN)
     prompts = round(reserved - 8, 6)
     expected = {"budget": prompts, "all": round(prompts * 10**6)}
-    assert await until(lambda: billed(gateway)) == expected and await held(gateway) == prompts
+    await until(lambda: billed(gateway))
+    # That export may have read one limit before the leases ended, and one after.
+    assert await billed(gateway) == expected and await held(gateway) == prompts
     assert not (redis and redis.call("KEYS", "*reserv*"))
     answering.set()
 
