@@ -7,6 +7,7 @@ import json
 import re
 import subprocess
 import textwrap
+import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 from typing import get_args, get_origin
@@ -28,6 +29,7 @@ from tests.support.origin import always, response_bytes
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+RECIPES = sorted(ROOT.glob("gateway/recipes/*.toml"))
 COMMANDS = {name: main.get_command(None, name) for name in main.list_commands(None)}
 
 
@@ -54,6 +56,7 @@ def examples():
     for page in PAGES:
         for number, text in enumerate(blocks(page.read_text(), "toml")):
             yield pytest.param(text, id=f"{page.stem}-{number}")
+    yield from (pytest.param(file.read_text(), id=file.name) for file in RECIPES)
     yield pytest.param((ROOT / "docs/deploy/gateway.toml").read_text(), id="compose")
     manifest = (ROOT / "docs/deploy/kubernetes.yaml").read_text()
     yield pytest.param(textwrap.dedent(manifest.split("|\n")[1].split("---")[0]), id="kubernetes")
@@ -67,10 +70,23 @@ def test_every_example_loads_without_a_warning(text, tmp_path, monkeypatch):
     assert not list(warnings(load(tmp_path / "gateway.toml")))
 
 
-@pytest.mark.parametrize("file", sorted(ROOT.glob("gateway/recipes/*.toml")), ids=lambda f: f.stem)
-def test_the_recipes_shown_are_the_files_that_init_writes(file):
-    shown = read("recipes").partition(f"`gateway init {file.stem}` writes:")[2]
-    assert blocks(shown, "toml")[0] == file.read_text()
+def test_each_recipe_is_linked_beside_the_command_that_writes_it():
+    linked = re.findall(r"`gateway init (\w+)` writes \[.*?\]\(\.\./(.*?)\)", read("recipes"))
+    assert {name: ROOT / path for name, path in linked} == {file.stem: file for file in RECIPES}
+
+
+def test_the_storage_page_has_exactly_the_tables_of_the_quota_file():
+    source = "".join(file.read_text() for file in ROOT.glob("policies/**/*.py"))
+    made = set(re.findall(r"CREATE TABLE (?:IF NOT EXISTS )?(\w+)", source))
+    dropped = set(re.findall(r"DROP TABLE (\w+)", source))
+    assert set(first_column(section("storage", "## The quota file"))) == made - dropped
+
+
+def test_the_architecture_page_has_exactly_the_layers():
+    contracts = tomllib.loads((ROOT / "tests/layers.toml").read_text())["tool"]["importlinter"]
+    layers = [set(layer.split(" | ")) for layer in contracts["contracts"][0]["layers"]]
+    rows = section("architecture", "## The layers").partition("`policies`")[0].splitlines()
+    assert [set(names) for row in rows if (names := first_column(row))] == layers[1:]
 
 
 def keys_of(model, prefix=""):
