@@ -105,9 +105,8 @@ class History:
             settings = supervisor.config.settings
             stopping = supervisor.stopping.is_set()
             sample = self._sampler.sample(report, settings, since, self._sampled_at, stopping)
-            for tables in tops:
-                for key, counts in tables.items():
-                    sample.top.tables[key].update(counts)
+            for top in tops:
+                sample.top.add(top)
             self._own.add(sample, since, steps(self._length))
             kinds = {event.kind for event in sample.events}
             self._redis_down = "redis_down" in kinds

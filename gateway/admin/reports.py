@@ -166,7 +166,7 @@ class Reports:
             "store": {
                 "kind": "redis" if settings.store.url else "memory",
                 "up": 0 < workers == gauges["store_up",],
-                "evicts": counters["store_faults", "store_evicts"] > 0,
+                "evicts": gauges["store_evicts",] > 0,
                 "on_failure": settings.store.on_failure,
             },
             "limits": {
@@ -174,6 +174,7 @@ class Reports:
                     "policy": str(limit),
                     "per": [str(source) for source in limit.per],
                     "shadow": limit.shadow,
+                    "breakdown": [str(part) for part in limit.breakdown],
                     "kind": "rate" if limit.rate else "quota" if limit.quota else "in_flight",
                     "algorithm": limit.algorithm if limit.rate else None,
                     **{outcome: decided[name, outcome] for outcome in _OUTCOMES},

@@ -6,7 +6,6 @@ import gc
 import os
 import resource
 import sys
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from ssl import SSLContext
 from time import monotonic
@@ -276,6 +275,7 @@ class Worker:
             gauges["buckets",] = self._store.buckets.size + self._store.quotas.size
         elif isinstance(self._store, FleetStore):
             gauges["pending_adjustments",] = self._store.adjustments.size
+            gauges["store_evicts",] = bool(self._store.eviction_policy)
         for name, upstream in self._upstreams.by_name.items():
             if upstream.queue is not None:
                 gauges["queue_depth", name] = len(upstream.queue)
@@ -286,9 +286,10 @@ class Worker:
                 gauges["upstream_up", name, backend.name] = int(backend.healthy)
         return Report(counters, gauges)
 
-    async def top(self) -> dict[tuple[str, str], Counter[str]]:
+    async def top(self) -> Top:
+        """What was counted since the last call."""
         self._stats.flush()
-        return self._stats.top.report() if self._stats.top else {}
+        return self._stats.top.take() if self._stats.top else Top()
 
 
 def _contexts(settings: Settings) -> tuple[SSLContext | None, dict[str, SSLContext | None]]:

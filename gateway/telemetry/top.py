@@ -114,6 +114,3 @@ class Top:
         taken.tables, self.tables = self.tables, taken.tables
         taken.partial, self.partial = self.partial, taken.partial
         return taken
-
-    def report(self) -> dict[tuple[str, str], Counter[str]]:
-        return dict(self.take().tables)

@@ -177,7 +177,7 @@ async def test_with_no_token_configured_it_has_no_actions_and_says_why(start_gat
     await page.open(gateway, "")
     await page.press("#refused", "acme")
     await page.shows("#usage", "3 of 3")
-    assert await page.texts("#subject button") == ["Close"]
+    assert await page.texts("#subject button:not(.link)") == ["Close"]
     await page.shows("#signed-in", "Read only, since no token is set")
 
 
@@ -246,11 +246,13 @@ async def test_connections_that_were_turned_away_are_counted(start_gateway, page
     await page.shows("#alerts", f"{count} turned away because the gateway was overloaded")
 
 
-async def test_a_redis_that_may_evict_is_warned_of(start_gateway, page, start_redis):
+async def test_a_redis_is_warned_of_while_it_may_evict(start_gateway, page, start_redis):
     redis = start_redis("--maxmemory", "64mb", "--maxmemory-policy", "allkeys-lru")
     store = f'store = {{ url = "{redis.url}", timeout = "5s" }}\n'
     await page.open(await start_gateway(store + ADMIN + PLAN.replace("rate =", "quota =")))
     await page.shows("#alerts", "Redis may evict")
+    redis.call("CONFIG", "SET", "maxmemory-policy", "noeviction")
+    await page.lists("#alerts p", [])
 
 
 @pytest.mark.outage

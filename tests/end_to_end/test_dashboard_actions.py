@@ -329,13 +329,16 @@ async def test_grants_show_beside_many_overrides_and_the_search_finds_any(start_
     await page.lists("#overrides li .link", ["c0x"])
 
 
-async def test_a_customer_s_card_has_its_plan_its_keys_and_its_periods(start_fleet, page):
+async def test_a_customer_s_card_has_its_plan_keys_periods_and_breakdown(start_fleet, page):
     clients = f'clients.acme.keys = ["{KEY}", "second-key-0123456789"]\n'
-    other = await start_fleet(MONTHLY.replace(" }", ', tiers.pro = "40/month" }'), clients)
+    more = ', tiers.pro = "40/month", breakdown = ["day", "key"] }'
+    other = await start_fleet(MONTHLY.replace(" }", more), clients)
     await other.statuses(3, key=KEY)
     await page.type("#search", "acme\n")
     await page.shows("#plan", "Tier default", "Billing day 1")
     await page.shows("#periods tbody tr", "monthly", "open", "3 of 4")
+    await page.lists("#by-key tbody tr", [f"acme/{key_id(digest(KEY))} monthly 3"])
+    await page.shows("#by-day tbody tr", "monthly 3")
     await page.act("#plan", "Change plan", tier="pro", for_="48h")
     await page.shows("#plan", "Tier pro set by an operator, ends", "in 2 d")
     await page.shows("#usage", "3 of 40")

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.gateway import command
+from tests.support.operators import call
 from tests.support.waiting import until
 
 KEY = "acme-key-0123456789"
@@ -24,8 +25,13 @@ admin.tokens.viewer = { token = "viewer", role = "read" }
 """
 
 
+ACL = "~gateway:* +@scripting +@read +@write +time"  # as 0.2.0 documented it
+
+
 def store(redis):
-    return f'store = {{ url = "{redis.url}", timeout = "1s" }}\n'
+    redis.call("ACL", "SETUSER", "gateway", "on", ">secret", *ACL.split())
+    url = redis.url.replace("//", "//gateway:secret@")
+    return f'store = {{ url = "{url}", timeout = "3s" }}\n'
 
 
 async def get(gateway, target, token="sesame"):
@@ -109,7 +115,31 @@ async def test_an_outage_and_a_killed_worker_leave_their_trace(start_gateway, re
     assert (await get(gateway, "/api/top"))["only_this_gateway"]
     assert await refused(gateway) == {"acme": 1}
     redis.start()  # empty
+    store(redis)
     await until(lambda: redis.call("KEYS", "*history:v1:60:*"))
     other = await start_gateway(store(redis) + ADMIN + PLAN)
     assert await refused(other) == {"acme": 1}
     assert (await event(other, "redis_down"))["start"] == outage["start"]
+
+
+async def test_a_forgotten_client_leaves_the_history_of_every_gateway(start_gateway, redis):
+    one, other, ended = await asyncio.gather(
+        *(start_gateway(store(redis) + ADMIN + PLAN) for _ in range(3))
+    )
+    for gateway in one, other, ended:
+        await gateway.statuses(4, "/api/x", key=KEY)
+    await other.statuses(4, "/api/x", ip="192.0.2.7")
+    await ended.stop()
+    assert "acme" in await refused(one)
+    assert (await call(one, "POST", "/api/forget", {"client": "acme"})).status == 200
+
+    async def gone():
+        await asyncio.sleep(0.2)
+        return [await refused(each, "?since=7d") for each in (one, other)] == [{"192.0.2.7": 1}] * 2
+
+    await until(gone)
+    for gateway in one, other:
+        await gateway.stop()
+    keys = redis.call("KEYS", "*history:v1:*:*")
+    stored = [zlib.decompress(data) for key in keys for data in redis.call("HVALS", key)]
+    assert stored and not any(b"acme" in data for data in stored)

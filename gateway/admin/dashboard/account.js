@@ -1,21 +1,23 @@
-// The part of a client's card that support needs: its plan, its keys and its periods.
+// The part of a client's card that support needs: its plan, its keys, its periods and its breakdown.
 
 import {actionButton, ban, endPlan, setPlan} from "./actions.js";
 import {path, read} from "./api.js";
 import {h, note, shadowTag, small, span, table} from "./dom.js";
-import {dollars, ending, usedOf, whole} from "./format.js";
+import {dollars, ending, sum, usedOf, whole} from "./format.js";
 import {subjectLink} from "./link.js";
 
 const ROWS = 12;
 const KEPT_FOR = 400 * 86400;  // seconds; no period is kept for longer
-const SOURCES = {stored: "set by an operator", listing: "from the file", default: "the default", lookup: "from the lookup service"};
+const SOURCES = {stored: "set by an operator", listing: "from the file", default: "nothing sets another", lookup: "from the lookup service"};
 
 export async function readAccount(client, status) {
   const hasQuotas = Object.values(status.limits).some(({kind}) => kind === "quota");
   const since = new Date((status.time - KEPT_FOR) * 1000).toISOString().slice(0, 10);
   const rows = query => hasQuotas ? read(path`usage?client=${client}` + query) : {usage: []};
-  const [plan, open, final] = await Promise.all([read(path`clients/${client}`), rows(""), rows(`&ended_since=${since}`)]);
-  return {plan, open, final};
+  const parts = [...new Set(Object.values(status.limits).flatMap(({breakdown}) => breakdown))];
+  const [plan, open, final, ...splits] = await Promise.all([
+    read(path`clients/${client}`), rows(""), rows(`&ended_since=${since}`), ...parts.map(name => rows(path`&by=${name}`))]);
+  return {plan, open, final, splits: parts.map((name, index) => [name, splits[index]])};
 }
 
 const part = (id, title, remark, answer, content) => h("div", {id, class: "part", "data-key": id},
@@ -60,11 +62,26 @@ function periods(client, rows) {
   ] : [note("It has used no quota.")];
 }
 
+// The latest days come first; of anything else, the most used. A client's keys are added up.
+function breakdown(name, rows, limits) {
+  const own = rows.filter(({limit}) => limits[limit]?.breakdown.includes(name));
+  const totals = [...Map.groupBy(own, row => `${row.limit} ${row[name]}`)]
+    .map(([id, same]) => ({...same[0], id, used: sum(same.map(({used}) => used))}))
+    .sort((a, b) => name === "day" ? b.day.localeCompare(a.day) : b.used - a.used);
+  const cells = row => [row.id, row[name] || "(none)", span("cause", row.limit), (row.money ? dollars : whole)(row.used)];
+  return totals.length ? [
+    table([name, "Limit", "Used"], totals.slice(0, ROWS).map(cells)),
+    totals.length > ROWS && small(`${ROWS} of ${whole(totals.length)}. gateway usage --by ${name} gives the rest.`),
+  ] : [note("Nothing has been used.")];
+}
+
 export function account(client, answers, known, bans, status) {
-  const {open, final} = answers;
+  const {open, final, splits} = answers;
   return h("div", {id: "account", "data-key": "account"},
     part("plan", "Plan", "", answers.plan, () => plan(client, answers.plan.plan, status.time)),
     part("keys", "Keys", "listed, or seen here lately", known, () => keys(known.keys ?? [], bans)),
     part("periods", "Periods", "one that has just ended is listed once it is final", open.failed ? open : final,
-      () => periods(client, [...open.usage, ...final.usage])));
+      () => periods(client, [...open.usage, ...final.usage])),
+    ...splits.map(([name, answer]) =>
+      part(`by-${name}`, `By ${name}`, "this period", answer, () => breakdown(name, answer.usage, status.limits))));
 }

@@ -85,7 +85,7 @@ export function showTimeline(state) {
         span("", span(kind, "■ "), h("b", {}, whole(sum(answer.requests[label] ?? []))), ` ${label}`)))),
     chart(history, "Requests a second", series, {marks: all, labels: innerWidth > 900 ? 9 : 4}),
     small("Drag across a chart, or press an event's time, to see who was refused then.",
-      answer.covered.includes(false) && " Grey: no record."));
+      answer.covered.some((known, step) => !known && history.times[step + 1] > history.since) && " Grey: no record."));
   const toggle = () => { showsAll = !showsAll; showTimeline(state); };
   show($("#events"),
     heading("Events", `times in ${Intl.DateTimeFormat().resolvedOptions().timeZone}`),

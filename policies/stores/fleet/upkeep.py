@@ -38,6 +38,9 @@ class Upkeep:
                 await self._check_quota_file()
                 await self._ledger.sweep()
                 self._done_at = self._clock()
+        elif self.eviction_policy:  # so that whoever corrects it sees the warning clear
+            with contextlib.suppress(StoreUnavailable):
+                await self._check_eviction()
 
     async def _check_eviction(self) -> None:
         if not self._may_ask_policy:
