@@ -8,6 +8,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Callable, Coroutine
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -133,6 +134,7 @@ async def _serve(
     on_ready: Callable[[Supervisor], None] | None = None,
 ) -> None:
     supervisor = Supervisor(config, path, overrides or {})
+    log.info("starting", version=version("gateway"), build=BUILD)
     await supervisor.start(watch_since)
     admin = await Admin(supervisor).serve()
     log.info(
@@ -140,7 +142,6 @@ async def _serve(
         urls=[endpoint.url for endpoint in supervisor.endpoints],
         admin=next((endpoint.url for endpoint in supervisor.admin_endpoints), None),
         workers=config.settings.server.workers,
-        build=BUILD,
         store="redis" if config.settings.store.url else "memory",
     )
     container.warn_if_unreachable(supervisor.endpoints)

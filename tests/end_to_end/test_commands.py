@@ -1,6 +1,7 @@
 """The commands that need no running gateway, and the demo."""
 
 import asyncio
+import json
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 
 from gateway.config.loading import load
 from gateway.config.problems import ConfigError
+from gateway.handlers import proxy
 from tests.support.gateway import command
 from tests.support.waiting import until
 
@@ -198,3 +200,11 @@ def test_init_writes_a_recipe_that_is_valid_once_the_variables_it_names_are_set(
     variables = {name: str(number) * 44 for number, name in enumerate(names)}
     checked = command("check", "--strict", env=variables)
     assert checked.returncode == 0, checked.stderr
+
+
+async def test_the_version_and_the_first_log_line_say_which_build_is_running(start_gateway):
+    gateway = await start_gateway('server.client_ip_header = "Forwarded"')  # which is warned of
+    first = json.loads(gateway.log.partition("\n")[0])
+    compiled = not proxy.__file__.endswith(".py")
+    assert (first["event"], first["build"]) == ("starting", "compiled" if compiled else "plain")
+    assert command("--version").stdout.endswith(f"{first['version']} ({first['build']})\n")
