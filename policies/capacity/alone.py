@@ -6,12 +6,13 @@ ever. But all see the same latency, so each keeps that near what the fleet's las
 
 import math
 
-from policies.capacity.samples import Samples
+from policies.capacity.samples import Samples, slowdown
 from policies.capacity.trial import Trial
 
 _TARGET = 1.4  # times the unloaded latency, as under a trial's high limit
 _TOLERANCE = 0.12  # of the log latency
 _FEWEST_SAMPLES = 8
+_CUTS_IN_VAIN = 3  # a cut shows little until the other processes have made theirs
 
 
 class Steering:
@@ -21,7 +22,8 @@ class Steering:
         self._processes = processes
         self._samples = Samples()
         self._changed_at = now
-        self._before_cuts: tuple[float, float] | None = None  # the limit and the latency
+        self._before_cuts: tuple[float, Samples] | None = None  # the limit, and its answers
+        self._cuts = 0  # since then
 
     def advance(self, now: float, recent: Samples, open_now: int, reached: bool) -> None:
         if open_now > self.limit + self._processes:  # an earlier backlog is still draining
@@ -35,7 +37,7 @@ class Steering:
         excess = math.log(samples.typical / (_TARGET * self.unloaded))
         doubt = _TOLERANCE + 2 * samples.error
         if excess > doubt:
-            self._cut(samples.typical, math.exp(excess))
+            self._cut(samples, math.exp(excess))
         elif excess < -doubt and reached:
             self.limit *= min(math.exp(-excess), _TARGET)
             self._before_cuts = None
@@ -45,10 +47,15 @@ class Steering:
             self._before_cuts = None
         self._samples, self._changed_at = Samples(), now
 
-    def _cut(self, latency: float, factor: float) -> None:
-        limit, latency_before = self._before_cuts = self._before_cuts or (self.limit, latency)
-        if self.limit < limit / 3 and latency > 0.85 * latency_before:
-            # It did not help, so the upstream is slower for its own reasons.
-            self.limit, self.unloaded, self._before_cuts = limit, latency, None
-        else:
-            self.limit = max(self.limit / min(factor, 2), self._processes)
+    def _cut(self, samples: Samples, factor: float) -> None:
+        """Cuts that leave latency as it was show an upstream that is slower for its own reasons."""
+        limit, before = self._before_cuts or (self.limit, Samples())
+        rise, error = slowdown(before, samples)
+        most_gained = 2 * error - rise  # had load been the cause, it would be the log of the cut
+        self._cuts += 1
+        if not before.timed or abs(rise) > _TOLERANCE + 2 * error:
+            self._before_cuts, self._cuts = (self.limit, samples), 0
+        elif self._cuts >= _CUTS_IN_VAIN and most_gained < math.log(limit / self.limit / 1.3) / 2:
+            self.limit, self.unloaded, self._before_cuts = limit, samples.typical, None
+            return
+        self.limit = max(self.limit / min(factor, 2), self._processes)

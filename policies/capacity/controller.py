@@ -6,6 +6,7 @@ each process steers by latency.
 """
 
 from policies.capacity.alone import Steering
+from policies.capacity.ceiling import Ceiling
 from policies.capacity.onset import Backlog, Onset
 from policies.capacity.samples import Report, Samples, slowdown
 from policies.capacity.search import MAX_LIMIT, SPREAD, Comparison, Search
@@ -15,9 +16,6 @@ from policies.capacity.trial import Trial
 _NOTICE = 0.12  # for every process to hear of a trial, and for its reports to come back
 _SHORTEST_SPELL, _LONGEST_SPELL = 0.35, 600.0
 _CALM = 5.0  # with the limit never reached, after which it is lifted
-# A surge meets the ceiling for this long, and then a higher one. Sent all at once, it could crowd
-# the upstream so that no answer came back to learn from.
-_CEILING_HOLDS = 0.25
 _REPORT_LASTS = 1.5
 _FEWEST_OPEN = 3  # fewer are not worth a trial
 _MAX_REPEATS = 8  # of a trial whose samples are too noisy
@@ -29,7 +27,7 @@ class Controller:
     def __init__(self, now: float, trial: Trial) -> None:
         """It carries on from `trial`, which another process may have made."""
         self.trial = trial
-        self._onset = Onset(now)
+        self._onset, self._ceiling = Onset(now), Ceiling(now, trial.ceiling)
         self._search = Search(trial.low or trial.resting / SPREAD)
         self._steering: Steering | None = None
         self._loads: dict[str, tuple[float, int, int]] = {}  # by process: when, open and waiting
@@ -37,10 +35,10 @@ class Controller:
         self._before = Samples()  # what led to a tentative trial
         self._open_when_high: list[int] = []
         self._latency = trial.latency
-        self._reached_at = self._under_ceiling_at = self._crowded_at = now
+        self._reached_at = self._crowded_at = now
         self._repeats = self._unanswered = self._given_up = self._before_guess = 0
         self._stretch = 1  # of the spells, where long requests leave no slot to a low one
-        self._draining = self._guessed = self._lifted = self._backlogged = self._surging = False
+        self._draining = self._guessed = self._lifted = self._backlogged = False
 
     def add(self, process: str, report: Report, now: float) -> None:
         self._loads[process] = now, report.open, report.waiting
@@ -75,7 +73,7 @@ class Controller:
         if backlog:
             self._guess(now, backlog, scale)
         elif not (trial.resting or trial.low):
-            self._watch(now, open_now, demand, may_try=not cut_off)
+            self._watch(now, open_now, demand, cut_off)
         elif cut_off and trial.resting:
             self._steer(now, open_now, cut_off)
         elif not trial.low:  # Redis is back
@@ -83,26 +81,26 @@ class Controller:
             self._plan(now)
         elif self._lifted and not self._confirms(self._compare()):
             self._given_up += 1
-            self._lift(self._before, has_room=False)
+            self._lift(now, self._before, has_room=False)
         elif self._lifted or self._is_over(now):
             self._conclude(now)
         return self.trial
 
     # With no overload
 
-    def _watch(self, now: float, open_now: int, demand: int, may_try: bool) -> None:
-        self._recent, ceiling = Samples(), self.trial.ceiling
-        if demand <= ceiling:
-            self._under_ceiling_at, self._surging = now, False
-            ceiling = max(ceiling, 2 * demand if ceiling > Trial().ceiling else 0)
-        elif now - self._under_ceiling_at >= _CEILING_HOLDS:
-            ceiling = max(3 * ceiling, 2 * demand * self._surging)
-            self._under_ceiling_at, self._surging = now, True
-        self.trial = self.trial._replace(ceiling=min(ceiling, MAX_LIMIT))
-        onset = self._onset
+    def _watch(self, now: float, open_now: int, demand: int, cut_off: int) -> None:
+        onset, scale = self._onset, cut_off or 1
+        recent, self._recent = self._recent, Samples()
+        usual = onset.unloaded.mean
+        if backlog := self._ceiling.advance(now, recent, open_now / scale, demand / scale, usual):
+            self._guess(now, backlog, scale)
+            return
+        self.trial = self.trial._replace(ceiling=min(self._ceiling.limit, MAX_LIMIT))
         # One that refuses what it has no room for never has more open than it can work on.
         failing = onset.latest.samples.errors()[0] > 0.2
-        if may_try and onset.calls_for_trial and (failing or open_now >= _FEWEST_OPEN):
+        # A trial starts from what is usually open, which is far too few for a surge.
+        steady = _FEWEST_OPEN <= demand <= 2 * onset.usually_open + 1
+        if not cut_off and onset.calls_for_trial and (failing or steady):
             self._before = onset.latest.samples
             self._latency = self._before.lasting
             self._search = Search(onset.usually_open * (1 if failing else 0.72), onset.unloaded)
@@ -114,12 +112,13 @@ class Controller:
         self._latency, self._guessed = SPREAD * backlog.unloaded.lasting, True
         self._plan(now)
 
-    def _lift(self, usual: Samples, has_room: bool = True) -> None:
+    def _lift(self, now: float, usual: Samples, has_room: bool = True) -> None:
         self._onset.accept(usual, has_room)
         self._steering, self._lifted = None, False
         demand = sum(load[1] + load[2] for load in self._loads.values())
         ceiling = 2 * max(self.trial.high, self.trial.resting, demand)
         self.trial = Trial(self.trial.number + 1, ceiling=min(ceiling, MAX_LIMIT))
+        self._ceiling = Ceiling(now, ceiling)
 
     # Trials
 
@@ -166,7 +165,7 @@ class Controller:
         noisy = found.is_noisy and not search.has_room(found)
 
         if not trial.tentative and now - self._reached_at > max(_CALM, 2 * trial.spell):
-            self._lift(recent)
+            self._lift(now, recent)
         elif self._guessed_wrong(found):
             self._undo_guess(now)
         elif search.follow_errors(found):
@@ -178,7 +177,7 @@ class Controller:
             self._plan(now, trial.tentative, repeats=True)
         elif trial.tentative and not self._confirms(found):
             self._given_up = 0
-            self._lift(recent)
+            self._lift(now, recent)
         else:
             search.follow_latency(found)
             self._given_up = 0
@@ -191,7 +190,7 @@ class Controller:
         ratio = trial.high / trial.low
         if trial.tentative:  # callers may not have filled the high limit
             ratio = min(ratio, max(working / trial.low, 1.3))
-        return Comparison(self._low, self._high, ratio, working)
+        return Comparison(self._low, self._high, ratio, working, self._search.unloaded)
 
     def _guessed_wrong(self, found: Comparison) -> bool:
         """If a backlog was what made the upstream slow, the first limit would have cured that."""
@@ -210,7 +209,7 @@ class Controller:
             self._search = Search(self._before_guess, self._high)
             self._plan(now)
         else:
-            self._lift(self._high)
+            self._lift(now, self._high)
 
     def _confirms(self, found: Comparison) -> bool:
         """Latency must also have fallen at the low limit, or it may just be rising with time."""
@@ -222,7 +221,7 @@ class Controller:
     def _steer(self, now: float, open_now: int, processes: int) -> None:
         trial, recent, self._recent = self.trial, self._recent, Samples()
         if now - self._reached_at > _CALM:
-            self._lift(self._onset.latest.samples)
+            self._lift(now, self._onset.latest.samples)
         elif trial.resting != trial.low:  # otherwise it fails when full, and latency says nothing
             self._steering = self._steering or Steering(now, trial, processes)
             self._steering.advance(now, recent, open_now, reached=self._reached_at == now)

@@ -17,6 +17,7 @@ _RISES = 3  # an upstream that slows down once, for its own reasons, can show tw
 _WINDOWS_KEPT = 12
 _SUSPECT = 1.5  # times the usual latency
 _USUAL_SAMPLES = 200
+_PRECISE = 0.15  # a standard error, of the log latency
 
 
 class Window(NamedTuple):
@@ -99,7 +100,7 @@ class Onset:
         unloaded = self.unloaded if known else first
         rate = max(window.rate for window in since[1:])
         capacity = rate * max(unloaded.mean, NEGLIGIBLE)
-        if unloaded.error > 0.15:  # the slow ones among so few may not have ended yet
+        if unloaded.error > _PRECISE:  # the slow ones among so few may not have ended yet
             capacity = max(capacity * 1.3, min(since[0].open, 4))
         return Backlog(capacity, unloaded)
 
@@ -110,7 +111,8 @@ class Onset:
             samples = window.samples
             if samples.mean < 3 * unloaded.mean or samples.fastest < 2 * unloaded.typical:
                 return None
-        if len(windows) < 2:
+        # Among mixed requests, a run of slow answers comes by chance.
+        if len(windows) < 2 or unloaded.error > _PRECISE:
             return None
         return Backlog(windows[-1].rate * max(unloaded.mean, NEGLIGIBLE), unloaded)
 

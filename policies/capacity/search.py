@@ -15,6 +15,9 @@ MAX_LIMIT = 100_000
 SPREAD = 1.5  # the high limit over the low one
 # The slope is the rise in log latency over the rise in log limit: 0 with room, and 1 when full.
 _FULL = 0.7
+# Slow requests last from one spell into the next, which flattens the slope. So less of it is enough
+# where even the low limit is slower than unloaded.
+_FULL_IF_SLOWER = 0.45
 _EMPTY = 0.3
 _STEP = 1.2
 _PRECISE_LATENCY = 0.1  # a standard error, of its log
@@ -25,16 +28,20 @@ _PATIENCE, _MOST_PATIENCE = 2, 32
 
 
 class Comparison:
-    def __init__(self, low: Samples, high: Samples, ratio: float, working: float) -> None:
+    def __init__(
+        self, low: Samples, high: Samples, ratio: float, working: float, unloaded: Samples | None
+    ) -> None:
         """`ratio` is that of the limits, and `working` how many were open under the high one."""
         self.low, self.high, self.working = low, high, working
         rise, error = slowdown(low, high)
         error = max(error, 0.7 / max(min(low.timed, high.timed), 1))  # a few may all be alike
         self.slope, self.error = rise / math.log(ratio), error / math.log(ratio)
+        rise, error = slowdown(unloaded or Samples(), low)
+        self._full = _FULL_IF_SLOWER if rise - 2 * error > 0.1 else _FULL
 
     @property
     def is_full(self) -> bool:
-        return self.slope >= _FULL and self.low.mean > NEGLIGIBLE
+        return self.slope >= self._full and self.low.mean > NEGLIGIBLE
 
     @property
     def errors_may_rise(self) -> bool:
@@ -43,7 +50,7 @@ class Comparison:
     @property
     def is_noisy(self) -> bool:
         # Room takes more proof, since a slow spell that passed for it would be remembered.
-        unclear = -2.5 * self.error < self.slope - _FULL < 1.2 * self.error
+        unclear = -2.5 * self.error < self.slope - self._full < 1.2 * self.error
         return (unclear and self.error > 0.08) or self.errors_may_rise
 
 

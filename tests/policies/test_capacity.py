@@ -1,5 +1,8 @@
 """The controller behind `in_flight = "auto"`, against simulated upstreams."""
 
+import math
+from statistics import median
+
 import pytest
 
 from tests.support.capacity import (
@@ -51,6 +54,16 @@ def test_an_overloaded_upstream_that_slows_down_is_not_starved():
     assert_useful(world.run(20).run(30), 0.95)
 
 
+@pytest.mark.parametrize(
+    ("upstream", "workers", "rate"),
+    [(Pool, 4, 200), (Pool, 16, 800), (Cores, 8, 400), (Thrashing, 2, 55), (Thrashing, 8, 400)],
+)
+def test_a_cold_start_into_a_flood_seldom_leaves_a_backlog(upstream, workers, rate):
+    worlds = [World(upstream(workers), rate, seed=seed).run(5) for seed in range(10)]
+    spared = [w for w in worlds if w.slowest_answer < 1.2 and w.open <= 2.5 * workers]
+    assert len(spared) >= 7
+
+
 def test_five_hundred_workers():
     assert_useful(World(Pool(500), 6_500).run(6).run(4), 0.97)
 
@@ -79,13 +92,28 @@ def test_a_fleet_follows_a_change_as_one(before, after, processes, redis_up):
     assert_useful(world.run(10), 0.9)
 
 
-def test_an_upstream_that_slows_down_while_redis_is_down_is_not_starved():
-    world = overloaded(Pool(16), processes=2).run(SETTLING)
+@pytest.mark.parametrize("seed", range(8))
+def test_processes_cut_off_from_each_other_do_not_take_a_backlog_for_the_usual_latency(seed):
+    world = World(Pool(16), 220, processes=4, seed=seed).run(7)
+    world.redis_up = False
+    world.run(1).upstream.workers = 4
+    assert_useful(world.run(SETTLING).run(10), 0.97)
+
+
+@pytest.mark.parametrize("processes", [2, 4])
+def test_an_upstream_that_slows_down_while_redis_is_down_is_not_starved(processes):
+    world = overloaded(Pool(16), processes=processes).run(SETTLING)
     world.work, world.redis_up = about(0.5), False
     assert_useful(world.run(30).run(30), 0.9)
 
 
-@pytest.mark.parametrize("seed", range(3))
+def test_very_variable_latencies():
+    for seed in range(10):
+        world = World(Pool(8), 180, exponential(0.1), seed=seed)
+        assert_useful(world.run(SETTLING).run(40), 0.95)
+
+
+@pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize(("by_path", "share"), [(True, 0.95), (False, 0.85)])
 def test_mixed_requests(by_path, share, seed):
     world = World(Pool(4), 170, mixed(by_path), seed=seed)
@@ -130,6 +158,29 @@ def test_nothing_is_refused_while_there_is_room(workers, rate, work, burst, seco
     world = World(Pool(workers), rate, work)
     world.burst = burst
     assert world.run(seconds).refused == 0
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        exponential(0.1),
+        lambda rng: ("/", rng.lognormvariate(math.log(0.1), 0.5)),
+        lambda rng: ("/", rng.choice([0.05, 0.25])),
+        lambda rng: ("/", rng.choice([0.03, 0.03, 0.03, 2])),
+    ],
+)
+def test_a_surge_of_uneven_requests_is_not_taken_for_overload(work):
+    for seed in range(30):
+        world = World(Pool(5_000), 300, work, seed=seed).run(1.2)
+        assert not world.processes[0].sampler.trial.resting
+
+
+@pytest.mark.parametrize(("seconds_each", "wait"), [(0.01, 0.15), (0.1, 0.4), (1, 0.1)])
+def test_a_surge_waits_little_where_there_is_room(seconds_each, wait):
+    worlds = [World(Pool(5_000), 10, about(seconds_each), seed=seed).run(10) for seed in range(5)]
+    for world in worlds:
+        world.rate = 800
+    assert median(world.run(2).longest_wait for world in worlds) < wait
 
 
 @pytest.mark.parametrize("processes", [1, 4])

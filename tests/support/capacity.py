@@ -163,6 +163,7 @@ class World:
         """The figures cover this stretch alone."""
         self.seconds, end = seconds, self.now + seconds
         self.refused = self.errors = self.served = self.work_done = self.time_taken = 0
+        self.longest_wait = self.slowest_answer = 0  # in a gateway, and at the upstream
         while self.events[0][0] < end:
             self.now, _, action, arguments = heapq.heappop(self.events)
             action(*arguments)
@@ -217,6 +218,7 @@ class World:
                 self.refuse()
                 continue
             request.sent = self.now
+            self.longest_wait = max(self.longest_wait, self.now - request.arrived)
             request.process.sampler.sent(self.now)
             self.open += 1
             if status := self.status_for(request):
@@ -236,6 +238,7 @@ class World:
             self.served += 1
             self.work_done += request.work
             self.time_taken += self.now - sent
+            self.slowest_answer = max(self.slowest_answer, self.now - sent)
         else:
             self.errors += 1
         self.dispatch()
