@@ -177,8 +177,8 @@ class UpstreamConnection(asyncio.Protocol):
                 handler.on_response_body(body, decoder.done)
         except HttpError as error:
             self._fail(handler, error)
-        except FramingError as error:
-            self._fail(handler, UpstreamError(f"its body is malformed: {error}"))
+        except FramingError as fault:  # compiled code gives a name one type
+            self._fail(handler, UpstreamError(f"its body is malformed: {fault}"))
         except Exception:
             log.exception("request_failed")
             self._fail(handler, HttpError(INTERNAL))
