@@ -16,6 +16,7 @@ from policies.rates import DOLLAR, Dollars
 from policies.stores import LimitStore, new_ticket
 
 SHORT_WAIT = SECOND
+NO_USAGE = "usage"
 
 NO_WEBSOCKET = ErrorReply(
     426, "use_http", "a WebSocket's tokens cannot be metered here; make the call over HTTP"
@@ -28,8 +29,8 @@ class Settled(NamedTuple):
     place: int
     limit: str
     units: int
-    reported: bool  # if not, it is the reservation or an estimate, or lacks a part
-    unpriced: tuple[str, ...] = ()  # the names of those parts
+    missing: tuple[str, ...]  # the parts with no price, and NO_USAGE if it should have had some
+    ended_early: bool  # a call to an LLM, whose cost is therefore an estimate
 
 
 class Reservation:
@@ -110,25 +111,30 @@ class Reservation:
         if self.llm and meter:
             self.llm.settle(status, meter)
         for limit in self._metered.limits:
-            units, reported, unpriced = self._true_cost(limit, status, meter)
-            yield Settled(limit.place, limit.rule.limit, min(units, MAX_UNITS), reported, unpriced)
+            units, missing, ended_early = self._true_cost(limit, status, meter)
+            units = min(units, MAX_UNITS)
+            yield Settled(limit.place, limit.rule.limit, units, missing, ended_early)
 
     def _true_cost(
         self, limit: MeteredLimit, status: int, meter: Meter | None
-    ) -> tuple[int, bool, tuple[str, ...]]:
+    ) -> tuple[int, tuple[str, ...], bool]:
         reserved = self.plan.charges[limit.place].cost
         if status in limit.refund_status:
-            return 0, True, ()
+            return 0, (), False
         if limit.source != LLM:
             if (figure := meter.figure(limit.source) if meter else None) is None:
-                return reserved, False, ()
-            return math.ceil(figure * DOLLAR if limit.in_dollars else figure), True, ()
+                return reserved, (NO_USAGE,), False
+            return math.ceil(figure * DOLLAR if limit.in_dollars else figure), (), False
         if status == 101:  # only a shadow limit lets one through
-            return 0, False, ("websocket",)
+            return 0, ("websocket",), False
         if self.llm and (usage := self.llm.usage) is not None:
-            units, unpriced = self.llm.cost(usage, limit)
-            return units, not (usage.estimated or unpriced), unpriced
-        return (reserved, False, ()) if self.llm and 200 <= status < 300 else (0, True, ())
+            units, missing = self.llm.cost(usage, limit)
+            if usage.estimated and not usage.ended_early:
+                missing = (*missing, NO_USAGE)
+            return units, missing, usage.ended_early
+        if self.llm and 200 <= status < 300:
+            return reserved, (NO_USAGE,), False
+        return 0, (), False
 
     def close(self, store: LimitStore) -> None:
         """Call it once the limits themselves are settled."""

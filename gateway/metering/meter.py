@@ -130,4 +130,4 @@ class Meter:
         tokens = first.tokens if all_input(total(reported)) else prompt
         tokens = tokens._replace(output=max(first.tokens.output, written))
         parts = [Part(first.model, tokens, first.searches), *reported.parts[1:]]
-        return Usage(parts, reported.unpriced, True)
+        return Usage(parts, reported.unpriced, True, self._failed or not self._whole)

@@ -42,6 +42,7 @@ class Usage(NamedTuple):
     parts: list[Part]
     unpriced: list[str]  # the names of what it reports, and no price can stand for
     estimated: bool = False
+    ended_early: bool = False  # which is why it is estimated; otherwise the provider left it out
 
 
 def total(usage: Usage) -> Tokens:

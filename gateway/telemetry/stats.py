@@ -121,9 +121,11 @@ class Stats:
     def _count_costs(self, outcome: Outcome) -> None:
         for cost in outcome.costs:
             self._series["settled_units", cost.limit, outcome.decision.tier] += cost.units
-            if not cost.reported:
+            if cost.ended_early:
+                self._series["estimated_units", cost.limit] += cost.units
+            if cost.missing:
                 self._series["costs_missing", cost.limit] += 1
-                for part in cost.unpriced or ("usage",):
+                for part in cost.missing:
                     self._log_missing(outcome, cost.limit, part)
 
     def _log_missing(self, outcome: Outcome, limit: str, part: str) -> None:

@@ -128,7 +128,20 @@ async def test_a_cut_stream_costs_its_prompt_and_its_text(start_gateway, provide
             with pytest.raises(Exception, match=r"(?i)incomplete|not completed|connection"):
                 await sdk(gateway.url, True)
             assert (await used(gateway))[0] - before == prompt + written, sdk
-    await gateway.metric_reaches(10, "gateway_costs_missing_total", limit="tokens")
+    estimates, _ = await used(gateway)
+    await gateway.metric_reaches(estimates, "gateway_estimated_units_total", limit="tokens")
+    assert not await gateway.samples("gateway_costs_missing_total")
+
+
+async def test_a_whole_response_without_usage_is_missing_its_cost(start_gateway, origin):
+    gateway = await start_gateway(BUDGETS)
+    stream = llm.chat(1, 1, stream=True, include_usage=False)
+    origin.answer = always(response_bytes(stream.body, headers={"Content-Type": llm.EVENTS}))
+    await post(gateway, stream=True)
+    origin.answer = always(response_bytes(b'{"choices": []}'))
+    await post(gateway)
+    await gateway.metric_reaches(2, "gateway_costs_missing_total", limit="tokens")
+    assert not await gateway.samples("gateway_estimated_units_total")
     assert [each["limit"] for each in gateway.events("cost_missing")] == ["tokens", "budget"]
 
 

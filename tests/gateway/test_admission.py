@@ -400,9 +400,9 @@ async def test_a_reservation_is_settled_to_the_true_cost_or_stands(scene):
     first, second, crowded = await scene.begin("/", "/", "/", key="jobs")
     assert (crowded.status, crowded.decision.wait) == (429, SECOND)
     (cost,) = first.finish(reporting(first, b"X-Cost: 25\r\n")).costs
-    assert (cost.limit, cost.units, cost.reported) == ("units", 25, True)
+    assert (cost.limit, cost.units, cost.missing) == ("units", 25, ())
     (cost,) = second.finish(reporting(second, b"")).costs
-    assert (cost.units, cost.reported) == (40, False)
+    assert (cost.units, cost.missing) == (40, ("usage",))
     spent = await Call(scene, key="jobs").decided
     assert (spent.verdict.used(0), spent.wait > 3600 * SECOND) == (65, True)
 
