@@ -141,6 +141,3 @@ def soak(rig: Rig) -> Table:
     )
     faults = [fault for fault, kept in promises.items() if not kept]
     return Table(caption, rows, faults)
-
-
-SCENARIOS = {"soak": soak}
