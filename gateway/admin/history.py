@@ -41,6 +41,8 @@ class Span(NamedTuple):
     until: float
     summaries: dict[Slot, Summary]  # oldest first
     missing: str | None  # why these are only this run's, if they are
+    # A gateway that was last heard after this may have yet to report what an outage held up.
+    catching_up_from: float = math.inf
 
     async def total(self) -> Summary:
         total = Summary()
@@ -61,6 +63,7 @@ class History:
         self._sampling = asyncio.Lock()
         self._writing = asyncio.Lock()
         self._redis_down = False
+        self._outage_began = self._outage_ended = 0.0
         self._write_failed = False
         self._forgotten_up_to = 0
         self._write_due = 0
@@ -110,6 +113,10 @@ class History:
             self._own.add(sample, since, steps(self._length))
             kinds = {event.kind for event in sample.events}
             self._redis_down = "redis_down" in kinds
+            if self._redis_down:
+                if since - self._outage_ended > SILENT_AFTER:
+                    self._outage_began = since
+                self._outage_ended = self._sampled_at
             if self._redis_down or "redis_data_lost" in kinds:  # it may come back empty
                 self._own.unstored.update(self._own.summaries)
 
@@ -187,7 +194,9 @@ class History:
             if summary.top.tables:
                 await asyncio.sleep(0)
         end = max((slot.end for slot in summaries), default=first)
-        return Span(step, first, min(end, now), summaries, missing)
+        is_catching_up = now - self._outage_ended <= SILENT_AFTER
+        catching_up_from = self._outage_began - SILENT_AFTER if is_catching_up else math.inf
+        return Span(step, first, min(end, now), summaries, missing, catching_up_from)
 
     async def _read_others(
         self, step: int, first: int, last: int, gateway: str

@@ -83,7 +83,7 @@ def _starts_and_ends(total: Summary, span: Span) -> Iterator[tuple[Event, int]]:
                 unexplained.remove(following)
                 kind = "restarted" if stopped else "restarted_after_crash"
                 yield Event(following.gateway, kind, "", heard), following.started
-            else:
+            elif stopped or heard < span.catching_up_from:
                 yield Event(run.gateway, "stopped" if stopped else "fell_silent", "", heard), heard
         for run in unexplained:
             yield Event(run.gateway, "started", "", run.started), run.started

@@ -269,6 +269,19 @@ async def test_the_loss_of_redis_is_announced_with_its_effect(start_gateway, pag
     redis.start()
     await page.shows("#summary", "Redis connected")
     await page.shows("#events li", "Redis was down")
+    assert await page.run("return /Redis was down for/.test(document.body.textContent)")
+
+
+async def test_a_gateway_that_was_killed_is_warned_of(start_gateway, page, redis):
+    then, last = time.time() - 60, Summary()
+    last.runs[Run("killed:1", "there", 0)] = int(then), False
+    client = RedisClient(parse_location(redis.url), "gateway", 5)
+    await RedisHistory(client).write([Record(slot_at(5, then), "killed", last.encode(), 999)])
+    await client.close()
+    store = f'store = {{ url = "{redis.url}", timeout = "5s" }}\n'
+    await page.open(await start_gateway(store + ADMIN + PLAN))
+    heard = time.strftime("%H:%M:%S", time.localtime(then))
+    await page.shows("#alerts", "A gateway has gone silent", "killed:1", heard)
 
 
 async def test_the_page_fits_a_phone_and_talks_only_to_its_gateway(start_gateway, page):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from gateway.addresses import parse_address
-from gateway.admin import timeline
+from gateway.admin import history, timeline
 from gateway.admin.history import Span
 from gateway.admin.own_history import OwnHistory, steps
 from gateway.admin.sampling import Sampler
@@ -128,6 +128,47 @@ def test_restarts_are_told_from_the_runs_with_their_length():
         ("redis_down", 600, 641, ["a:3", "c:1"]),
         ("fell_silent", 700, 700, ["b:1"]),
     ]
+
+
+async def test_a_gateway_is_not_called_silent_until_it_could_report_after_an_outage(monkeypatch):
+    clock, gauges = SimpleNamespace(now=1000), Counter({("workers",): 1})
+    monkeypatch.setattr(history, "time", SimpleNamespace(time=lambda: clock.now))
+    other = Summary()
+    other.runs = {Run("died:1", "d", 0): (950, False), Run("alive:1", "a", 0): (998, False)}
+
+    async def report():
+        return Report(Counter(), gauges)
+
+    async def ask_one(_, __, method, *arguments):
+        return {Slot(5, 995): "1"} if method == "versions" else [{"other": other.encode()}]
+
+    settings = SimpleNamespace(
+        upstreams={},
+        server=SimpleNamespace(workers=1),
+        store=SimpleNamespace(url="redis://127.0.0.1"),
+        admin=SimpleNamespace(history=DAY),
+    )
+    past = history.History(
+        SimpleNamespace(
+            place="here",
+            report=report,
+            workers=SimpleNamespace(ask_one=ask_one),
+            config=SimpleNamespace(settings=settings),
+            stopping=SimpleNamespace(is_set=lambda: False),
+        )
+    )
+
+    async def silent_after(seconds, store_up):
+        gauges["store_up",] = store_up
+        for _ in range(seconds):
+            clock.now += 1
+            span = await past.read(900, clock.now, "", with_subjects=False)
+        events = timeline.events(await span.total(), span)
+        return [name for e in events if e["kind"] == "fell_silent" for name in e["gateways"]]
+
+    await silent_after(40, store_up=0)
+    assert await silent_after(2, store_up=1) == ["died:1"]
+    assert await silent_after(15, store_up=1) == ["died:1", "alive:1"]
 
 
 @pytest.mark.parametrize(("answered", "events"), [(50, {}), (0, {"upstream_failing": (5, 20)})])

@@ -1,7 +1,7 @@
 // The top of the page: how the gateway stands, and what needs attention.
 
 import {$, h, show, span} from "./dom.js";
-import {brief, failure, gatewayNames, plural} from "./format.js";
+import {brief, clock, failure, gatewayNames, plural} from "./format.js";
 import {RECENT, ongoing} from "./history.js";
 import {refusals} from "./rankings.js";
 import {rankedUpstreams} from "./upstreams.js";
@@ -77,13 +77,18 @@ function alertsFromOthers(state) {
   const elsewhere = (kind, title, text) => ongoing(state, kind)
     .filter(({gateways}) => !gateways.includes(own))
     .map(({name, gateways}) => [title, `${text(name)} ${gatewayNames(gateways)}.`]);
+  // One that has been started again is a restart instead.
+  const lost = recent.answer.events.filter(({kind}) => kind === "fell_silent")
+    .flatMap(({gateways, end}) => gateways.filter(name => !silent.includes(name)).map(name => `${name} at ${clock(end, status.time, true)}`));
   return [
+    lost.length && ["A gateway has gone silent.",
+      `Last heard: ${some(lost, ", ")}. It may have been killed, or cut off from Redis.`, "warning"],
     ...elsewhere("upstream_down", "An upstream is down.", name => `No server of ${name} is healthy for`),
     ...elsewhere("worker_down", "A worker is not answering.", () => "It belongs to"),
     status.store.up && status.store.kind === "redis" && (alone
       ? ["This page shows only this gateway,", `because ${alone}.`, "warning"]
       : silent.length && ["Not all gateways report.",
-        `The traffic of ${some(silent, ", ")} is not shown. A gateway reports only if it has an admin listener.`, "warning"]),
+        `The traffic of ${some(silent, ", ")} is not shown. A gateway reports only if it has an admin listener, and reaches Redis.`, "warning"]),
   ];
 }
 

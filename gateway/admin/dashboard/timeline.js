@@ -33,10 +33,11 @@ const KINDS = {
 
 let showsAll = false;
 
-function entries({answer, time, isLive}, isFleet) {
+function entries({answer, time, isLive}, isFleet, store) {
   const events = answer.events.filter(({kind}) => kind in KINDS).map(({kind, name, start, end, gateways}) => {
     const [color, words, lasts] = KINDS[kind], isRestart = kind.startsWith("restarted");
-    const length = isLive && !isRestart && time - end < ONGOING / 2 ? `${duration(end - start + 1)} so far`
+    const isOver = isRestart || (kind === "redis_down" && store.up);
+    const length = isLive && !isOver && time - end < ONGOING / 2 ? `${duration(end - start + 1)} so far`
       : `${isRestart ? "away " : ""}for ${duration(Math.max(1, end - start))}`;
     return {kind: color, start, end, text: words(name), details: [lasts && length, isFleet && gatewayNames(gateways)]};
   });
@@ -76,7 +77,7 @@ export function showChoices({status, view, history}) {
 
 export function showTimeline(state) {
   const {history, token, status} = state, {answer} = history;
-  const all = entries(history, answer.gateways.length > 1);
+  const all = entries(history, answer.gateways.length > 1, status.store);
   const series = OUTCOMES.map(([label, kind]) => ({kind, label, values: history.rates(answer.requests[label])}));
   show($("#traffic"),
     h("div", {class: "row spread"},
