@@ -95,7 +95,9 @@ class PricedCall:
         if limit.rule.calendar:
             tokens = Tokens(self.call.prompt, self.call.output)
         else:
-            tokens = self._prompt()._replace(output=min(self.call.output, RATE_OUTPUT))
+            # The last call may be unknown, as after a restart, or have begun another conversation.
+            cached = max(self._prompt().cached_input, self.call.resent)
+            tokens = Tokens(self.call.prompt - cached, min(self.call.output, RATE_OUTPUT), cached)
         if not limit.in_dollars:
             return _counted(tokens, limit.tokens)
         return max([price.of(*tokens) if price else 0 for price in self._possible_prices])

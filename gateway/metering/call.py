@@ -12,6 +12,7 @@ MAX_VALUES = 20_000
 # Of the call, or of its settings. The longest lists of parameters have under a hundred.
 MAX_FIELDS = 256
 MAX_FALLBACKS = 16
+MAX_NEW_MESSAGES = 256  # so far back, a conversation is searched for the model's last turn
 
 BACKGROUND = ErrorReply(
     400,
@@ -31,6 +32,7 @@ _STORED = frozenset(
     {"previous_response_id", "previous_interaction_id", "conversation"}
     | {"cachedcontent", "cached_content"}
 )
+_CONVERSATIONS = ("messages", "input", "contents")
 _SETTINGS = ("generationconfig", "generation_config", "options")  # Gemini's and Ollama's
 _MAX_OUTPUT = frozenset(
     {"max_tokens", "max_completion_tokens", "max_output_tokens", "maxoutputtokens", "num_predict"}
@@ -42,6 +44,7 @@ _FALSE = (None, False, "", "false")
 
 class Call(NamedTuple):
     prompt: int  # the tokens of its text
+    resent: int  # those up to the model's last turn, which a provider has probably cached
     is_sized: bool  # whether that text is all its input
     output: int  # the most that it may write, or a default
     states_output: bool
@@ -72,6 +75,7 @@ def read_call(path: str, document: Any, body_length: int) -> Call:
     each, answers = _output(fields, fallbacks)
     return Call(
         prompt,
+        _resent(fields, prompt, body_length),
         is_sized and not stored and document is not None,
         (each or DEFAULT_OUTPUT) * answers,
         each > 0,
@@ -80,6 +84,24 @@ def read_call(path: str, document: Any, body_length: int) -> Call:
         streams,
         withholds_usage,
         "stream_options" in fields,
+    )
+
+
+def _resent(fields: dict[str, Any], prompt: int, body_length: int) -> int:
+    for name in _CONVERSATIONS:
+        if isinstance(messages := fields.get(name), list):
+            recent = messages[-MAX_NEW_MESSAGES:]
+            for at in range(len(recent) - 1, -1, -1):
+                if _is_the_models(recent[at]):
+                    return max(0, prompt - _input(recent[at:], body_length)[0])
+    return 0
+
+
+def _is_the_models(message: Any) -> bool:
+    """In the Responses API, its call of a tool has no role."""
+    return isinstance(message, dict) and (
+        message.get("role") in ("assistant", "model")
+        or message.get("type") in ("function_call", "custom_tool_call")
     )
 
 

@@ -237,7 +237,10 @@ async def test_a_call_that_times_out_or_is_drained_costs_its_estimate(start_gate
 def recipe_with_upstream(heading):
     text = (Path(__file__).parents[2] / "docs/llm.md").read_text().partition(heading)[2]
     upstream = text.partition("```toml\n")[2].partition("```")[0]
-    return re.sub(r"(?s)\[upstreams\.llm\].*?(?=\[\[routes)", lambda _: upstream, RECIPE, count=1)
+    toml = RECIPE.replace("Bearer ${PROVIDER_KEY}", "")
+    for key in re.findall(r"(?m)^(\w+) =", upstream):
+        toml = re.sub(rf"(?m)^{key} = .*\n", "", toml, count=1)
+    return toml.replace("[upstreams.llm]\n", upstream)
 
 
 async def test_the_documented_deployments_each_get_their_own_key(start_gateway, origin):
@@ -245,7 +248,7 @@ async def test_the_documented_deployments_each_get_their_own_key(start_gateway, 
     west = Origin(llm.Provider(given=40, made=10))
     await west.start()
     try:
-        toml = recipe_with_upstream("### Two deployments").replace('sticky = "client"', "")
+        toml = recipe_with_upstream("### Two deployments")
         toml = toml.replace("https://east.example.com", origin.url)
         toml = toml.replace("https://west.example.com", west.url)
         gateway = await start_gateway(toml, env=KEYS | {"EAST_KEY": "e", "WEST_KEY": "w"})
@@ -261,6 +264,8 @@ async def test_the_documented_deployments_each_get_their_own_key(start_gateway, 
 async def test_the_documented_server_of_ones_own_is_metered(start_gateway, origin):
     origin.answer = llm.Provider(given=40, made=10)
     toml = recipe_with_upstream("### A server of your own")
+    toml = toml.replace("[limits.tokens]", '"**" = { input = 0, output = 0 }\n[limits.tokens]')
     gateway = await start_gateway(toml.replace("http://127.0.0.1:8000", origin.url), env=KEYS)
+    assert (await post(gateway, model="meta-llama/Llama-3.1-8B")).status == 200
     await asyncio.gather(*(post(gateway, model="gpt-4o", stream=True) for _ in range(8)))
     await gateway.metric_reaches(8 * 200, "gateway_settled_units_total", limit="budget")

@@ -25,6 +25,24 @@ def message(*parts):
     return {"model": "m", "messages": [{"role": "user", "content": [*parts]}]}
 
 
+ASKED, ANSWERED = {"role": "user", "content": TEXT}, {"role": "assistant", "content": TEXT}
+
+
+@pytest.mark.parametrize(
+    ("fields", "resent"),
+    [
+        ({"system": TEXT, "messages": [ASKED, ASKED]}, 0),
+        ({"system": TEXT, "messages": [ASKED, ANSWERED, ASKED, ANSWERED, ASKED]}, 400),
+        ({"input": [ASKED, {"type": "function_call"}, {"output": TEXT}]}, 100),
+        ({"contents": [ASKED, {"role": "model"}, ASKED]}, 100),
+        ({"input": [7, TEXT, None, {"role": [], "type": {}}]}, 0),
+        ({"messages": [ASKED, ANSWERED, [""] * MAX_VALUES]}, 0),
+    ],
+)
+def test_a_conversation_was_sent_before_up_to_the_models_last_turn(fields, resent):
+    assert call(fields).resent == resent
+
+
 @pytest.mark.parametrize(
     "fields",
     [
