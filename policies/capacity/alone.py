@@ -11,6 +11,7 @@ from policies.capacity.trial import Trial
 
 _TARGET = 1.4  # times the unloaded latency, as under a trial's high limit
 _TOLERANCE = 0.12  # of the log latency
+_PLAINLY_SLOWER = 2  # times the target
 _FEWEST_SAMPLES = 8
 _CUTS_IN_VAIN = 3  # a cut shows little until the other processes have made theirs
 
@@ -56,6 +57,9 @@ class Steering:
         if not before.timed or abs(rise) > _TOLERANCE + 2 * error:
             self._before_cuts, self._cuts = (self.limit, samples), 0
         elif self._cuts >= _CUTS_IN_VAIN and most_gained < math.log(limit / self.limit / 1.3) / 2:
-            self.limit, self.unloaded, self._before_cuts = limit, samples.typical, None
+            # A small excess may be only another process's higher target. It is matched, not
+            # passed, or the processes would outbid each other for ever.
+            self.unloaded = samples.typical / (1 if factor > _PLAINLY_SLOWER else _TARGET)
+            self.limit, self._before_cuts = limit, None
             return
         self.limit = max(self.limit / min(factor, 2), self._processes)

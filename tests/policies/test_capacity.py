@@ -100,6 +100,15 @@ def test_processes_cut_off_from_each_other_do_not_take_a_backlog_for_the_usual_l
     assert_useful(world.run(SETTLING).run(10), 0.97)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_processes_that_disagree_on_the_unloaded_latency_do_not_outbid_each_other(seed):
+    world = World(Pool(16), 300, processes=2, seed=seed).run(10)
+    world.redis_up = False
+    sampler = world.processes[1].sampler
+    sampler.follow(sampler.trial._replace(unloaded=1.5 * sampler.trial.unloaded))
+    assert world.run(60).run(10).slowdown < 2.2
+
+
 @pytest.mark.parametrize("processes", [2, 4])
 def test_an_upstream_that_slows_down_while_redis_is_down_is_not_starved(processes):
     world = overloaded(Pool(16), processes=processes).run(SETTLING)
