@@ -77,6 +77,8 @@ async def _restore(request: web.Request) -> web.StreamResponse:
         raise AdminError(400, "bad_backup", f"nothing was restored, as {cause}") from None
     reader = Reader(file)
     origin = await _origin_to_add(request, reader.header) if counts["quotas"] else ""
+    known = await in_worker(request, transfer.origins, {}) if counts["quotas"] else {}
+    saved_at = reader.header.made_at if known.get(reader.header.origin) == "self" else 0
 
     async def progress() -> AsyncIterator[bytes]:
         done = lifted = 0
@@ -92,7 +94,9 @@ async def _restore(request: web.Request) -> web.StreamResponse:
                 await in_worker(request, transfer.merge_accounts, dict(items))
             elif kind == "quotas":
                 has_accounts = counts["accounts"] > 0
-                await in_worker(request, transfer.merge_entries, items, origin, has_accounts)
+                await in_worker(
+                    request, transfer.merge_entries, items, origin, has_accounts, saved_at
+                )
             elif kind == "audit":
                 await request.app[TRAIL].restore(items)
             else:

@@ -69,7 +69,7 @@ async def merge_accounts(limiter: Limiter, accounts: dict[str, Account]) -> None
 
 
 async def merge_entries(
-    limiter: Limiter, entries: list[Entry], origin: str, has_accounts: bool
+    limiter: Limiter, entries: list[Entry], origin: str, has_accounts: bool, saved_at: int = 0
 ) -> None:
     """After the backup's accounts. A period that has ended keeps its terms, and has no event."""
     ledger = limiter.store.ledger
@@ -96,6 +96,7 @@ async def merge_entries(
             for entry, account in zip(entries, accounts, strict=True)
         ],
         origin,
+        saved_at,
     )
 
 

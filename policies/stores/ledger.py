@@ -84,8 +84,12 @@ class Ledger(Protocol):
     async def read(self, after: int, until: int, cursor: Cursor) -> tuple[list[Entry], Cursor]:
         """Some of the entries whose periods end after `after`, and no later than `until`."""
 
-    async def merge(self, entries: list[Entry], origin: str = "") -> None:
-        """Add what this store has not yet had from `origin`; then the higher count stands."""
+    async def merge(self, entries: list[Entry], origin: str = "", saved_at: int = 0) -> None:
+        """Add what this store has not yet had from `origin`; then the higher count stands.
+
+        `saved_at` is for this store's own backup. If Redis has since fallen back to a snapshot
+        from before that time, what it lost is added.
+        """
 
     async def origins(self, more: Origins) -> Origins:
         """Those known so far, with any of `more` that are new."""

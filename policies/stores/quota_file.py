@@ -183,7 +183,7 @@ class QuotaFile:
             kept = await asyncio.to_thread(database.reportable, entries, self._store.clock())
         return kept, period_of(entries[-1]) if len(entries) == PAGE_SIZE else None
 
-    async def merge(self, entries: list[Entry], origin: str = "") -> None:
+    async def merge(self, entries: list[Entry], origin: str = "", saved_at: int = 0) -> None:
         async with self._up_to_date() as database:
             periods = list(map(self._period_here, entries))
             stored = await asyncio.to_thread(database.entries, periods)

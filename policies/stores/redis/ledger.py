@@ -141,8 +141,8 @@ class RedisLedger:
         names = (key.decode().removeprefix(self._subjects) for key in keys)
         return {_OWN_KEY.sub("", name, 1) for name in names}, _next(sources, place)
 
-    async def merge(self, entries: list[Entry], origin: str = "") -> None:
-        operation = encode("merge", ticketed=True, origin=origin)
+    async def merge(self, entries: list[Entry], origin: str = "", saved_at: int = 0) -> None:
+        operation = encode("merge", ticketed=True, origin=origin, saved_at=saved_at)
         for start in range(0, len(entries), _MERGED_AT_ONCE):
             answers = []
             for entry in entries[start : start + _MERGED_AT_ONCE]:

@@ -32,7 +32,9 @@ SCRIPT = "\n".join(
         _on_demand(
             "quotas",
             _read(__name__, "ledger"),
-            _on_demand("edits", _read(__name__, "operands account calendar periods ledger_edits")),
+            _on_demand(
+                "edits", _read(__name__, "operands account calendar periods restarts ledger_edits")
+            ),
             _read(__name__, "quotas"),
         ),
         _read(__name__, "admit"),

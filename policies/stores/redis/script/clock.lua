@@ -11,12 +11,14 @@ if not now then
 end
 
 -- `created_at` is when Redis was found empty, or 0 if that was forgotten in an eviction.
-local skew, created_at = 0, now
+-- `restarted_at` is when it last came back with its data, if resume.lua has noted that.
+local skew, created_at, restarted_at = 0, now, 0
 do
   local stored = call('GET', KEYS[1])
   if stored then
     local last
     last, skew, created_at = struct.unpack('<ddd', stored)
+    if #stored > 24 then restarted_at = struct.unpack('<d', stored, 25) end
     if now < last then skew = skew + last - now end
   else
     local namespace = string.sub(KEYS[1], 1, -#'v1:fleet:clock' - 1)
@@ -25,7 +27,7 @@ do
       created_at = 0
     end
   end
-  call('SET', KEYS[1], struct.pack('<ddd', now, skew, created_at), 'PX', CLOCK_KEPT_MS)
+  call('SET', KEYS[1], struct.pack('<dddd', now, skew, created_at, restarted_at), 'PX', CLOCK_KEPT_MS)
 end
 
 -- An expiry as Redis takes it. Its clock runs on during a call, and it deletes a key at once for

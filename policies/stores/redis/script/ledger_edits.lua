@@ -30,6 +30,7 @@ end
 
 -- Units of a period that has ended, or a refund of units that a reset took away.
 local function amend(family, terms, key, ends, units)
+  keep_base(family, ends, key)
   if not claim_row(family, terms, key, ends, units) then return end
   local row = read_row(family, ends, key) or pack('<ddd', ends, now, 0) .. terms
   local _, stamp, used = unpack_state('<ddd', row)
@@ -80,6 +81,7 @@ function exports.adjust(rule, key, units, charged_at)
   local step = algorithms.fixed_window(own, math.huge, now)
   local _, remaining, reset, after, ttl = step(before, units, charged_at)
   if terms then
+    exports.before_change(family, key, before, after)
     record(family, terms, key, before, after)
     local rest = units + select(2, open_period(before)) - select(2, open_period(after))
     if rest ~= 0 then amend(family, terms, key, ends, rest) end
@@ -93,6 +95,7 @@ function exports.reset(rule, key)
   local ends, used = open_period(state)
   if ends and not is_final(ends) then
     local terms = terms_in(read_row(family, ends, key))
+    if terms then keep_base(family, ends, key) end
     add_extra(family, terms, key, ends, used)
     if terms then record(family, terms, key, state, FRESH) end
   end
@@ -100,7 +103,7 @@ function exports.reset(rule, key)
 end
 
 -- The twin of `merged` in ledger.py.
-local function merge(key, family, ends, their_used, their_total, terms, unseen, their_late)
+local function merge(key, family, ends, their_used, their_total, terms, unseen, their_late, restart)
   local open_end, used = nil, 0
   if ends > now then open_end, used = open_period(quota_state({ field = family }, key)) end
   ends = open_end or ends
@@ -108,6 +111,8 @@ local function merge(key, family, ends, their_used, their_total, terms, unseen, 
   if row and ends <= now then used = select(3, unpack_state('<ddd', row)) end
   terms = terms_in(row) or terms ~= '' and terms
   if not terms and ends <= now then return end
+  if terms then keep_base(family, ends, key) end
+  if restart then unseen = take_lost(restart, family, ends, key, their_total) end
   -- A restored row is kept even past the bound, and takes over the units that "(other)" had for it.
   if terms then claim_row(family, terms, key, ends, -used) end
 
@@ -128,6 +133,7 @@ end
 
 -- The ticket is an entry, without its subject.
 function operations.merge(operation)
+  local restart = restart_that_lost(operation.saved_at)
   return function(ticket)
     local key, family, ends, used, total, terms, late = own_key(1), unpack(cjson.decode(ticket))
     local unseen = 0
@@ -139,7 +145,7 @@ function operations.merge(operation)
         list_ledger(ledger, ends)
       end
     end
-    merge(key, family, ends, used, total, terms, unseen, late)
+    merge(key, family, ends, used, total, terms, unseen, late, restart)
   end
 end
 

@@ -15,5 +15,8 @@ end
 function exports.record(rule, key, before, after)
   -- Only a clock that has stepped back can be in a period that is final.
   if skew > 0 and edits().record_late(rule, key, before, after) then return end
+  if restarted_at > 0 and (before == FRESH or math.abs(unpack_state('<d', before, 9)) < restarted_at) then
+    edits().before_change(rule.field, key, before, after)
+  end
   record(rule.field, rule.terms, key, before, after)
 end

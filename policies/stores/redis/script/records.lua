@@ -55,6 +55,7 @@ end
 -- Each is a period, a subject, and the key of that subject's hash.
 function operations.erase(rows)
   local origins = call('HKEYS', record .. 'origins')
+  local restarts = call('ZRANGE', record .. 'restarts', 0, -1)
   for _, each in ipairs(rows) do
     local ledger, subject = ledger_of(each[1]), each[2]
     for _, part in ipairs({ '', ':extra', ':late', ':rows', ':reserved' }) do
@@ -63,6 +64,7 @@ function operations.erase(rows)
     for _, origin in ipairs(origins) do
       call('HDEL', ledger .. ':restored', origin .. ' ' .. subject)
     end
+    for _, restart in ipairs(restarts) do call('HDEL', ledger .. ':base:' .. restart, subject) end
     call('UNLINK', each[3])
   end
   return 0

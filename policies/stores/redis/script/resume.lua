@@ -9,6 +9,7 @@
 
 local clock, gaps = unpack(KEYS)
 local MOST_GAPS, GAPS_KEPT_MS = 1000, 24 * 3600 * 1000
+local SERVER_KEPT_MS, RESTARTS_KEPT_MS = 400 * GAPS_KEPT_MS, 7 * GAPS_KEPT_MS
 
 local answered, now = tonumber(ARGV[1]), tonumber(ARGV[2])
 if not now then
@@ -22,5 +23,22 @@ if stored then -- each gap is its start, scored by its end
   redis.call('ZREMRANGEBYRANK', gaps, 0, -MOST_GAPS - 1)
   redis.call('PEXPIRE', gaps, GAPS_KEPT_MS)
 end
+
+-- A gap in which the server changed is a restart, whoever lost a call in it; see restarts.lua.
+local info = redis.pcall('INFO', 'server')
+local run = type(info) == 'string' and string.match(info, 'run_id:(%x+)')
+local fleet = string.sub(clock, 1, -#'clock' - 1)
+local record = string.sub(fleet, 1, -#'v1:fleet:' - 1) .. 'v2:'
+-- A cluster refuses this while it is moving the key.
+local earlier = run and redis.pcall('SET', fleet .. 'server', run, 'GET', 'PX', SERVER_KEPT_MS)
+local is_another = type(earlier) == 'string' and earlier ~= run
+if stored and is_another and redis.call('EXISTS', record .. 'ledgers') == 1 then
+  local restarts = record .. 'restarts'
+  redis.call('ZREMRANGEBYSCORE', restarts, 0, now - RESTARTS_KEPT_MS * 1000)
+  redis.call('ZADD', restarts, now, string.format('%d', struct.unpack('<d', stored)))
+  redis.call('PEXPIRE', restarts, RESTARTS_KEPT_MS)
+  redis.call('SETRANGE', clock, 24, struct.pack('<d', now))
+end
+
 local start = redis.call('ZRANGEBYSCORE', gaps, '(' .. ARGV[1], '+inf', 'LIMIT', 0, 1)[1]
 return start and math.max(0, answered - start) or 0
