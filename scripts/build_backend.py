@@ -47,8 +47,10 @@ def translate(patterns: list[str]) -> list:
     """Writes C for the modules that these match in the present folder. Returns the extensions."""
     from mypyc.build import mypycify
 
-    paths = sorted(str(path) for each in patterns for path in Path().glob(each))
-    modules = [path for path in paths if not path.endswith("__init__.py")]
+    paths = {str(path) for each in patterns for path in Path().glob(each)}
+    modules = sorted(
+        path for path in paths if f"!{path}" not in patterns and not path.endswith("__init__.py")
+    )
     options = {"opt_level": "2", "debug_level": "0", "multi_file": True}
     extensions = mypycify([*_MYPY_OPTIONS, *modules], group_name="gateway", **options)
     for extension in extensions:
