@@ -58,7 +58,7 @@ async def _answering_errors(handler: Handler, request: web.Request) -> web.Strea
     except AdminError as error:
         return error_response(error.status, error.error, str(error))
     except StoreUnavailable as cause:
-        return error_response(503, "store_unavailable", str(cause))
+        return error_response(503, "store_unavailable", f"the store is unavailable: {cause}")
 
 
 class Admin:

@@ -142,8 +142,12 @@ class AdminClient:
             )
         answer = await response.json()
         message = str(answer.get("message", response.reason))
+        unchanged = response.method == "GET" or not answer.get("changed", True)
+        if response.status == 503 and unchanged:
+            advice = "Run this again when the store is back. The gateway's log says more."
+            raise _Unavailable(f"{message}\n{advice}")
         if response.status == 503 or answer.get("error") == "in_progress":
-            raise (_Unconfirmed if answer.get("changed", True) else _Unavailable)(message)
+            raise _Unconfirmed(message)
         if "errors" not in answer:
             raise click.ClickException(message)
 

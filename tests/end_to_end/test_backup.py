@@ -5,6 +5,7 @@ import json
 from datetime import UTC, datetime, timedelta
 
 import aiohttp
+import pytest
 
 from tests.end_to_end.test_changes import api
 from tests.end_to_end.test_identity import SECRET, token
@@ -193,3 +194,15 @@ async def test_an_answer_that_is_cut_short_is_an_error(start_gateway, redis, tmp
     for arguments in ("backup", file), ("usage", "--all", "--csv"):
         assert "cut short" in (await ask(gateway, *arguments, succeeds=False)).stderr
     assert file.read_bytes() == whole and not list(tmp_path.glob(".backup*"))
+
+
+@pytest.mark.outage
+async def test_in_an_outage_commands_say_what_to_do(start_gateway, redis, tmp_path):
+    gateway = await start_gateway(on(redis))
+    redis.stop()
+    for arguments in ("backup", str(tmp_path / "new.gz")), ("audit",), ("ban", "acme"):
+        failed = await ask(gateway, *arguments, succeeds=False)
+        assert (
+            failed.stderr.startswith("Error: the store ")
+            and "again when the store is back" in failed.stderr
+        )
