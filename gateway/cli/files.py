@@ -1,9 +1,14 @@
 """Commands that write or check the configuration."""
 
 import json
+import os
 import re
 import secrets
+import textwrap
+from fnmatch import fnmatchcase
+from functools import partial
 from importlib.resources import files
+from math import inf
 from pathlib import Path
 
 import click
@@ -13,11 +18,13 @@ from gateway.cli.common import config_option, print_table
 from gateway.config.advice import named_tiers, warnings
 from gateway.config.decide import proxied_only
 from gateway.config.json_schema import json_schema
-from gateway.config.limits import Limit
+from gateway.config.limits import DEFAULT_TIER, Condition, Limit
 from gateway.config.loading import STARTER, load
 from gateway.config.values import digest
 
 _RECIPES = ("saas", "llm", "website")
+_SECRET = "${GATEWAY_VISITOR_SECRET}"
+_WIDTH = 100
 
 
 @click.command()
@@ -31,9 +38,11 @@ def init(path: Path, recipe: str | None) -> None:
     text = (
         (files("gateway") / "recipes" / f"{recipe}.toml").read_text("utf-8") if recipe else STARTER
     )
-    text = text.replace("${GATEWAY_VISITOR_SECRET}", secrets.token_hex(32))
+    has_secret = _SECRET in text
+    text = text.replace(_SECRET, secrets.token_hex(32))
+    opener = partial(os.open, mode=0o600 if has_secret else 0o666)
     try:
-        with path.open("x", encoding="utf-8") as file:
+        with open(path, "x", encoding="utf-8", opener=opener) as file:
             file.write(text)
     except FileExistsError:
         raise click.ClickException(f"{path} already exists, and was left as it is") from None
@@ -44,6 +53,8 @@ def init(path: Path, recipe: str | None) -> None:
     setting = f" set {', '.join(variables)}," if variables else ""
     steps = f"Point its [upstreams.{upstream}] at your service,{setting} then: gateway run"
     click.echo(f"Wrote {path}. {steps}")
+    if has_secret:
+        click.echo("It holds a new secret, so only its owner can read it.")
 
 
 @click.command()
@@ -59,23 +70,9 @@ def check(path: Path, strict: bool) -> None:
     """Validate the configuration, and show the limits by tier."""
     config = load(path)
     limits = config.settings.limits
-    tiers = sorted(named_tiers(config) | config.tiers - {"default"})
     if limits:
-        print_table(
-            ["limit", "per", "algorithm", "applies to", "default", *tiers],
-            (
-                [
-                    name + " (shadow)" * limit.shadow,
-                    " + ".join(map(str, limit.per)),
-                    limit.algorithm if limit.rate else "quota" if limit.quota else "in_flight",
-                    _scope(limit),
-                    limit,
-                    *(limit.numbers(tier) or "unlimited" for tier in tiers),
-                ]
-                for name, limit in limits.items()
-            ),
-        )
-        click.echo()
+        tiers = sorted((named_tiers(config) | config.tiers) - {DEFAULT_TIER})
+        _print_limits(limits, [DEFAULT_TIER, *tiers])
     if config.settings.decide:
         for note in proxied_only(config.settings.routes, limits):
             click.echo(f"note: {note}", err=True)
@@ -93,10 +90,47 @@ def check(path: Path, strict: bool) -> None:
     click.echo(f"{path} is valid: {summary}")
 
 
-def _scope(limit: Limit) -> str:
-    return (" or ".join(map(str, limit.match or ())) or "all") + ", with exceptions" * bool(
-        limit.unless
+def _print_limits(limits: dict[str, Limit], tiers: list[str]) -> None:
+    print_table(
+        ["limit", "per", "algorithm", *tiers],
+        (
+            [
+                name + " (shadow)" * limit.shadow,
+                " + ".join(map(str, limit.per)),
+                limit.algorithm if limit.rate else limit.kind,
+                *(_numbers(limit, tier) for tier in tiers),
+            ]
+            for name, limit in limits.items()
+        ),
     )
+    click.echo()
+    # Conditions can be of any length, so they are not a column.
+    if scopes := [_scope(name, each) for name, each in limits.items() if each.match or each.unless]:
+        click.echo("\n".join(scopes) + "\n")
+
+
+def _numbers(limit: Limit, tier: str) -> str:
+    def may_hold(condition: Condition) -> bool:
+        return any(fnmatchcase(tier, pattern) for pattern in condition.tier or "*")
+
+    tiers_only = (each for each in limit.unless if each.model_fields_set == {"tier"})
+    if any(map(may_hold, tiers_only)) or (limit.match and not any(map(may_hold, limit.match))):
+        return "-"
+    if not (numbers := limit.numbers(tier)):
+        return "unlimited"
+    overage = limit.overage if numbers.overage is None else numbers.overage
+    if not overage:
+        return str(numbers)
+    return f"{numbers}, overage " + ("unlimited" if overage == inf else f"{float(overage):g}%")
+
+
+def _scope(name: str, limit: Limit) -> str:
+    def listed(conditions: list[Condition]) -> str:
+        return " or ".join(str(each).replace(",", ", ") for each in conditions)
+
+    text = f"{name} applies to: {listed(limit.match) if limit.match else 'all'}"
+    text += f"; except {listed(limit.unless)}" if limit.unless else ""
+    return textwrap.fill(text, _WIDTH, subsequent_indent="    ", break_on_hyphens=False)
 
 
 @click.command()

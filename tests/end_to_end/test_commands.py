@@ -208,3 +208,24 @@ async def test_the_version_and_the_first_log_line_say_which_build_is_running(sta
     compiled = not proxy.__file__.endswith(".py")
     assert (first["event"], first["build"]) == ("starting", "compiled" if compiled else "plain")
     assert command("--version").stdout.endswith(f"{first['version']} ({first['build']})\n")
+
+
+@pytest.mark.parametrize("recipe, mode", [("website", 0o600), ("saas", 0o644)])
+def test_init_keeps_a_file_with_a_secret_private(recipe, mode):
+    subprocess.run([sys.executable, "-m", "gateway", "init", recipe], umask=0o022, check=True)
+    assert Path("gateway.toml").stat().st_mode & 0o777 == mode
+
+
+def test_check_fits_the_website_recipe_in_100_columns():
+    command("init", "website")
+    shown = command("check").stdout
+    assert max(map(len, shown.splitlines())) <= 100 and "/**/cgi-bin/**" in shown
+
+
+def test_check_shows_overage_and_no_number_for_a_tier_that_a_limit_skips():
+    command("init", "saas")
+    shown = command("check", env={"GATEWAY_EVENTS_SECRET": "a" * 44}).stdout
+    assert re.search(r"limit .* default +anonymous +pro\n", shown)
+    assert re.search(r"monthly .* 10000/month +- +1000000/month, overage 20%\n", shown)
+    assert re.search(r"strangers .* - +300/min +-\n", shown)
+    assert "monthly applies to: all; except of tier anonymous or /auth/**, /billing/**" in shown
