@@ -16,6 +16,7 @@ from gateway.http.request import NO_HEADERS, describe_request
 from gateway.identity.caller import Caller
 from gateway.limiter.decision import UNCHECKED, Decision
 from gateway.rules.limit_set import NO_LIMITS
+from gateway.rules.routes import NO_MATCH
 from gateway.runtime.worker import Report
 from gateway.telemetry.stats import Stats
 from gateway.telemetry.top import Top, masked_path
@@ -61,7 +62,7 @@ def test_a_sample_of_a_flood_has_the_true_total_and_finds_the_leader():
     def decision(address, path):
         peer = parse_address(address)
         caller = Caller(describe_request("GET", path, "h", NO_HEADERS, peer), peer)
-        return Decision(caller, None, NO_LIMITS, UNCHECKED, None, None, "")
+        return Decision(caller, NO_MATCH, NO_LIMITS, UNCHECKED, None, None, "")
 
     flood, other = decision("2001:db8:1:2::7", "/login?user=x"), decision("192.0.2.7", "/")
     for _ in range(100):

@@ -11,7 +11,7 @@ from policies.model import SECOND, Pace
 from policies.periods import ACCOUNT_DAY
 from policies.stores.memory import MemoryStore
 from policies.stores.table import Table
-from tests.support.stores import ALGORITHMS, admit_plan, claim, plan, quota, rate, slots
+from tests.support.stores import ALGORITHMS, Clock, admit_plan, claim, plan, quota, rate, slots
 
 
 def random_rule(rng, name):
@@ -49,6 +49,17 @@ def random_cost(rng, rule):
     return rng.choice([0, 1, 1, rng.randint(1, rule.capacity), rule.capacity])
 
 
+def copy_of(memory, verdict, clock):
+    """With the verdict's buckets, on another clock."""
+    other = MemoryStore(clock, capacity=100)
+    other.quotas = Table("quotas", 100)
+    other._skew, other._last_reading = memory._skew, memory._last_reading
+    for (rule, _), subject in zip(verdict.plan.charges, verdict.subjects, strict=True):
+        if state := memory._states(rule, subject).get(subject):
+            other._states(rule, subject)[subject] = copy.copy(state)
+    return other
+
+
 def assert_wait_is_exact(memory, clock, verdict):
     enforced = zip(verdict.plan.charges, verdict.statuses, strict=True)
     waits = {charge.rule: each.wait for charge, each in enforced if not charge.rule.shadow}
@@ -57,8 +68,7 @@ def assert_wait_is_exact(memory, clock, verdict):
     if any(rule.follows_account for rule in waits):  # a short period may be too small for the cost
         return
     for early, allowed in (1, False), (0, True):
-        trial = copy.deepcopy(memory)
-        trial.clock = lambda early=early: clock.now + max(waits.values()) - early
+        trial = copy_of(memory, verdict, Clock(clock.now + max(waits.values()) - early))
         assert trial.decide(verdict.plan, verdict.subjects).allowed == allowed
 
 
