@@ -24,7 +24,12 @@ from gateway.config.problems import ConfigError
 from policies.rates import DOLLAR, Dollars
 
 _NOBODY = "no client of that name is listed, was seen lately or has used anything"
+_NO_ROWS = (
+    "No rows. --period is the month in which a period began, --ended-since gives a period only"
+    " from an hour after its end, and a client that used nothing has no row."
+)
 _TEXT_COLUMNS = 5  # of the export; the numbers follow
+_BATCH = 1000  # lines that are written together, so that a table of fewer is aligned throughout
 
 
 @click.command()
@@ -124,23 +129,32 @@ def _figures(limit: Answer, subject: Answer) -> list[object]:
 
 async def _export(admin: AdminClient, query: dict[str, str], as_csv: bool) -> None:
     query = query | {"format": "json" if admin.as_json else "csv"}
-    write = _write_lines if admin.as_json or as_csv else _table_writer()
+    as_table = not (admin.as_json or as_csv)
+    write, written = _table_writer() if as_table else _write_lines, 0
     async with admin.open("GET", f"/api/usage?{urlencode(query)}") as response:
         with progress_bar("Exporting", int(response.headers[ROWS_HEADER]) or None) as update:
             async for lines in _lines(response):
                 write(lines)
                 update(advance=len(lines))
+                written += len(lines)
+    if as_table and written == 1:
+        click.echo(_NO_ROWS, err=True)
 
 
 async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[list[str]]:
     rest = b""
+    batch: list[str] = []
     try:
         async for chunk in response.content.iter_any():
             *lines, rest = (rest + chunk).split(b"\n")
-            if lines:
-                yield [line.decode() for line in lines]
+            batch += (line.decode() for line in lines)
+            if len(batch) >= _BATCH:
+                yield batch
+                batch = []
     except aiohttp.ClientError:
         raise click.ClickException("the export was cut short; see the gateway's log") from None
+    if batch:
+        yield batch
 
 
 def _write_lines(lines: list[str]) -> None:
