@@ -36,11 +36,13 @@ async def plan_of(limiter: Limiter, who: str) -> Shown:
         "token or lookup": given,
         "default": DEFAULT_TIER,
     }
+    # With a lookup service, an account keeps its last day until something gives it another.
+    has_lookup, last_day = limiter.authenticator.lookup, account.days[-1][1] if account.days else 1
     days = {
         "stored": day and day.amount,
         "listing": listed_day,
-        "lookup": limiter.authenticator.lookup
-        and (account.day or (account.days or [(0, 0)])[-1][1]),
+        "lookup": has_lookup and account.day,
+        "account": has_lookup and last_day != 1 and last_day,
         "default": 1,
     }
     tier_from, day_from = (next(key for key in each if each[key]) for each in (tiers, days))
@@ -117,7 +119,10 @@ async def adjust(
     subject = max(totals, key=totals.__getitem__)
     if is_down and units > totals[subject]:
         used = amount(totals[subject], rule.in_dollars)
-        raise BadChange(f"it has used only {used} in the open period")
+        raise BadChange(
+            f"it has used only {used} in the open period; for a period that has ended,"
+            " credit the invoice in your billing system"
+        )
     units = -units if is_down else units
     # As a request's own correction, which arrives exactly once, even if the store fails now.
     plan, after = Plan([Charge(rule, 0)]), totals[subject] + units

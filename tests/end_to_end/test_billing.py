@@ -67,7 +67,7 @@ async def test_the_export_has_all_that_was_consumed(start_gateway, store):
         (["client", "acme", "--tier", "partnr"], 'did you mean "partner"'),
         (["client", "acme", "--billing-day", "32"], "billing_day"),
         (["client", "acme", "--billing-day", "3", "--for", "1h"], "only a tier"),
-        (["adjust", "acme", "monthly", "-1", "--reason", "x"], "used only 0"),
+        (["adjust", "acme", "monthly", "-1", "--reason", "x"], "only 0 in the open period; for"),
         (["reset", "acme", "--limit", "nope"], "no such limit; there are: monthly"),
     ],
 )
@@ -256,3 +256,22 @@ async def test_a_period_that_ended_during_a_stop_is_closed_and_sent(start_gatewa
     assert event == row | {"id": event["id"], "type": "period_closed"}
     assert (row["used"], row["overage"], row["final"]) == (7, 2, True)
     assert await final_rows(end + timedelta(days=1)) == []
+
+
+async def test_a_day_that_the_lookup_never_gave_is_not_put_down_to_it(start_gateway, origin):
+    gateway = await start_gateway(f'keys.lookup = "{origin.url}/keys"\n{PLANS}')
+    await ask(gateway, "client", "bigco", "--billing-day", "20")
+    assert await gateway.statuses(1, key="a") + await gateway.statuses(1, key="b") == [200, 200]
+    await ask(gateway, "client", "bigco", "--clear")
+    for name, expected in ("acme", (1, "default")), ("bigco", (20, "account")):
+        plan = (await gateway.admin(f"/api/clients/{name}", token="sesame")).json["plan"]
+        assert (plan["billing_day"], plan["billing_day_from"]) == expected
+
+
+async def test_a_table_of_rows_is_aligned_and_an_empty_one_says_why(start_gateway, store):
+    gateway = await start_gateway(store + TOKENS + PLANS)
+    assert "No rows" in (await ask(gateway, "usage", "--all")).stderr
+    for size in range(8, 20):
+        assert await gateway.statuses(1, headers=bearer("c" * size, "free")) == [200]
+    shown = await ask(gateway, "usage", "--all")
+    assert len(set(map(len, shown.stdout.splitlines()))) == 1 and not shown.stderr
