@@ -61,7 +61,8 @@ async def test_an_internal_error_in_a_call_to_decide_is_a_500(start_faulty):
 
 
 async def test_a_refusal_is_sent_even_if_its_ban_fails(start_faulty):
-    limit = 'limits.a = { per = "ip", rate = "1/day", ban = "1h" }\nserver.trusted_proxies = "127.0.0.1"'
+    limit = 'limits.a = { per = "ip", rate = "1/day", ban = "1h" }\n'
+    limit += 'server.trusted_proxies = "127.0.0.1"'
     gateway = await start_faulty("policies.changes.copy", "Changes.ban", limit)
     assert await gateway.statuses(2, ip="192.0.2.1") == [200, 429]
 
