@@ -333,9 +333,7 @@ class Exchange:
             return
         if not (connection and upstream) or connection.uploading:
             follows = False
-        elif (
-            state is State.SENT
-        ):  # for its cost, or because it holds a slot for as long as it works
+        elif state is State.SENT:  # for its cost, or because it holds a slot while it works
             follows = bool(self._meter or (self._slot and self._slot.held))
         else:
             follows = self._decision.limits.reads_response_body
