@@ -21,8 +21,12 @@ local order, pcall = { string.byte(ARGV[5], 1, -1) }, pcall
 local next_ticket = string.gmatch(ARGV[#ARGV], '[^\n]+')
 for index = 1, #order do
   local operation = described[order[index]]
-  local ran, refused = pcall(operation.run, operation.ticketed and next_ticket())
   local last = replied + operation.width
+  -- A missing number would fail the whole call, after its writes. An admission omits none.
+  if not operation.groups then
+    for at = replied + 1, last do reply[at] = 0 end
+  end
+  local ran, refused = pcall(operation.run, operation.ticketed and next_ticket())
   if ran then
     reply[last] = refused and -now or now
   else
