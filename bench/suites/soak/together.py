@@ -1,6 +1,7 @@
 """A recipe on each store, through a reload, a drain, a kill and a Redis outage, under attack."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -13,6 +14,8 @@ from bench.suites.soak.recipes import Recipe
 from bench.suites.soak.senders import Senders, worst_cases
 from bench.table import Figures, Table
 
+# Longer than any lease, so that those of the open requests run out.
+_OUTAGE_SECONDS = 16
 _UNSAVED_SECONDS = 1  # of the quota file, at a kill
 # The allocator keeps some of what the largest inputs took.
 _MEMORY_SLACK = 1.15
@@ -29,6 +32,7 @@ class Run:
         text = write_recipe(rig, recipe, self.redis)
         self.nodes = [Node(rig, text, url, self.redis) for _ in range(2 if fleet else 1)]
         self.senders = Senders(recipe, self.nodes, cases)
+        self._redis_due = 0.0
         self._cold = host.descriptors(self.nodes[0].server.pid)
 
     def mishaps(self) -> list[Callable[[], object]]:
@@ -66,6 +70,7 @@ class Run:
             "the hostile sender was never refused": senders.hostile[429],
             "memory grew": last_mib <= warm_mib * _MEMORY_SLACK,
             "a traceback was logged": "Traceback" not in logs,
+            "the script failed in Redis": "user_script" not in logs,
         }
         if recipe.billed:
             extra = self.nodes[0].used(recipe.billed) / recipe.price - len(senders.served)
@@ -80,8 +85,10 @@ class Run:
 
     def _stop_redis(self) -> None:
         self.redis.stop()
+        self._redis_due = time.monotonic() + _OUTAGE_SECONDS
 
     def _start_redis(self) -> None:
+        time.sleep(max(0, self._redis_due - time.monotonic()))
         self.redis = backends.redis(self._rig, self.redis.port, saves=True)
 
 
