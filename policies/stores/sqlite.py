@@ -32,7 +32,10 @@ class ForeignFile(sqlite3.DatabaseError):
 def connect(path: Path, *, read_only: bool = False) -> sqlite3.Connection:
     """Unless it is read-only, use it and close it only under `write_lock`."""
     uri = f"{path.resolve().as_uri()}?mode={'ro' if read_only else 'rwc'}"
-    return sqlite3.connect(uri, timeout=_BUSY_TIMEOUT, check_same_thread=False, uri=True)
+    database = sqlite3.connect(uri, timeout=_BUSY_TIMEOUT, check_same_thread=False, uri=True)
+    # What is deleted, as by `forget`, must not linger in free pages or at the end of the log.
+    database.executescript("PRAGMA secure_delete = ON; PRAGMA journal_size_limit = 0")
+    return database
 
 
 @contextmanager

@@ -2,13 +2,14 @@
 
 import asyncio
 import time
+from contextlib import closing
 
 import pytest
 
 from policies.model import StoreUnavailable
 from policies.stores import sqlite
 from policies.stores.quota_file import QuotaFile
-from policies.stores.sqlite import Tables, write_lock
+from policies.stores.sqlite import Tables, connect, write_lock
 from tests.support.stores import admit, quota
 from tests.support.waiting import until
 
@@ -57,3 +58,18 @@ async def test_nothing_is_written_while_another_holds_the_lock(tmp_path, memory,
     await file.close()
     assert memory.available
     assert not memory.faults.lost_at_stop
+
+
+async def test_what_is_deleted_leaves_no_bytes_behind(tmp_path):
+    tables = Tables(path := tmp_path / "gateway.db", {"names": "CREATE TABLE names (name)"})
+
+    async def run(statement, *values):
+        await tables.write(lambda file: file.execute(statement, values).rowcount)
+
+    await run("INSERT INTO names VALUES ('first')")
+    with closing(connect(path)) as quota_file:  # which keeps SQLite's log in being
+        quota_file.execute("SELECT * FROM names").fetchall()
+        await run("INSERT INTO names VALUES (?), (?)", "x" * 80_000, "acme" * 2000)
+        await run("DELETE FROM names WHERE name LIKE 'acme%'")
+        await run("INSERT INTO names VALUES ('last')")
+        assert [each.name for each in tmp_path.iterdir() if b"acme" in each.read_bytes()] == []
