@@ -1,7 +1,9 @@
 """Finds a client's keys and compound subjects from its name, with no scan of the store.
 
 A request only leaves a note, and a task sends the notes once a second. An entry outlasts its
-bucket by a little, and then goes by itself.
+bucket by a little, and then goes by itself. This is for live buckets, rates' included, and may
+miss a killed process's last second. A bill may miss nothing, so the ledger lists its own rows, in
+the step that writes them.
 """
 
 import asyncio

@@ -257,3 +257,16 @@ async def test_a_ledger_that_cannot_be_written_fails_no_request(shared, shared_r
     assert await shared.ledger.is_behind() and shared.faults.counts["store_operation_failed"]
     shared_redis.call("DEL", ledger)
     assert await totals(shared) == {("a", end(1)): 10}
+
+
+async def test_a_clients_list_of_rows_lasts_as_long_as_they_do(shared, shared_redis, clock):
+    listed = "test:{test}:v2:rows:@a"
+    for days, count in (0, 1), (300, 2), (300, 2):
+        clock.now += days * DAY * SECOND
+        await sweep(shared, settled=clock.now)
+        await admit(shared, DAILY, subject="@a|=x")
+        assert shared_redis.call("ZCARD", listed) == count
+        assert shared_redis.call("TTL", listed) == -1  # so no volatile-* policy evicts it
+    clock.now += 400 * DAY * SECOND
+    await sweep(shared, settled=clock.now)
+    assert not shared_redis.call("EXISTS", listed, "test:{test}:v2:lists")

@@ -203,7 +203,9 @@ class RedisLedger:
         rows = [[*row, self._subjects + row[1]] for row in await self._rows_of(client, 0, FOREVER)]
         for start in range(0, len(rows), PAGE_SIZE):
             await self._run("erase", rows[start : start + PAGE_SIZE])
-        await self._ask("UNLINK", self._subjects + client, f"{self._record}rows:{client}")
+        listed = f"{self._record}rows:{client}"
+        await self._ask("UNLINK", self._subjects + client, listed)
+        await self._ask("ZREM", f"{self._record}lists", listed)
         await self.client_accounts.erase(client)
 
     # Closing periods

@@ -83,13 +83,18 @@ local function drop_if_empty(ledger, ends, key, row)
 end
 
 -- A client's own row is found from its name. Those of its keys and compound subjects are listed.
+-- A list has no expiry, so that it cannot be evicted. RECORD.lists has each by its last period's end.
 local function list_rows(family, ends, writes)
   for index = 1, #writes, 2 do
     local subject, kept = writes[index], 430 * 86400 * 1000000
     if string.find(subject, '[|/]') then
       local list = RECORD .. 'rows:' .. client_of(subject)
       if call('ZADD', list, ends, string.format('%s:%d %s', family, ends, subject)) == 1 then
-        call('PEXPIREAT', list, deadline(kept))
+        call('ZADD', RECORD .. 'lists', 'GT', ends, list)
+        -- The sweep never comes to an active client's list.
+        local oldest = math.min(now, tonumber(call('HGET', RECORD .. 'marks', 'settled') or 0)) - kept
+        local lapsed = call('ZRANGEBYSCORE', list, 0, oldest, 'LIMIT', 0, 4)
+        if lapsed[1] then call('ZREM', list, unpack(lapsed)) end
       end
     end
   end

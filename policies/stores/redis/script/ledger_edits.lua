@@ -172,8 +172,8 @@ end
 -- Answers the settled time; see ledger.py. However many gateways ask, it gains once a minute.
 function operations.sweep(operation)
   return function()
-    local list, marks = RECORD .. 'ledgers', RECORD .. 'marks'
-    if call('EXISTS', list) == 0 then return answer(0, now) end
+    local list, lists, marks = RECORD .. 'ledgers', RECORD .. 'lists', RECORD .. 'marks'
+    if call('EXISTS', list, lists) == 0 then return answer(0, now) end
     local settled, swept = unpack(call('HMGET', marks, 'settled', 'swept'))
     settled = tonumber(settled or now)
     if not swept or math.abs(now - swept) >= 50 * 1000000 then
@@ -185,6 +185,11 @@ function operations.sweep(operation)
       call('UNLINK', ledger, ledger .. ':extra', ledger .. ':restored', ledger .. ':rows')
       call('UNLINK', ledger .. ':late')
       call('ZREM', list, ledger)
+    end
+    local lapsed = call('ZRANGEBYSCORE', lists, 0, oldest, 'LIMIT', 0, 1000)
+    if lapsed[1] then
+      call('UNLINK', unpack(lapsed))
+      call('ZREM', lists, unpack(lapsed))
     end
     answer(0, max(settled, tonumber(call('HGET', marks, 'final') or 0)))
   end

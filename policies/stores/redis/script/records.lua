@@ -4,7 +4,7 @@
 
 local call, STATE_SIZE = redis.call, 24
 local record, operations = ARGV[2], {}
-local INDEX_KEPT_MS, LEASE_MS = 430 * 86400 * 1000, 5000
+local LEASE_MS = 5000
 
 local function ledger_of(period)
   return record .. 'ledger:' .. period
@@ -23,9 +23,9 @@ function operations.set_terms(rows)
       standing[index] = terms
     end
     if row and client ~= '' then -- 0.2.0 kept no such list
-      local list = record .. 'rows:' .. client
-      if call('ZADD', list, string.match(period, '%d+$'), period .. ' ' .. subject) == 1 then
-        call('PEXPIRE', list, INDEX_KEPT_MS)
+      local list, ends = record .. 'rows:' .. client, string.match(period, '%d+$')
+      if call('ZADD', list, ends, period .. ' ' .. subject) == 1 then
+        call('ZADD', record .. 'lists', 'GT', ends, list)
       end
     end
   end
