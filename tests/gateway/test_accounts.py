@@ -9,11 +9,13 @@ import pytest
 from gateway.control import client_actions, override_actions
 from gateway.control.terms import are_current
 from policies import receipts
-from policies.model import SECOND, StoreUnavailable
+from policies.model import SECOND, Lease, StoreUnavailable
 from policies.outbox.model import Full
+from policies.stores import admit
 from policies.stores.ledger import PAGE_SIZE
 from tests.support.accounts import DAY, FILE, HOUR, PLANS, Fleet, instant
 from tests.support.redis import RedisServer
+from tests.support.stores import plan
 
 
 @pytest.fixture(scope="module")
@@ -312,3 +314,20 @@ async def test_random_lives(fleet, seed):
     for key, row in final.items():
         if key in sent or (key[0], instant(row["period_end"])) not in unannounced:
             assert sent[key] == row | {"id": sent[key]["id"], "type": "period_closed"}
+
+
+async def test_a_reservation_that_outlasts_its_period_leaves_the_final_row_alone(tmp_path, redis):
+    fleet = await Fleet().start(tmp_path, redis)
+    gateway = fleet.first
+    await fleet.go_to("02-01", -5)
+    (charge,) = (await gateway.request("acme", cost=7)).plan.charges
+    leased = plan((charge.rule, 50))
+    leased.lease = Lease("call", {0: 47})
+    await admit(gateway.store, leased, ("@acme",))
+    await fleet.wait(HOUR + 10)
+    await fleet.close_periods()
+    final = ("01-01", "02-01", 7, 0, True)
+    assert await fleet.table("used", "late", "final") == [final]
+    gateway.store.end_lease("call")
+    assert await fleet.table("used", "late", "final") == [final, ("02-01", "03-01", 0, 3, False)]
+    await fleet.stop()

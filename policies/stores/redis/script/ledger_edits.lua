@@ -183,7 +183,7 @@ function operations.sweep(operation)
     local oldest = min(now, settled) - operation.kept
     for _, ledger in ipairs(call('ZRANGEBYSCORE', list, 0, oldest, 'LIMIT', 0, 64)) do
       call('UNLINK', ledger, ledger .. ':extra', ledger .. ':restored', ledger .. ':rows')
-      call('UNLINK', ledger .. ':late')
+      call('UNLINK', ledger .. ':late', ledger .. ':reserved')
       call('ZREM', list, ledger)
     end
     local lapsed = call('ZRANGEBYSCORE', lists, 0, oldest, 'LIMIT', 0, 1000)

@@ -47,7 +47,12 @@ local function end_lease(id)
   for _, charge in ipairs(charges) do
     local adjustment, key, refund, reserved, change = unpack(charge)
     local subject = string.sub(key, #SUBJECTS + 1)
-    if reserved and call('HINCRBY', reserved, subject, change) <= 0 then
+    local ends = reserved and tonumber(string.match(reserved, '(%d+):reserved$'))
+    if ends and ends <= now and ends <= tonumber(call('HGET', RECORD .. 'marks', 'final') or 0) then
+      -- The row became final without this charge, and stays so. What lasts of it is late.
+      local units, charged_at = unpack(cjson.decode(refund))
+      refund = string.format('[%d,%d]', units - change, charged_at)
+    elseif reserved and call('HINCRBY', reserved, subject, change) <= 0 then
       call('HDEL', reserved, subject)
     end
     operations.adjust(cjson.decode(adjustment))(refund, key)
