@@ -293,7 +293,7 @@ class MemoryStore:
         for (rule, _), subject, units in zip(
             verdict.plan.charges, verdict.subjects, corrections, strict=True
         ):
-            if self._erased_at and verdict.at <= self._erased_at.get(owner_of(subject), 0):
+            if self._is_erased(subject, verdict.at):
                 continue
             is_recorded = units < 0 and rule.recorded and self.journal is not None
             if is_recorded and (end := self._end_at(rule, subject, verdict.at)) <= self.clock():
@@ -304,7 +304,22 @@ class MemoryStore:
     def end_lease(self, id: str) -> None:
         if verdict := self._leases.end(id, self.journal):
             leased = dict(verdict.leased())
+            for index in leased:
+                self._move_if_final(verdict, index)
             self.settle(verdict, [-leased.get(index, 0) for index in range(len(verdict.subjects))])
+
+    def _move_if_final(self, verdict: Verdict, index: int) -> None:
+        """A row that became final while a charge was open does not show it, so it is all late."""
+        (rule, cost), subject = verdict.plan.charges[index], verdict.subjects[index]
+        end, journal = verdict.at + verdict.reset(index), self.journal
+        is_final = rule.recorded and verdict.at < end <= self.final
+        if is_final and journal is not None and not self._is_erased(subject, verdict.at):
+            journal.extras[end, rule.family, subject] -= cost
+            journal.amended[end, rule.family, subject] -= cost
+            self._amend(rule, subject, end, cost)
+
+    def _is_erased(self, subject: str, since: int) -> bool:
+        return bool(self._erased_at) and since <= self._erased_at.get(owner_of(subject), 0)
 
     def release(self, verdict: Verdict, then: Callable[[], None] | None = None) -> bool:
         self.change_slots(verdict, -1)

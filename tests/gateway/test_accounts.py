@@ -316,8 +316,7 @@ async def test_random_lives(fleet, seed):
             assert sent[key] == row | {"id": sent[key]["id"], "type": "period_closed"}
 
 
-async def test_a_reservation_that_outlasts_its_period_leaves_the_final_row_alone(tmp_path, redis):
-    fleet = await Fleet().start(tmp_path, redis)
+async def test_a_reservation_that_outlasts_its_period_leaves_the_final_row_alone(fleet):
     gateway = fleet.first
     await fleet.go_to("02-01", -5)
     (charge,) = (await gateway.request("acme", cost=7)).plan.charges
@@ -330,4 +329,3 @@ async def test_a_reservation_that_outlasts_its_period_leaves_the_final_row_alone
     assert await fleet.table("used", "late", "final") == [final]
     gateway.store.end_lease("call")
     assert await fleet.table("used", "late", "final") == [final, ("02-01", "03-01", 0, 3, False)]
-    await fleet.stop()
