@@ -78,9 +78,9 @@ def _customer(serial: int) -> Request:
     return _item(serial)._replace(headers=_user(f"user-{serial % 10}", "acme", "pro"))
 
 
-def _chat(key: str, model: str, streams: bool) -> Request:
-    messages = [{"role": "user", "content": "word " * 20}]
-    call = {"model": model, "stream": streams, "max_tokens": 100, "messages": messages}
+def _chat(key: str, streams: bool, words: int = 20, most: int = 100) -> Request:
+    messages = [{"role": "user", "content": "word " * words}]
+    call = {"model": "gpt-4o", "stream": streams, "max_tokens": most, "messages": messages}
     return Request("POST", _CHAT, _bearer(key) | _JSON, json.dumps(call))
 
 
@@ -102,8 +102,8 @@ RECIPES = {
     ),
     "llm": Recipe(
         ("llm",),
-        lambda serial: _chat(_HONEST_KEY, "gpt-4o", streams=serial % 2 == 0),
-        _chat(_HOSTILE_KEY, "gpt-4o", streams=True),
+        lambda serial: _chat(_HONEST_KEY, streams=serial % 2 == 0),
+        _chat(_HOSTILE_KEY, streams=True, words=4000, most=4000),
         billed="support",
         price=Decimal("0.0015"),
     ),
