@@ -137,7 +137,8 @@ async def test_a_browser_gets_the_page_and_the_chosen_fields(start_edge, name):
     first, page = [await client.post("/export", headers=browser) for _ in range(2)]
     assert first.headers["X-RateLimit-Remaining"] == page.headers["X-RateLimit-Remaining"] == "0"
     assert (page.status_code, page.headers["Content-Type"][:9]) == (429, "text/html")
-    assert "export" in page.text and page.text.lower().startswith("<!doctype html>")
+    assert page.text.lower().startswith("<!doctype html>") and "Try again in" in page.text
+    assert "export" not in page.text  # the name of a limit means nothing to a reader
 
 
 @pytest.mark.parametrize(
