@@ -6,6 +6,7 @@ import re
 import resource
 import shutil
 import subprocess
+import sys
 import time
 from importlib.metadata import version
 from pathlib import Path
@@ -55,7 +56,9 @@ def describe() -> str:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     versions = {
         "Python": platform.python_version(),
-        **{name: version(name) for name in ("gateway", "aiohttp", "uvloop")},
+        # -P, so that it is the installed one, and not the checkout's.
+        "gateway": _find(r"version (.+)", sys.executable, "-P", "-m", "gateway", "--version"),
+        **{name: version(name) for name in ("aiohttp", "uvloop")},
         **{tool: _find(r"(\d+\.\d+\.\d+)", tool, "-v") for tool in _TOOLS},
     }
     return (
