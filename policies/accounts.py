@@ -2,7 +2,7 @@
 
 A month ends on the first billing date after its start, by the day that was in force when it began.
 A new day takes effect after the last period that has been opened, so periods never overlap.
-accounts.lua and statements.lua do the same in Redis.
+periods.lua and statements.lua do the same in Redis.
 """
 
 import json

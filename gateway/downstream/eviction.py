@@ -11,7 +11,7 @@ from time import monotonic
 from gateway.addresses import Address
 from gateway.downstream.connection import ClientConnection
 
-# Ranking walks every connection, so one ranking serves many newcomers.
+# Ranking walks every connection, so one ranking serves many new clients.
 _RANKING_LASTS = 0.5
 
 
@@ -22,20 +22,20 @@ class Evictor:
         self._victims: list[tuple[tuple[bool, int], ClientConnection]] = []  # the next is last
         self._ranked_at = -inf
 
-    def make_room(self, newcomer: Address, trusted: bool) -> bool:
-        """Close a connection of an address that holds more than the newcomer's, if there is one."""
+    def make_room(self, peer: Address, trusted: bool) -> bool:
+        """Close a connection of an address that holds more than this peer's, if there is one."""
         if monotonic() - self._ranked_at > _RANKING_LASTS:
             self._rank()
-        held, own = self._held, 0 if trusted else self._held[newcomer.subject]
+        held, own = self._held, 0 if trusted else self._held[peer.subject]
         while self._victims:
             (was_idle, _), victim = self._victims[-1]
-            if victim.peer.subject == newcomer.subject or held[victim.peer.subject] <= own:
+            if victim.peer.subject == peer.subject or held[victim.peer.subject] <= own:
                 return False
             self._victims.pop()
             if not victim.disconnected and (victim.idle or not was_idle):
                 victim.evict() if victim.idle else victim.abort()
                 held[victim.peer.subject] -= 1
-                held[newcomer.subject] += 1
+                held[peer.subject] += 1
                 return True
         return False
 

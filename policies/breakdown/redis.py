@@ -33,9 +33,8 @@ class RedisBreakdowns:
             "ZSCAN", self._rows, cursor or 0, "COUNT", PAGE_SIZE
         )
         names = (name.decode().split(" ") for name in found[::2])
-        return [RowId(subject, family, int(end)) for subject, family, end in names], int(
-            place
-        ) or None
+        rows = [RowId(subject, family, int(end)) for subject, family, end in names]
+        return rows, int(place) or None
 
     async def merge(self, shares: Sequence[Share], origin: str) -> None:
         for start in range(0, len(shares), PAGE_SIZE):

@@ -1,1 +1,1 @@
-"""Bans, overrides and grants: made while the gateway runs, stored, and followed by the fleet."""
+"""Bans, overrides, grants and plans: made at run time, stored, and followed by the fleet."""

@@ -37,9 +37,8 @@ class RedisOutbox:
         key = f"{self._client.namespace}outbox:v1:{topic}:messages"
         place, flat = await self._client.command("HSCAN", key, cursor or 0, "COUNT", PAGE_SIZE)
         pairs = zip(flat[::2], flat[1::2], strict=True)
-        return {id.decode(): each.decode().partition(" ")[2] for id, each in pairs}, int(
-            place
-        ) or None
+        bodies = {id.decode(): each.decode().partition(" ")[2] for id, each in pairs}
+        return bodies, int(place) or None
 
     async def _run(self, topic: str, operation: str, *arguments: object) -> Any:
         keys = [f"{self._client.namespace}outbox:v1:{topic}:{name}" for name in _KEYS]

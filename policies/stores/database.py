@@ -386,8 +386,8 @@ class Database:
             found = stored.get(period_of(entry))
             if found and found.terms == entry.terms != new:
                 rows.append((*period_of(entry), new))
-            is_ours = not found or found.terms == entry.terms
-            standing.append(entry._replace(terms=new if is_ours or not found else found.terms))
+            stands = found.terms if found and found.terms != entry.terms else new
+            standing.append(entry._replace(terms=stands))
         with self._connection:
             self._insert(
                 f"INSERT INTO usage ({_PERIOD}, terms) VALUES {{}}"
@@ -404,10 +404,10 @@ def period_of(entry: Entry) -> Period:
 def live_usage(path: Path, now: int) -> tuple[int, str | None]:
     """How many of a file's quotas are in use, and its id if it has one. Changes nothing."""
     with suppress(sqlite3.Error), closing(connect(path, read_only=True)) as file:
-        released = file.execute("PRAGMA user_version").fetchone() == (1,)
-        query = f"SELECT count(*) FROM {'quotas' if released else 'usage'}"
+        is_format_1 = file.execute("PRAGMA user_version").fetchone() == (1,)
+        query = f"SELECT count(*) FROM {'quotas' if is_format_1 else 'usage'}"
         (count,) = file.execute(f"{query} WHERE ends_us > ? AND used > 0", (now,)).fetchone()
-        if released:
+        if is_format_1:
             return count, None
         return count, file.execute("SELECT id FROM origins WHERE kind = 'self'").fetchone()[0]
     return 0, None

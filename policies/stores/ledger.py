@@ -137,6 +137,6 @@ class LocalLedger(Ledger, Protocol):
 
 
 def merged(ours: Entry, theirs: Entry, unseen: int) -> tuple[int, int]:
-    """The `used` and `extra` after a merge that adds `unseen` units. ledger.lua has its twin."""
+    """The `used` and `extra` after a merge that adds `unseen` units, as in ledger_edits.lua."""
     used = max(ours.used + min(unseen, theirs.used), theirs.used)
     return used, max(ours.total + unseen, theirs.total) - used

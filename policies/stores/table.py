@@ -8,7 +8,7 @@ from policies.model import MILLISECOND, Overloaded
 
 # Small enough that growing, sweeping or thinning one shard takes well under a millisecond.
 _SHARD_SIZE: Final = 512
-# How many shards a newcomer may search for room before it is refused.
+# How many shards a new bucket may search for room before it is refused.
 _SEARCH: Final = 4
 
 NEVER: Final = (2**48 - 1) * MILLISECOND

@@ -51,7 +51,7 @@ class AutoQueue(Queue):
         self.pauses = False  # whether other processes may pause it, which only a claim would show
         self._closing = False
         self._next_spell: asyncio.TimerHandle | None = None
-        self._patience: dict[Waiter, asyncio.TimerHandle] = {}
+        self._give_way_timers: dict[Waiter, asyncio.TimerHandle] = {}
         self._steps = repeat(self._step, STEP)
 
     @property
@@ -118,11 +118,12 @@ class AutoQueue(Queue):
     def add(self, waiter: Waiter) -> None:
         if self.sampler.may_give_way:
             delay = min(self._max_wait, waiter.newcomer_wait) / 2
-            self._patience[waiter] = asyncio.get_running_loop().call_later(delay, self._give_way)
+            loop = asyncio.get_running_loop()
+            self._give_way_timers[waiter] = loop.call_later(delay, self._give_way)
         super().add(waiter)
 
     def discard(self, waiter: Waiter) -> None:
-        if timer := self._patience.pop(waiter, None):
+        if timer := self._give_way_timers.pop(waiter, None):
             timer.cancel()
         super().discard(waiter)
 

@@ -70,7 +70,8 @@ class PendingAdjustments:
             self.keep(adjustment)
             # `keep` may drop a rate's refund.
             if reply.call and (adjustment.rule.calendar or adjustment.units > 0):
-                self.open.doubt(Unconfirmed(adjustment, reply.call, reply.offset + ADJUST_ANSWERS))
+                time_offset = reply.offset + ADJUST_ANSWERS
+                self.open.add_unconfirmed(Unconfirmed(adjustment, reply.call, time_offset))
 
     def _note_added(self, adjustment: Adjustment, reply: bytes) -> None:
         rule, subject, units, _ = adjustment
@@ -93,7 +94,7 @@ class PendingAdjustments:
             if lost.call and rule.calendar and (cost := plan.lasting_cost(index)):
                 charge = Adjustment(rule, subjects[index], cost, self._clock())
                 offsets = lost.offset + WIDTH * len(plan.charges), lost.offset + WIDTH * index
-                self.open.doubt(Unconfirmed(charge, lost.call, *offsets))
+                self.open.add_unconfirmed(Unconfirmed(charge, lost.call, *offsets))
 
     async def confirm(self) -> None:
         """Ask Redis about the unanswered calls. What it already has is no longer pending."""

@@ -95,7 +95,7 @@ class Batch:
             if not self.units[window]:
                 del self.units[window]
 
-    def doubt(self, unconfirmed: Unconfirmed) -> None:
+    def add_unconfirmed(self, unconfirmed: Unconfirmed) -> None:
         self.unconfirmed.append(unconfirmed)
         self.edits += 1
 

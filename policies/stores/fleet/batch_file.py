@@ -80,6 +80,6 @@ def read(file: IO[str], prefix: str) -> tuple[Batch, int] | None:
         dict.update(batch.units.setdefault(windows[number], Counter()), units)
         batch.size += len(units)
     for row, call, *offsets in header["unconfirmed"]:
-        batch.doubt(Unconfirmed(adjustment(row), CallId(*call), *offsets))
+        batch.add_unconfirmed(Unconfirmed(adjustment(row), CallId(*call), *offsets))
     batch.began = int(header.get("began", 0))
     return batch, header["format"]

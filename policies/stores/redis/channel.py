@@ -49,8 +49,8 @@ _MIGRATION_PAUSE: Final = 0.005
 # A call that is sent again gets a new timeout, and a handshake gets two; but this many at most.
 _MOST_TIMEOUTS: Final = 4
 
-# Redis keeps replies for as long as a pending unit can count, which is a month and a half: an
-# outage, or a gateway that stopped in one, may last that long. After a clean stop nobody will ask.
+# Redis keeps replies for well over a billing month, since a gateway that stopped in an outage asks
+# about its calls only when it starts again. After a clean stop nobody will ask.
 _KEPT_MS: Final = 50 * 24 * 3600 * 1000
 _KEPT_AFTER_STOP_MS: Final = 3600 * 1000
 

@@ -1,4 +1,4 @@
-"""The one script that Redis runs: the files here and the algorithms' twins, end to end."""
+"""The script that the channel calls: files from here and the algorithms' Lua, end to end."""
 
 import hashlib
 from importlib.resources import files

@@ -1,7 +1,7 @@
 -- The record of verified clients' quotas. quota_file.py keeps the same for one process.
 --
--- A quota is counted in its subject's hash, which expires. Each
--- change is copied to a ledger: a hash for one family and one period's end, which has no expiry.
+-- A quota is counted in its subject's hash, which expires. Each change is copied to a ledger: a
+-- hash for one family and one period's end, which has no expiry.
 -- A row there is the quota's state followed by its terms. LEDGER:extra has the units that count
 -- only in the record, and LEDGER:late those that came too late for an earlier period. A quota
 -- with no terms has its extra units in a field of its subject's hash.

@@ -36,7 +36,7 @@ for index = 1, #order do
   taken, replied = taken + operation.keys, last
 end
 
--- The counts themselves are stored, so the record can catch up. ledger.py knows these words.
+-- The counts themselves are stored, so the record can catch up. See RECORD_BEHIND in ledger.py.
 if save_rows then
   local saved, problem = pcall(save_rows)
   if not saved and failure == '' then failure = 'the record is behind: ' .. describe(problem) end
