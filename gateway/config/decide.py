@@ -18,7 +18,7 @@ class Decide(Section):
 
 
 def beyond_head(limit: Limit) -> dict[str, str]:
-    """The limit's keys that need the "body" or the "response", each with which it needs."""
+    """The limit's keys that need more than a head, each with what: "body" or "response"."""
     needs = {
         key: "response"
         for key in ("in_flight", "cost_from", "refund_status", "count_status")
@@ -56,7 +56,8 @@ def conflicts_without_upstream(
             yield ("server", key), _NOT_FORWARDED
     for index, route in enumerate(routes):
         if route.body_tests:
-            yield ("routes", index, "json" if route.json_body else "model"), _UNSEEN.format("body")
+            key = "json" if route.json_body else "form" if route.form else "model"
+            yield ("routes", index, key), _UNSEEN.format("body")
         elif route.tests_body:
             yield ("routes", index, "unless"), _UNSEEN.format("body")
         for key in route.given("max_body", "upstream", "strip_prefix"):

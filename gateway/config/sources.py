@@ -84,6 +84,6 @@ def _pointer(text: str) -> str:
 
 KeyPlace = Annotated[Source, from_text(_key_place, "header:X-API-Key")]
 Per = Annotated[Source, from_text(_per, "ip"), AfterValidator(_available)]
-Part = Annotated[Source, from_text(_part, "day")]
+Part = Annotated[Source, from_text(_part, "day"), AfterValidator(_available)]
 CostSource = Annotated[Source, from_text(_cost_source, "header:X-Cost")]
 Pointer = Annotated[str, AfterValidator(_pointer)]

@@ -188,6 +188,22 @@ def test_an_unless_that_cannot_work_is_an_error(tmp_path, settings, problem):
         load(tmp_path / "g.toml")
 
 
+@pytest.mark.parametrize("test", ['json."/a" = 1', "form.a = 1", 'model = "a"'])
+def test_a_route_that_reads_the_body_under_decide_is_reported_by_its_key(tmp_path, test):
+    decide = 'decide = { listen = "127.0.0.1:1", proxy = "nginx" }\n'
+    (tmp_path / "g.toml").write_text(f"{decide}routes = [{{ {test} }}]")
+    key = test.split()[0].partition(".")[0]
+    with pytest.raises(Exception, match=rf"routes\[0\]\.{key}\b.*never sees the body"):
+        load(tmp_path / "g.toml")
+
+
+def test_a_breakdown_by_visitor_needs_visitors(tmp_path):
+    limit = 'limits.a = { per = "client", quota = "9/day", breakdown = "visitor" }'
+    (tmp_path / "g.toml").write_text(f'{UPSTREAM}keys.unlisted = "anonymous"\n{limit}')
+    with pytest.raises(Exception, match=r"breakdown.*add \[visitors\]"):
+        load(tmp_path / "g.toml")
+
+
 def test_a_batch_is_charged_for_each_item_by_the_limits_that_read_it(rules):
     decide = rules("""
         [limits]
