@@ -1,14 +1,12 @@
 """The route that reads the audit trail."""
 
 import contextlib
-import json
-from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 
 from aiohttp import web
 
 from gateway.admin.common import AdminError, needs, takes
-from gateway.admin.streams import stream
+from gateway.admin.streams import json_list, stream
 from gateway.admin.trail import TRAIL
 from gateway.control import audit
 from policies.model import SECOND
@@ -36,14 +34,5 @@ def _since(text: str | None) -> int:
 @takes("since")
 async def _audit(request: web.Request) -> web.StreamResponse:
     since = _since(request.query.get("since"))
-
-    async def chunks() -> AsyncIterator[bytes]:
-        """An entry to a line."""
-        start, separator = '{"audit": [', "\n"
-        async for page in request.app[TRAIL].pages(since):
-            text = ",\n".join(json.dumps(audit.show(*entry)) for entry in page)
-            yield (start + (text and separator + text)).encode()
-            start, separator = "", ",\n" if text else separator
-        yield b"\n]}\n"
-
-    return await stream(request, chunks(), {"Content-Type": "application/json"})
+    chunks = json_list("audit", request.app[TRAIL].pages(since), lambda entry: audit.show(*entry))
+    return await stream(request, chunks, {"Content-Type": "application/json"})

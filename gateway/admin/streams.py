@@ -1,5 +1,6 @@
 """Answers that are too long to hold, made of pages that a worker reads from the store."""
 
+import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from gateway.admin.common import AdminError, in_worker
 from policies.model import StoreUnavailable
 from policies.stores.ledger import Cursor
 
+Item = TypeVar("Item")
 Page = TypeVar("Page")
 
 log = structlog.get_logger()
@@ -25,6 +27,18 @@ async def pages(
         yield page
         if cursor is None:
             return
+
+
+async def json_list(
+    name: str, source: AsyncIterator[list[Item]], show: Callable[[Item], object]
+) -> AsyncIterator[bytes]:
+    """An object with one list, with an item to a line. Nothing is sent before the first page."""
+    start, separator = f'{{"{name}": [', "\n"
+    async for items in source:
+        text = ",\n".join(json.dumps(show(item)) for item in items)
+        yield (start + (text and separator + text)).encode()
+        start, separator = "", ",\n" if text else separator
+    yield b"\n]}\n"
 
 
 async def stream(

@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import io
-import json
 import re
 from collections.abc import AsyncIterator, Iterable
 from datetime import date
@@ -13,7 +12,7 @@ from aiohttp import web
 
 from gateway.admin.calls import call_of
 from gateway.admin.common import SUPERVISOR, AdminError, ask_one, changes, in_worker, needs, takes
-from gateway.admin.streams import pages, stream
+from gateway.admin.streams import json_list, pages, stream
 from gateway.config.values import suggest
 from gateway.control import ban_actions, breakdown, record, subject_usage
 from gateway.control.change_list import BadChange
@@ -179,16 +178,6 @@ async def _as_csv(source: AsyncIterator[list[Row]], parts: Iterable[str]) -> Asy
         start = b""
 
 
-async def _as_json(source: AsyncIterator[list[Row]]) -> AsyncIterator[bytes]:
-    """A row to a line."""
-    start, separator = '{"usage": [', "\n"
-    async for rows in source:
-        text = ",\n".join(json.dumps(row.as_object()) for row in rows)
-        yield (start + (text and separator + text)).encode()
-        start, separator = "", ",\n" if text else separator
-    yield b"\n]}\n"
-
-
 @routes.get("/api/usage", allow_head=False)
 @needs("read")
 @takes("period", "ended_since", "client", "by", "format")
@@ -203,4 +192,5 @@ async def _export(request: web.Request) -> web.StreamResponse:
     }
     if parts:
         rows = _split(request, rows, parts)
-    return await stream(request, _as_csv(rows, parts) if form == "csv" else _as_json(rows), headers)
+    chunks = _as_csv(rows, parts) if form == "csv" else json_list("usage", rows, Row.as_object)
+    return await stream(request, chunks, headers)

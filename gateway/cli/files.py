@@ -5,7 +5,6 @@ import os
 import re
 import secrets
 import textwrap
-from fnmatch import fnmatchcase
 from functools import partial
 from importlib.resources import files
 from math import inf
@@ -15,7 +14,7 @@ import click
 import tomli
 
 from gateway.cli.common import config_option, print_table
-from gateway.config.advice import named_tiers, warnings
+from gateway.config.advice import may_meet, named_tiers, warnings
 from gateway.config.decide import proxied_only
 from gateway.config.json_schema import json_schema
 from gateway.config.limits import DEFAULT_TIER, Condition, Limit
@@ -110,11 +109,7 @@ def _print_limits(limits: dict[str, Limit], tiers: list[str]) -> None:
 
 
 def _numbers(limit: Limit, tier: str) -> str:
-    def may_hold(condition: Condition) -> bool:
-        return any(fnmatchcase(tier, pattern) for pattern in condition.tier or "*")
-
-    tiers_only = (each for each in limit.unless if each.model_fields_set == {"tier"})
-    if any(map(may_hold, tiers_only)) or (limit.match and not any(map(may_hold, limit.match))):
+    if not may_meet(limit, tier):
         return "-"
     if not (numbers := limit.numbers(tier)):
         return "unlimited"

@@ -147,14 +147,16 @@ def _named_only_once(limits: dict[str, Limit], tier: str) -> Iterator[str]:
         return
     for name, limit in limits.items():
         has_plans = limit.tiers.keys() - {ANONYMOUS}
-        if limit.per_client and has_plans and tier not in limit.tiers and _may_meet(limit, tier):
+        if limit.per_client and has_plans and tier not in limit.tiers and may_meet(limit, tier):
             yield (
                 f'only limit {naming[0]} names tier "{tier}", so under {name} its clients get the'
                 f" default, {limit}; add tiers.{tier} to {name}, even if that is what you want"
             )
 
 
-def _may_meet(limit: Limit, tier: str) -> bool:
+def may_meet(limit: Limit, tier: str) -> bool:
+    """Whether the limit's conditions let it apply to any request of this tier."""
+
     def allows(condition: Condition) -> bool:
         return any(fnmatchcase(tier, pattern) for pattern in condition.tier or ["*"])
 
