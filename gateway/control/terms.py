@@ -60,7 +60,9 @@ def as_recorded(entry: Entry, account: Account) -> QuotaTerms:
 def terms_at(
     limiter: Limiter, entry: Entry, account: Account, time: int, same_file: bool = True
 ) -> QuotaTerms:
-    """If the file was another then, only a change of the client's own outdates its last charge."""
+    """Without `same_file`, another file was in force at `time`. The terms of the last charge then
+    stand, unless the client had a new tier or a stored change.
+    """
     recorded = decode_terms(entry.terms)
     limit, client = (
         limiter.settings.limits.get(entry.limit),
@@ -100,7 +102,7 @@ async def fix_terms(
 
 
 async def adopt_periods(ledger: Ledger, entries: list[Entry], accounts: list[Account]) -> None:
-    """Rows from before there were accounts give those their billing days."""
+    """An account with no billing day takes it from its rows, which are older than accounts."""
     adopted, now = {}, ledger.now()
     for entry, account in zip(entries, accounts, strict=True):
         if not account.days and entry.calendar.unit == "month":
@@ -127,7 +129,7 @@ def unrecorded_rule(limiter: Limiter, entry: Entry) -> Rule | None:
 
 
 async def are_current(limiter: Limiter, uses: list[tuple[Rule, str]]) -> list[bool]:
-    """For each rule and subject, whether the rule is not that of an outdated token's tier."""
+    """For each rule and subject, False if an outdated token's tier gave another allowance."""
     ledger = limiter.store.ledger
     if not (ledger and limiter.authenticator.providers):
         return [True] * len(uses)

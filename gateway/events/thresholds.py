@@ -29,7 +29,7 @@ from policies.stores import Clock, LimitStore, admit, wall_clock
 from policies.stores.memory import MemoryStore
 
 Send = Callable[[Sequence[Event]], Awaitable[None]]  # raises StoreError
-# For each rule and subject, whether the rule is not that of an outdated token's tier.
+# For each rule and subject, False if an outdated token's tier gave another allowance.
 AreCurrent = Callable[[list[tuple[Rule, str]]], Awaitable[list[bool]]]
 
 # Past either bound no event is lost: the bucket's next request is checked again.

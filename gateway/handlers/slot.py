@@ -13,7 +13,7 @@ _CLIENT_TIME = 1.0
 # An event stream that answers a GET is a subscription, and mostly idle after its first events.
 _STREAM_TIME = 2.0
 _OVERLOADED = frozenset({429, 503, 504, 529})
-# The start of a path, up to a segment with a digit that is no version. Its requests cost alike.
+# A path's first segments, up to one that looks like an id. Requests that share them cost alike.
 _KIND = re.compile(r"(?:/(?:v\d|[^/\d]{0,40})(?=/|$)){0,3}")
 
 

@@ -251,7 +251,7 @@ class Admission:
         if self._parsing:
             self._parsing.cancel()
         if self._waits:
-            self._waits.may_wait()
+            self._waits.may_wait()  # which ends the wait, as the answer is now no
 
     # Decide
 

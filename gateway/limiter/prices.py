@@ -51,7 +51,7 @@ class CacheUse:
             self._last.put((subject, model), (tokens.cached_input, given))
 
     def expected(self, subject: str, model: str, prompt: int) -> Tokens:
-        """The same share, but no more than was sent then: a short call vouches for no long one."""
+        """With the last call's share cached, but never more tokens than that call sent."""
         cached, given = self._last.get((subject, model), (0, 1))
         cached = min(prompt * cached // given, given)
         return Tokens(prompt - cached, 0, cached)
@@ -103,7 +103,7 @@ class PricedCall:
         return max([price.of(*tokens) if price else 0 for price in self._possible_prices])
 
     def prompt_cost(self, limit: MeteredLimit) -> int:
-        """What the call costs if nobody lives to see its response."""
+        """What the call costs if the gateway is killed before its response ends."""
         if not limit.in_dollars:
             return _counted(self._prompt(), limit.tokens)
         return self._price.of(*self._prompt()) if self._price else 0

@@ -25,7 +25,7 @@ class MeteredLimit(NamedTuple):
     in_dollars: bool
     refund_status: frozenset[int]
     stated_cost: int | None  # None if the reservation comes from the request
-    tokens: str  # which of a call's count
+    tokens: str  # which kinds of a call's tokens are counted
 
 
 def companion_rule(rule: Rule) -> Rule:

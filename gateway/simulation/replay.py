@@ -89,10 +89,8 @@ class Replay:
             self._denied += 1
         elif error is NO_ROUTE:
             self._unrouted += 1
-        waits, subjects = (
-            verdict.waits,
-            verdict.subjects,
-        )  # one that `max_wait` let pass has no waits
+        # A request that `max_wait` let pass has no waits.
+        waits, subjects = verdict.waits, verdict.subjects
         for at, met in enumerate(decision.limits.met if subjects else ()):
             rule, subject = met.rule, subjects[at]
             findings = self._findings[rule.limit]

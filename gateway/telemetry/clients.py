@@ -66,6 +66,6 @@ class ClientRecords:
             tally.add(later, units - charged, at)
             units = charged
         if not (reset and (verdict.shared or self._alone)):
-            end = -end
+            end = -end  # which tells the tally that it is a guess
         if units:
             tally.add((rule, subject, end, at // QUARTER_HOUR, names, values), units, at)

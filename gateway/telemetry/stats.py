@@ -26,8 +26,8 @@ _ALL_SAMPLED = 32
 # As text, since they are labels, and compiled code would write a 1 among floats as "1.0".
 BOUNDS = "0.0005 0.001 0.0025 0.005 0.01 0.025 0.05 0.1 0.25 0.5 1 2.5 5 10 30 60".split()  # noqa: SIM905
 CLIENT_LEFT = 499  # nginx's status for a client that left before its response
-# Refusals that no limit made: with 503 for want of room, and with 4xx.
 _MOST_MISSING = 1000  # different costs that are logged as missing
+# Refusals that no limit made: with 503 for want of room, and with 4xx.
 ERROR_EVENTS = ("shed", "denied")
 
 # A metric's name and then its labels' values. Those of several workers simply add up.
