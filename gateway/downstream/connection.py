@@ -70,6 +70,8 @@ class HttpServer:
     def configure(self, settings: Server, service: Service) -> None:
         self.settings = settings
         self.service = service
+        self.client_ip_header: str = settings.client_ip_header
+        self.idle_timeout: float = settings.idle_timeout
         for connection in self.clients:
             connection.set_peer(connection.peer)
 
@@ -163,7 +165,7 @@ class ClientConnection(ClientSocket):
                 self.peer,
                 self.trusted,
                 self.secure,
-                self.server.settings.client_ip_header,
+                self.server.client_ip_header,
             )
             self._buffer, self._checked, self.deadline = data[end:], 0, inf
             self._keep_alive = False
@@ -298,7 +300,7 @@ class ClientConnection(ClientSocket):
         elif self._decoder:
             self.deadline = monotonic() + server.settings.stall_timeout
         else:
-            idle = _DRAIN_GRACE if server.draining else server.settings.idle_timeout
+            idle = _DRAIN_GRACE if server.draining else server.idle_timeout
             self.deadline = monotonic() + idle
             if self._buffer:  # in a turn of its own, or a long pipeline would hold the loop
                 asyncio.get_running_loop().call_soon(self._read_head)

@@ -14,7 +14,7 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from gateway.addresses import Address
 from gateway.http.errors import ClientError
 from gateway.http.fields import MAX_HEAD, without_fields
-from gateway.http.request import Fields, Headers, RequestInfo, named_by_connection, without_headers
+from gateway.http.request import Headers, RequestInfo, named_by_connection, without_headers
 from policies.cache import BoundedCache
 
 MAX_LINE: Final = 32 * 1024
@@ -22,9 +22,11 @@ MAX_FIELDS: Final = 256
 
 # A method in lower case is refused: Django would read "post" as POST, past a limit on POST.
 METHOD: Final = "[A-Z][A-Z_-]{0,31}"
-_match_request_line: Final = re.compile(
-    rb"(%b) ([!-~\x80-\xff]++) (HTTP/\d\.\d)\r\n" % METHOD.encode()
-).match
+_METHODS: Final = BoundedCache[bytes, str](
+    64, lambda name: name.decode() if re.fullmatch(METHOD.encode(), name) else ""
+)
+_TARGET: Final = re.compile(rb"[!-~\x80-\xff]++")
+_VERSION: Final = re.compile(rb"HTTP/\d\.\d")
 _REQUEST_START: Final = re.compile(rb"\Z|%b(?: |\Z)" % METHOD.encode())
 _BARE_NEWLINE: Final = re.compile(rb"\n(?<!\r\n)")
 _ABSOLUTE: Final = re.compile(r"https?://([^/?#]+)/?(.*)", re.IGNORECASE)
@@ -55,30 +57,34 @@ def parse_head(
     head: bytes, peer: Address, trusted: bool, secure: bool, client_ip_header: str = ""
 ) -> RequestInfo:
     """Raises ClientError."""
-    line = _match_request_line(head)
-    if not line:
+    line_end = head.find(b"\r\n")
+    parts = head[:line_end].split(b" ")
+    if len(parts) != 3:
+        raise ClientError(_MALFORMED)
+    method, target, version = (
+        _METHODS[parts[0]],
+        parts[1].decode("utf-8", "surrogateescape"),
+        parts[2],
+    )
+    http11 = version == b"HTTP/1.1"
+    target_is_valid = target.isprintable() or _TARGET.fullmatch(parts[1])  # the first is quicker
+    if not (method and target and target_is_valid and (http11 or _VERSION.fullmatch(version))):
         raise ClientError(_MALFORMED)
     if len(head) > MAX_LINE and max(map(len, head.split(b"\r\n"))) > MAX_LINE:
         raise _too_large()
-    parts: tuple[bytes, ...] = line.groups()
-    raw_method, raw_target, version = parts
-    http11 = version == b"HTTP/1.1"
     if not http11 and version != b"HTTP/1.0":
         raise ClientError("speak HTTP/1.1", 505)
-    plain = head.replace(head[: line.end(2)], b"OPTIONS *", 1)  # which costs aiohttp least
+    plain = b"OPTIONS * " + head[line_end - len(version) :]  # which costs aiohttp least
     try:
         message = _parse(plain)
-        headers, fields = message.headers, message.raw_headers
+        headers = message.headers
     except HttpProcessingError:
         message, headers = _parse_repeated_fields(plain)
-        fields = _fields_of(head)
     if named := named_by_connection(headers):
         # Through a proxy that passes Connection on, a client could otherwise hide its address.
         named = named - {client_ip_header.lower().encode()}
         head, headers = without_fields(head, named), without_headers(headers, named)
-        fields = _fields_of(head)
 
-    method, target = raw_method.decode(), raw_target.decode("utf-8", "surrogateescape")
     host = headers.get(HOST, "")
     if method == "CONNECT":
         raise ClientError("this is not a forward proxy")
@@ -103,17 +109,11 @@ def parse_head(
         trusted,
         secure,
         head,
-        fields,
         http11,
         not message.should_close,
         length,
         message.upgrade and http11 and length == 0 and headers["Upgrade"].lower() == "websocket",
     )
-
-
-def _fields_of(head: bytes) -> Fields:
-    lines = [line.partition(b":") for line in head.split(b"\r\n")[1:-2]]
-    return tuple([(name, value.strip()) for name, _, value in lines])
 
 
 def _parse(head: bytes) -> RawRequestMessage:
@@ -143,7 +143,7 @@ def _new_parser() -> HttpRequestParser:
 
 def _parse_repeated_fields(head: bytes) -> tuple[RawRequestMessage, Headers]:
     """For a head that aiohttp refused. It may only have a harmless field twice."""
-    names = [name for name, _ in _fields_of(head)]
+    names = [line.partition(b":")[0] for line in head.split(b"\r\n")[1:-2]]
     if len(names) > MAX_FIELDS:
         raise _too_large()
     lowered = [name.lower() for name in names]

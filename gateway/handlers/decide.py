@@ -76,7 +76,6 @@ class Decider:
             True,  # so that the client's address is read from its header
             call.secure,
             call.head,
-            call.fields,
             call.http11,
             call.keep_alive,
             0,

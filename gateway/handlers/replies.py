@@ -3,6 +3,7 @@
 import json
 from functools import partial
 from http import HTTPStatus
+from typing import Final
 
 import structlog
 
@@ -23,18 +24,17 @@ from policies.model import MILLISECOND, SECOND, Rule, StoreUnavailable
 Answer = tuple[int, bytes, bytes]  # the status, the fields and the body
 Reply = tuple[int, bytes]  # the status, and all the bytes
 
-_JSON = b"Content-Type: application/json\r\n"
-_EXPOSED = (
+_JSON: Final = b"Content-Type: application/json\r\n"
+_EXPOSED: Final = (
     "Retry-After, Retry-After-Ms, RateLimit, RateLimit-Policy,"
     " RateLimit-Limit, RateLimit-Remaining, RateLimit-Reset, X-Should-Retry"
 )
-_FRAMES = {
-    status.value: (
-        f"HTTP/1.1 {status.value} {status.phrase}\r\n%b%b%b"
-        "Cache-Control: no-store\r\nContent-Length: %d\r\n\r\n%b"
-    ).encode()
-    for status in HTTPStatus
+_STATUS_LINES: Final = {
+    each.value: f"HTTP/1.1 {each.value} {each.phrase}\r\n".encode() for each in HTTPStatus
 }
+_ENDINGS: Final = BoundedCache[int, bytes](
+    1024, lambda length: b"Cache-Control: no-store\r\nContent-Length: %d\r\n\r\n" % length
+)
 
 log = structlog.get_logger()
 
@@ -52,7 +52,8 @@ def as_http_error(error: Exception) -> HttpError:
 def frame(answer: Answer, connection_field: bytes, head_only: bool = False) -> bytes:
     status, fields, body = answer
     content = b"" if head_only else body
-    return _FRAMES[status] % (date_field(), fields, connection_field, len(body), content)
+    start, ending = _STATUS_LINES[status], _ENDINGS[len(body)]
+    return b"".join([start, date_field(), fields, connection_field, ending, content])
 
 
 def _refusal(rule: Rule, seconds: int, crowded: bool) -> ErrorReply:
@@ -71,8 +72,8 @@ def _cookie_helps(decision: Decision, error: ErrorReply) -> bool:
 
 
 def _wait_fields(wait: int) -> bytes:
-    line = b"Retry-After: %d\r\nRetry-After-Ms: %d\r\n"
-    return line % (-(-wait // SECOND), -(-wait // MILLISECOND))
+    seconds, milliseconds = -(-wait // SECOND), -(-wait // MILLISECOND)
+    return f"Retry-After: {seconds}\r\nRetry-After-Ms: {milliseconds}\r\n".encode()
 
 
 class LocalReplies:

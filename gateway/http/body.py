@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, Final, TypeVar, cast
 
 from gateway.config.values import Source
 from gateway.http.batch import Batch
@@ -19,15 +19,15 @@ from gateway.http.spelling import FIELD_NAMES, fold_case
 
 Result = TypeVar("Result")
 
-MAX_BODY = 32 * 1024 * 1024
+MAX_BODY: Final = 32 * 1024 * 1024
 # Stands for an array or an object, which the pattern "*" matches and no subject may be.
 # If it is an array of one value, that value's text follows, since JavaScript takes ["a"] for "a".
-CONTAINER = "\uffff"
-NULL = "\ufffe"  # which counts as no value, and yet differs from a second one
+CONTAINER: Final = "\uffff"
+NULL: Final = "\ufffe"  # which counts as no value, and yet differs from a second one
 
-_MOST_REPEATS = 1000
-_LONGEST_REPEATS = 64 * 1024  # together
-_OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
+_MOST_REPEATS: Final = 1000
+_LONGEST_REPEATS: Final = 64 * 1024  # together
+_OBJECT: Final = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
 
 
 class Body:
@@ -156,4 +156,4 @@ def _json_text(value: object) -> str:
     return NULL if value is None else json.dumps(value)
 
 
-NO_BODY = Body(b"", NO_HEADERS)
+NO_BODY: Final = Body(b"", NO_HEADERS)

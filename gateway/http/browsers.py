@@ -2,6 +2,7 @@
 
 import re
 from string import punctuation
+from typing import Final
 from urllib.parse import quote
 
 from aiohttp.hdrs import ACCEPT, USER_AGENT, X_FORWARDED_PROTO
@@ -9,10 +10,10 @@ from aiohttp.hdrs import ACCEPT, USER_AGENT, X_FORWARDED_PROTO
 from gateway.http.request import RequestInfo
 
 # Search crawlers and feed readers accept what a browser does, but say what they are.
-_ROBOT = re.compile(r"https?://|compatible[;)]|bot[/;-]|crawl|spider|feed|rss")
-_LONGEST_AGENT = 512
+_ROBOT: Final = re.compile(r"https?://|compatible[;)]|bot[/;-]|crawl|spider|feed|rss")
+_LONGEST_AGENT: Final = 512
 # Proxies in front have little room for a response's headers.
-_LONGEST_RELOAD_URL = 1024
+_LONGEST_RELOAD_URL: Final = 1024
 
 
 def wants_page(request: RequestInfo) -> bool:

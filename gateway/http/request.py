@@ -10,7 +10,6 @@ from gateway.http.fields import HOP_BY_HOP, connection_options, encode
 from policies.cache import BoundedCache
 
 Headers: TypeAlias = CIMultiDictProxy[str]
-Fields = tuple[tuple[bytes, bytes], ...]
 NO_HEADERS: Final[Headers] = CIMultiDictProxy(CIMultiDict())
 
 # These are read here, and then dropped or written afresh, whether or not Connection names them.
@@ -47,7 +46,6 @@ class RequestInfo:
         trusted: bool,
         secure: bool,
         head: bytes,
-        fields: Fields,
         http11: bool,
         keep_alive: bool,
         body_length: int | None,
@@ -63,7 +61,6 @@ class RequestInfo:
         self.trusted: Final = trusted  # whether the peer is one of trusted_proxies
         self.secure: Final = secure
         self.head: Final = head
-        self.fields: Final = fields  # the name and the trimmed value on each of its lines
         self.http11: Final = http11
         self.keep_alive: Final = keep_alive  # as the client wishes
         self.body_length: Final = body_length  # None if it comes in chunks
@@ -112,7 +109,6 @@ def describe_request(
         trusted,
         False,
         b"",
-        (),
         True,
         True,
         length,

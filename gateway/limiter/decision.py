@@ -1,5 +1,7 @@
 """What admission says of a request, and how the request ended. Later steps only read these."""
 
+from typing import Final
+
 from gateway.config.limits import ANONYMOUS
 from gateway.http.errors import ErrorReply
 from gateway.identity.caller import Caller
@@ -9,7 +11,7 @@ from gateway.rules.parts import PartValues
 from gateway.rules.routes import RouteMatch
 from policies.model import Rule, Verdict
 
-UNCHECKED = Verdict(NO_LIMITS.plan, (), True)
+UNCHECKED: Final = Verdict(NO_LIMITS.plan, (), True)
 
 
 class Decision:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from itertools import chain
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from gateway.config.limits import ANONYMOUS, Limit, Numbers
 from gateway.config.responses import FieldStyle
@@ -17,13 +17,13 @@ from gateway.rules.sources import Extractor, SeveralSubjects, all_subjects, subj
 from policies.cache import BoundedCache
 from policies.model import MAX_UNITS, Charge, Plan, Rule
 
-_ALWAYS_READABLE = ("ip", "client", "key")
+_ALWAYS_READABLE: Final = ("ip", "client", "key")
 
-MAX_BATCH_SUBJECTS = 100  # under one limit
-_TOO_MANY_SUBJECTS = ErrorReply(
+MAX_BATCH_SUBJECTS: Final = 100  # under one limit
+_TOO_MANY_SUBJECTS: Final = ErrorReply(
     413, "body_too_large", f"the batch is for over {MAX_BATCH_SUBJECTS} subjects; send it in parts"
 )
-_NEVER_FITS = ErrorReply(
+_NEVER_FITS: Final = ErrorReply(
     413, "body_too_large", "the batch costs more than a limit ever allows at once; send it in parts"
 )
 
@@ -178,4 +178,4 @@ def _units_by_subject(met: MetLimit, caller: Caller, uses: Uses | None) -> dict[
     return {name: min(units[name], most) for name in list(units)[:MAX_BATCH_SUBJECTS]}
 
 
-NO_LIMITS = LimitSet([], ANONYMOUS, ())
+NO_LIMITS: Final = LimitSet([], ANONYMOUS, ())

@@ -1,14 +1,15 @@
 """The patterns that paths are matched against."""
 
 import re
+from typing import Final
 from urllib.parse import quote
 
 from gateway.rules.readings import normalise, readings
 
 Tests = frozenset[int]  # the numbers of patterns
-NONE: Tests = frozenset()
+NONE: Final[Tests] = frozenset()
 
-_CAPTURED = "~captured~"
+_CAPTURED: Final = "~captured~"
 
 
 def as_sent(pattern: str) -> str:

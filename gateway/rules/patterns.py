@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Final
 
 from gateway.config.values import Source
 from gateway.http.batch import Item
@@ -18,14 +19,14 @@ from policies.cache import BoundedCache
 
 # What the other readings of a request pass, where that differs from what the usual one does.
 Others = frozenset[Tests]
-NO_OTHERS: Others = frozenset()
+NO_OTHERS: Final[Others] = frozenset()
 
 # In place of a test: the request can be read in more ways than are checked.
-ODD_PATH = frozenset([-1])
-ODD_HEADERS = frozenset([-2])
+ODD_PATH: Final = frozenset([-1])
+ODD_HEADERS: Final = frozenset([-2])
 
-_MOST_VALUES = 256  # different ones, of one name
-MOST_SEARCHED = 2 * 1024 * 1024  # characters of a header, times the patterns that search it
+_MOST_VALUES: Final = 256  # different ones, of one name
+MOST_SEARCHED: Final = 2 * 1024 * 1024  # characters of a header, times the patterns that search it
 
 
 class _Glob:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from gateway.config.values import Source
 from gateway.http.errors import BODY_TOO_LARGE, ErrorReply
@@ -15,20 +15,24 @@ from gateway.rules.readings import has_dot_segment, has_unclear_dot_segment
 from gateway.rules.sources import Extractor
 from policies.model import SECOND
 
-FORBIDDEN = ErrorReply(403, "forbidden", "this request is not allowed here; do not retry it")
-NO_ROUTE = ErrorReply(404, "no_route", "no route matches this request; check its host and path")
-KEY_REQUIRED = ErrorReply(401, "key_required", "this path needs a valid key; send one")
-TOKEN_REJECTED = ErrorReply(401, "key_required", "the token is expired or invalid; get a new one")
-KEY_UNCHECKED = ErrorReply(
+FORBIDDEN: Final = ErrorReply(403, "forbidden", "this request is not allowed here; do not retry it")
+NO_ROUTE: Final = ErrorReply(
+    404, "no_route", "no route matches this request; check its host and path"
+)
+KEY_REQUIRED: Final = ErrorReply(401, "key_required", "this path needs a valid key; send one")
+TOKEN_REJECTED: Final = ErrorReply(
+    401, "key_required", "the token is expired or invalid; get a new one"
+)
+KEY_UNCHECKED: Final = ErrorReply(
     503, "store_unavailable", "the key cannot be checked just now; retry shortly", SECOND
 )
-BAD_PREFIX = ErrorReply(
+BAD_PREFIX: Final = ErrorReply(
     400, "bad_request", "send the path plainly, without escapes or dot segments"
 )
-UNCLEAR_PATH = ErrorReply(
+UNCLEAR_PATH: Final = ErrorReply(
     400, "bad_request", "servers would read this path in too many ways; send it plainly"
 )
-UNCLEAR_HEADERS = ErrorReply(
+UNCLEAR_HEADERS: Final = ErrorReply(
     400, "bad_request", "a header or a cookie is too long or too often repeated to check; send less"
 )
 
@@ -99,4 +103,4 @@ class Match:
         self.error = error
 
 
-NO_MATCH = RouteMatch(NO_LIMITS)
+NO_MATCH: Final = RouteMatch(NO_LIMITS)

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, MutableSequence
 from operator import itemgetter
 from random import randint
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import structlog
 
@@ -18,17 +18,17 @@ from gateway.summed_log import SummedLog
 from gateway.telemetry.top import Top
 from policies.model import Plan, Rule
 
-FLUSH_EVERY = 0.2
+FLUSH_EVERY: Final = 0.2
 # Objects that outlive their request for long scatter the heap, which slows every request.
-_ROWS_HELD = 128
+_ROWS_HELD: Final = 128
 # After this many requests since a flush, only a sample goes into the tables of paths and the like.
-_ALL_SAMPLED = 32
+_ALL_SAMPLED: Final = 32
 # As text, since they are labels, and compiled code would write a 1 among floats as "1.0".
-BOUNDS = "0.0005 0.001 0.0025 0.005 0.01 0.025 0.05 0.1 0.25 0.5 1 2.5 5 10 30 60".split()  # noqa: SIM905
-CLIENT_LEFT = 499  # nginx's status for a client that left before its response
-_MOST_MISSING = 1000  # different costs that are logged as missing
+BOUNDS: Final = "0.0005 0.001 0.0025 0.005 0.01 0.025 0.05 0.1 0.25 0.5 1 2.5 5 10 30 60".split()  # noqa: SIM905
+CLIENT_LEFT: Final = 499  # nginx's status for a client that left before its response
+_MOST_MISSING: Final = 1000  # different costs that are logged as missing
 # Refusals that no limit made: with 503 for want of room, and with 4xx.
-ERROR_EVENTS = ("shed", "denied")
+ERROR_EVENTS: Final = ("shed", "denied")
 
 # A metric's name and then its labels' values. Those of several workers simply add up.
 Series = Counter[tuple[str, ...]]

@@ -1,6 +1,8 @@
 """The head that goes to an upstream."""
 
+from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Final
 
 from aiohttp.hdrs import (
@@ -29,8 +31,9 @@ _OURS: Final = {"host", "expect", "x-gateway-client", "x-gateway-tier", "x-forwa
 _OF_THE_BODY: Final = {"content-encoding", "content-length", "content-type"}
 _PROTO: Final = ("X-Forwarded-Proto: http\r\n", "X-Forwarded-Proto: https\r\n")
 _VIA: Final = ("Via: 1.0 gateway\r\n", "Via: 1.1 gateway\r\n")
-_CR: Final = 13
 _CONNECTION_SCHEMES: Final = ("ntlm", "negotiate", "kerberos")
+
+_Picker = Callable[[list[bytes]], tuple[bytes, ...]]
 
 
 def signs_in_connection(request: RequestInfo) -> bool:
@@ -88,9 +91,9 @@ class RequestHeads:
         self._fixed_host = _fixed_host(settings)
         self._preserve_host = settings.preserve_host and not self._fixed_host
         self._client_ip_header = client_ip_header.lower()
-        # Whether a field of each name goes on, by whether the peer is trusted.
-        self._passes = [
-            BoundedCache(4096, partial(self._may_pass, trusted=trusted))
+        # By whether the peer is trusted. Each kind of client sends the same names every time.
+        self._kept_lines = [
+            BoundedCache(1024, partial(self._line_picker, trusted=trusted), longest_key=2048)
             for trusted in (False, True)
         ]
 
@@ -99,8 +102,18 @@ class RequestHeads:
         fixed = self._of_server.get(endpoint, self)._fixed_host
         return {fixed.lower(), _host_of(endpoint).lower(), str(endpoint).lower()}
 
-    def _may_pass(self, raw_name: bytes, trusted: bool) -> bool:
-        name = raw_name.decode().lower()
+    def _line_picker(self, shape: str, trusted: bool) -> _Picker:
+        """Of a head's lines, picks the first, the fields that go on, and the last.
+
+        `shape` is the fields' names, and on a second line those that this request loses too.
+        """
+        names, _, more = shape.lower().partition("\n")
+        lost = more.split(",")
+        fields = enumerate(names.split(), 1)
+        kept = (at for at, n in fields if self._may_pass(n, trusted) and n not in lost)
+        return itemgetter(0, *kept, -1)
+
+    def _may_pass(self, name: str, trusted: bool) -> bool:
         alias = _alias(name)
         if name in self._replaced or alias in self._replaced:
             return False
@@ -134,9 +147,9 @@ class RequestHeads:
             their_host = f"X-Forwarded-Host: {host}\r\n"
         via, identity = _VIA[request.http11], client.fields if client else ""
         text = f"X-Forwarded-For: {hops}\r\n{proto}{their_host}{via}{identity}"
-        lost: list[bytes] = []
+        lost = ""
         if restore_prefix:
-            lost.append(b"x-forwarded-prefix")
+            lost += ",x-forwarded-prefix"
             text += f"X-Forwarded-Prefix: {public_prefix(request, strip_prefix)}\r\n"
         ours = text.encode("utf-8", "surrogateescape")
         if self._replaced:
@@ -146,7 +159,7 @@ class RequestHeads:
         elif request.wants_websocket:
             ours += UPGRADE
         if uncompressed:
-            lost.append(b"accept-encoding")
+            lost += ",accept-encoding"
             ours += b"Accept-Encoding: identity\r\n"
 
         if strip_prefix:
@@ -155,26 +168,10 @@ class RequestHeads:
             target = endpoint.base_path + target
         if not (self._preserve_host and host):
             host = self._fixed_host or _host_of(endpoint)
-        text = f"{request.method} {target} HTTP/1.1\r\nHost: {host}\r\n"
-        parts = [text.encode("utf-8", "surrogateescape")]
-        self._add_kept_lines(parts, request, lost)
-        parts.append(ours)
-        parts.append(self._ending)
-        return b"".join(parts)
-
-    def _add_kept_lines(self, parts: list[bytes], request: RequestInfo, lost: list[bytes]) -> None:
-        """As they came. Neighbours are copied together, which is twice as fast as line by line."""
-        head, passes = request.head, self._passes[request.trusted]
-        kept_from = start = head.find(b"\n") + 1
-        for name, value in request.fields:
-            end = start + len(name) + 2 + len(value)
-            # Unless one space follows the colon, this falls within the line, or on its last byte.
-            if head[end] != _CR:
-                end = head.index(b"\r", start)
-            end += 2
-            if not passes[name] or (lost and name.lower() in lost):
-                if kept_from < start:
-                    parts.append(head[kept_from:start])
-                kept_from = end
-            start = end
-        parts.append(head[kept_from:start])
+        lines = request.head.splitlines()
+        text = f"{request.method} {target} HTTP/1.1\r\nHost: {host}"
+        lines[0], lines[-1] = text.encode("utf-8", "surrogateescape"), ours + self._ending
+        names = " ".join(headers)
+        if names.count(" ") + 1 < len(headers):  # since multidict 7, a repeated name comes once
+            names = " ".join([name for name, _ in headers.items()])
+        return b"\r\n".join(self._kept_lines[request.trusted][f"{names}\n{lost}"](lines))

@@ -9,7 +9,6 @@ from typing import Literal
 import structlog
 
 from policies.background import repeat
-from policies.batching import soon
 from policies.model import (
     Claim,
     LimitStatus,
@@ -174,7 +173,7 @@ class FleetStore:
 
     def check(self, plan: Plan, subjects: tuple[str, ...], then: OnVerdict) -> None:
         if self._refusals.verdicts and (refusal := self._refusals.recall(plan, subjects)):
-            soon(then, refusal)
+            then(refusal)
         elif not subjects:
             then(Verdict(plan, subjects, True, at=self._clock()))
         elif not self.available:
