@@ -411,7 +411,7 @@ class Exchange:
         status = self._status or (error.status if error else 0)
         meter = self._meter.end() if self._meter else None
         cause, name = error.error if error else "", upstream.name if upstream else ""
-        releasing = self._admission.release(self._released)
+        releasing = self._admission.holds_slots and self._admission.release(self._released)
         outcome = self._admission.finish(status, bool(self._sent_at), cause, name, meter)
         if error and not self._status:
             status, last_bytes = proxy.replies.error(client, outcome.decision, error)

@@ -296,14 +296,18 @@ class Admission:
 
     # Settle
 
+    @property
+    def holds_slots(self) -> bool:
+        verdict = self._decision.verdict if self._decision else UNCHECKED
+        return verdict.allowed and len(verdict.plan.slots) > 0
+
     def release(self, then: Callable[[], None] | None = None) -> bool:
         """Free the request's slots, before `finish`.
 
         True means that the fleet has yet to see them as free. `then` is called when it does.
         """
-        verdict = self._decision.verdict if self._decision else UNCHECKED
-        if verdict.plan.slots and verdict.allowed:
-            return self._limiter.store.release(verdict, then)
+        if self._decision and self.holds_slots:
+            return self._limiter.store.release(self._decision.verdict, then)
         return False
 
     def finish(

@@ -1,11 +1,12 @@
 """The fields that report a verdict, in each style that the file asks for."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from operator import itemgetter
 from typing import Final
 
 from gateway.config.responses import FieldStyle
+from policies.cache import BoundedCache
 from policies.model import SECOND, Plan, Rule, Verdict
 
 _ROUND_UP: Final = SECOND - 1
@@ -20,11 +21,15 @@ def _policy(rule: Rule) -> str:
 
 class _Template:
     def __init__(
-        self, listed: list[int], lines: bytes, pick: Callable[[list[int]], tuple[int, ...]]
+        self, listed: list[int], lines: bytes, pick: Callable[[Sequence[int]], tuple[int, ...]]
     ) -> None:
         self.listed = listed  # the limits' indexes
         self.lines = lines
         self.pick = pick  # the values for the lines, in their order
+        self.refusals = BoundedCache[tuple[int, ...], bytes](64, self.fill)  # a flood's are alike
+
+    def fill(self, values: Sequence[int]) -> bytes:
+        return self.lines % self.pick(values)
 
 
 class RateLimitHeaders:
@@ -64,7 +69,7 @@ class RateLimitHeaders:
         if self.prefixed:
             reset = verdict.wait(first) or verdict.reset(first)
             values.append((time.time_ns() // 1000 + reset + _ROUND_UP) // SECOND)
-        return template.lines % template.pick(values)
+        return template.fill(values) if verdict.allowed else template.refusals[tuple(values)]
 
     def _make_template(self, first: int) -> _Template:
         three = "{0}-Limit: {1}\r\n{0}-Remaining: %d\r\n{0}-Reset: %d\r\n"

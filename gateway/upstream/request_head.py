@@ -102,12 +102,15 @@ class RequestHeads:
         fixed = self._of_server.get(endpoint, self)._fixed_host
         return {fixed.lower(), _host_of(endpoint).lower(), str(endpoint).lower()}
 
-    def _line_picker(self, shape: str, trusted: bool) -> _Picker:
+    def _line_picker(self, shape: str, trusted: bool) -> _Picker | None:
         """Of a head's lines, picks the first, the fields that go on, and the last.
 
-        `shape` is the fields' names, and on a second line those that this request loses too.
+        `shape` has three lines: the fields' names, their number, and the names that this request
+        loses too. The result is None if there are fewer names than that number.
         """
-        names, _, more = shape.lower().partition("\n")
+        names, count, more = shape.lower().split("\n")
+        if len(names.split()) < int(count):
+            return None
         lost = more.split(",")
         fields = enumerate(names.split(), 1)
         kept = (at for at, n in fields if self._may_pass(n, trusted) and n not in lost)
@@ -168,10 +171,12 @@ class RequestHeads:
             target = endpoint.base_path + target
         if not (self._preserve_host and host):
             host = self._fixed_host or _host_of(endpoint)
-        lines = request.head.splitlines()
-        text = f"{request.method} {target} HTTP/1.1\r\nHost: {host}"
+        lines = request.head.split(b"\n")
+        text = f"{request.method} {target} HTTP/1.1\r\nHost: {host}\r"
         lines[0], lines[-1] = text.encode("utf-8", "surrogateescape"), ours + self._ending
-        names = " ".join(headers)
-        if names.count(" ") + 1 < len(headers):  # since multidict 7, a repeated name comes once
-            names = " ".join([name for name, _ in headers.items()])
-        return b"\r\n".join(self._kept_lines[request.trusted][f"{names}\n{lost}"](lines))
+        pickers, count = self._kept_lines[request.trusted], len(headers)
+        pick = pickers[f"{' '.join(headers)}\n{count}\n{lost}"]
+        if pick is None:  # since multidict 7, a repeated name comes once
+            pick = pickers[f"{' '.join([name for name, _ in headers.items()])}\n{count}\n{lost}"]
+        assert pick
+        return b"\n".join(pick(lines))
