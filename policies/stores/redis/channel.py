@@ -35,7 +35,7 @@ FORMAT_VERSION: Final = 1
 
 # A call by itself costs each side as much as several operations in it. Past this many there is
 # little more to save, and the loop would be left with nothing to do while Redis works.
-_FLUSH_SIZE: Final = 32
+_FLUSH_SIZE: Final = 22
 # How long a call may gather while the loop has other work, and while Redis has an earlier call.
 _LONGEST_GATHERING: Final = 0.003
 _LONGEST_IDLE_WAIT: Final = 0.001
