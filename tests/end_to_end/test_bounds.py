@@ -86,7 +86,8 @@ async def test_a_blocked_log_stops_neither_traffic_nor_the_exit(origin, tmp_path
         [COMMAND, "run", "--listen", str(port)], cwd=tmp_path, stderr=subprocess.PIPE
     ) as process:
         try:
-            assert b"listening" in await asyncio.to_thread(process.stderr.readline)
+            for event in b"starting", b"listening":
+                assert event in await asyncio.to_thread(process.stderr.readline)
             with await Wire.to(port) as wire:
                 assert {(await wire.request("/" + "x" * 1000)).status for _ in range(1000)} == {200}
             process.terminate()

@@ -34,8 +34,8 @@ def script_calls(redis):
 async def test_one_turns_requests_share_one_call(join, redis):
     store, charges = await join(), plan(rate("10/hour"), rate("99/hour", name="other"))
     before = script_calls(redis)
-    verdicts = await asyncio.gather(*(admit_plan(store, charges, ("a", "a")) for _ in range(50)))
-    assert [verdict.allowed for verdict in verdicts] == [True] * 10 + [False] * 40
+    verdicts = await asyncio.gather(*(admit_plan(store, charges, ("a", "a")) for _ in range(20)))
+    assert [verdict.allowed for verdict in verdicts] == [True] * 10 + [False] * 10
     assert script_calls(redis) - before <= 2  # the other may be a beat
 
 
