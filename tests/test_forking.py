@@ -9,7 +9,7 @@ import pytest
 
 from gateway.cli import main
 from tests.support.forking import forks
-from tests.support.gateway import command
+from tests.support.gateway import ADMIN, command
 
 # Prints each place where the product draws randomness or reads the environment as it is imported.
 WATCH_IMPORTS = """
@@ -56,6 +56,20 @@ def test_a_fork_answers_as_the_executable_does(tmp_path, arguments):
 async def test_a_killed_fork_reports_its_signal(start_gateway):
     gateway = await start_gateway()
     assert await gateway.stop(signal.SIGKILL) == -signal.SIGKILL
+
+
+async def test_a_fork_logs_before_it_answers(start_gateway):
+    gateway = await start_gateway(ADMIN)
+    assert (await gateway.admin("/api/reload", "POST", token="wrong")).status == 401
+    assert gateway.events("admin_token_rejected")
+
+
+@pytest.mark.no_fork
+async def test_the_executable_writes_its_buffered_lines_before_it_exits(start_gateway):
+    gateway = await start_gateway("log.access = true")
+    await gateway.statuses(3)
+    assert await gateway.stop() == 0
+    assert len(gateway.events("request")) == 3 and gateway.events("stopped")
 
 
 ONE_COMMAND_OF_EACH_MODULE = {

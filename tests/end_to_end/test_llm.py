@@ -142,7 +142,8 @@ async def test_a_whole_response_without_usage_is_missing_its_cost(start_gateway,
     await post(gateway)
     await gateway.metric_reaches(2, "gateway_costs_missing_total", limit="tokens")
     assert not await gateway.samples("gateway_estimated_units_total")
-    assert [each["limit"] for each in gateway.events("cost_missing")] == ["tokens", "budget"]
+    missing = await gateway.logged("cost_missing", 2)
+    assert [each["limit"] for each in missing] == ["tokens", "budget"]
 
 
 async def test_a_client_that_hangs_up_still_pays(start_gateway, origin):

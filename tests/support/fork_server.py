@@ -12,12 +12,28 @@ import os
 import pkgutil
 import socket
 import sys
+from collections import deque
 
 
 def import_product():
     for name in ("policies", "gateway"):
         for found in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
             importlib.import_module(found.name)
+
+
+class WrittenAtOnce(deque):
+    def append(self, line):
+        os.write(2, f"{line}\n".encode(errors="replace"))
+
+
+def unbuffer_log():
+    """So that a test which has seen an effect can read all that was logged before it.
+
+    Workers, and a command that is not forked, keep the buffer: there a test must wait for a line.
+    """
+    from gateway.telemetry import logs
+
+    logs._sink._lines = WrittenAtOnce()
 
 
 def fork_on_request(requests):
@@ -66,6 +82,7 @@ if __name__ == "__main__":
     atexit.register(exit_without_teardown, statuses)  # the first to be registered runs last
     sys.dont_write_bytecode = False  # workers and reloads still start from nothing
     import_product()
+    unbuffer_log()
     gc.collect()
     gc.freeze()  # or each process would copy every page at its first collection
     become_command(*fork_on_request(socket.socket(fileno=int(sys.argv[1]))))

@@ -92,6 +92,11 @@ class Gateway:
         records = [json.loads(line) for line in self.log.split("\n")[:-1] if line[:1] == "{"]
         return [record for record in records if record.get("event") in names]
 
+    async def logged(self, name, at_least=1):
+        """Waits for so many of these events, and returns all that there are."""
+        await until(lambda: len(self.events(name)) >= at_least)
+        return self.events(name)
+
     async def connect(self, **options):
         return await Wire.to(self.port, **options)
 
