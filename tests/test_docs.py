@@ -20,6 +20,7 @@ from gateway.admin.api import Admin
 from gateway.cli import main
 from gateway.config import limits, schema
 from gateway.config.advice import warnings
+from gateway.config.conditions import Condition
 from gateway.config.loading import load
 from gateway.config.section import Section
 from gateway.identity.provider import IdentityProvider
@@ -106,13 +107,13 @@ REFERENCE = {
     "[admin] and [log]": {*keys_of(schema.Admin, "admin."), *keys_of(schema.Log, "log.")},
     "[responses]": {*keys_of(schema.Responses)},
     "[upstreams.NAME]": {*keys_of(schema.Upstream)},
-    "[[routes]]": schema.Route.model_fields.keys() - limits.Condition.model_fields.keys(),
+    "[[routes]]": schema.Route.model_fields.keys() - Condition.model_fields.keys(),
     "[keys] and [clients.NAME]": {
         *keys_of(schema.Keys, "keys."),
         *keys_of(schema.Client, "clients.NAME."),
     },
     "[limits.NAME]": {*limits.Limit.model_fields},
-    "Conditions": {*keys_of(limits.Condition)},
+    "Conditions": {*keys_of(Condition)},
     '[prices."PATTERN"]': {*keys_of(schema.Price)},
     "[geo]": {*keys_of(schema.Geo)},
     "[events]": {*keys_of(schema.Events)},

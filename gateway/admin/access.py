@@ -1,14 +1,14 @@
 """Who is calling, and whether they may. The only place that looks at a token or a role."""
 
 import hmac
-from ipaddress import ip_address
 from typing import NamedTuple
 
 from aiohttp import web
 
 from gateway.admin.common import AdminError, Needed
 from gateway.config.admin import ROLES, Admin, Role, token_digest
-from gateway.config.values import Endpoint, digest
+from gateway.config.digests import digest
+from gateway.config.endpoints import Endpoint, is_loopback
 from gateway.http.fields import host_name
 from gateway.summed_log import SummedLog
 
@@ -33,16 +33,9 @@ def address_of(request: web.Request) -> str:
     return request.remote or "unix"
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 class Access:
     def __init__(self, endpoints: list[Endpoint]) -> None:
-        self._local = all(each.path or _is_loopback(each.host) for each in endpoints)
+        self._local = all(each.path or each.is_loopback for each in endpoints)
         self._rejected = SummedLog("admin_token_rejected", "address", "warning")
         self._forbidden = SummedLog("admin_role_refused", "token", "warning")
 
@@ -64,7 +57,7 @@ class Access:
     def _identify(self, request: web.Request, settings: Admin) -> Operator:
         if not (tokens := settings.all_tokens):
             # The Host matters too: a page from anywhere can have its own name resolve to loopback.
-            if self._local and _is_loopback(host_name(request.headers.get("Host", ""))):
+            if self._local and is_loopback(host_name(request.headers.get("Host", ""))):
                 return Operator(None, "read")
             raise AdminError(403, "forbidden", _NO_TOKEN)
         scheme, _, given = request.headers.get("Authorization", "").partition(" ")

@@ -14,7 +14,7 @@ from aiohttp import web
 from gateway.admin.own_history import FINEST, OwnHistory, seconds_left, slot_at, steps
 from gateway.admin.sampling import Sampler
 from gateway.admin.summary import Run, Summary, hashed_name
-from gateway.config.values import digest
+from gateway.config.digests import digest
 from gateway.control import history as stored
 from gateway.runtime.fleet import own_name
 from gateway.runtime.supervisor import Supervisor

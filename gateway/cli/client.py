@@ -20,8 +20,8 @@ from gateway.admin.api import SERVER_NAME
 from gateway.admin.calls import KEY_HEADER
 from gateway.cli.common import config_option, json_option
 from gateway.config.admin import ROLES, Admin
+from gateway.config.endpoints import Endpoint, parse_listen, parse_server_url
 from gateway.config.loading import load_admin
-from gateway.config.values import Endpoint, parse_listen, parse_server_url
 
 # A reload may have a large file to read.
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=60, sock_read=60)

@@ -3,13 +3,12 @@
 import os
 import re
 from contextlib import suppress
-from ipaddress import ip_address
 from pathlib import Path
 
 import click
 import structlog
 
-from gateway.config.values import Endpoint, parse_listen
+from gateway.config.endpoints import Endpoint, parse_listen
 
 log = structlog.get_logger()
 
@@ -25,18 +24,13 @@ def default_listen() -> Endpoint | None:
 
 def warn_if_unreachable(endpoints: list[Endpoint]) -> None:
     wanted = default_listen()
-    if wanted and not _is_local(wanted) and endpoints and all(map(_is_local, endpoints)):
+    only_loopback = endpoints and all(each.is_loopback for each in endpoints)
+    if wanted and not wanted.is_loopback and only_loopback:
         log.warning(
             "listening_on_loopback",
             fix="nothing outside this container can connect;"
             f' in the file, change listen to "{wanted}"',
         )
-
-
-def _is_local(endpoint: Endpoint) -> bool:
-    with suppress(ValueError):
-        return ip_address(endpoint.host).is_loopback
-    return endpoint.host == "localhost"
 
 
 def warn_of_file_mounts(files: list[Path], table: Path = Path("/proc/self/mountinfo")) -> None:

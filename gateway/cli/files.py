@@ -15,11 +15,12 @@ import tomli
 
 from gateway.cli.common import config_option, print_table
 from gateway.config.advice import may_meet, named_tiers, warnings
+from gateway.config.conditions import Condition
 from gateway.config.decide import proxied_only
+from gateway.config.digests import digest
 from gateway.config.json_schema import json_schema
-from gateway.config.limits import DEFAULT_TIER, Condition, Limit
+from gateway.config.limits import DEFAULT_TIER, Limit
 from gateway.config.loading import STARTER, load
-from gateway.config.values import digest
 
 _RECIPES = ("saas", "llm", "website")
 _SECRET = "${GATEWAY_VISITOR_SECRET}"

@@ -24,7 +24,7 @@ from gateway.admin.history import HISTORY
 from gateway.build import BUILD
 from gateway.cli import container
 from gateway.cli.common import config_option
-from gateway.config import values
+from gateway.config.endpoints import parse_listen, parse_server_url
 from gateway.config.loading import STARTER, Config, Overrides, build, read
 from gateway.config.problems import Document
 from gateway.downstream import sockets
@@ -53,7 +53,7 @@ def _checked_by(parse: Callable[[str], object]) -> Callable[..., Any]:
 def _listen_option(name: str, text: str) -> Callable[..., Any]:
     def parse(ctx: click.Context, option: click.Parameter, given: tuple[str, ...]) -> list[str]:
         try:  # a socket's path starts here, not at the file's folder
-            return [str(values.parse_listen(address, Path.cwd())) for address in given]
+            return [str(parse_listen(address, Path.cwd())) for address in given]
         except ValueError as error:
             raise click.BadParameter(str(error)) from None
 
@@ -70,7 +70,7 @@ def _listen_option(name: str, text: str) -> Callable[..., Any]:
 @click.option(
     "--upstream",
     metavar="URL",
-    callback=_checked_by(lambda url: values.parse_server_url(url, Path.cwd())),
+    callback=_checked_by(lambda url: parse_server_url(url, Path.cwd())),
     help="Serve this one upstream, with no file.",
 )
 @click.option(

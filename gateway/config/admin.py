@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from gateway.config import values
+from gateway.config.digests import digest, written_digest
+from gateway.config.endpoints import Listen
 from gateway.config.section import Conflict, Section
 
 Role = Literal["read", "support", "admin"]
@@ -15,7 +17,7 @@ ROLES: tuple[Role, ...] = ("read", "support", "admin")  # each may do all that t
 def token_digest(written: str) -> bytes | None:
     """None if it is empty. Raises ValueError for a malformed hash."""
     text = written.strip()
-    return (values.written_digest(text) or values.digest(text)) if text else None
+    return (written_digest(text) or digest(text)) if text else None
 
 
 def _checked(written: str) -> str:
@@ -32,7 +34,7 @@ class Token(Section):
 
 
 class Admin(Section):
-    listen: values.Listen | None = None
+    listen: Listen | None = None
     token: _Secret = Field(default="", repr=False)
     tokens: dict[values.Name, Token] = Field(default_factory=dict)
     history: values.Delay = 7 * 86_400

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
+from gateway.config.conditions import Condition
 from gateway.config.keys import Keys
-from gateway.config.limits import ANONYMOUS, DEFAULT_TIER, Condition, Limit
+from gateway.config.limits import ANONYMOUS, DEFAULT_TIER, Limit
 from gateway.config.loading import Config
 from gateway.config.prices import shadowed
 from gateway.config.schema import Route
+from gateway.config.sources import CLIENT, IP, LLM, Source
 from gateway.config.upstreams import Upstream
-from gateway.config.values import CLIENT, IP, LLM, Source, is_gateway_header, suggest
+from gateway.config.values import is_gateway_header, suggest
 
 _NOT_PATH = Condition.model_fields.keys() - {"path"}
 _LONG_LOG = 20_000

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
-from gateway.config import values
-from gateway.config.limits import Condition, Limit
+from gateway.config.conditions import Condition
+from gateway.config.endpoints import Listen
+from gateway.config.limits import Limit
 from gateway.config.section import Conflict, Section
 from gateway.config.sources import BODY_KINDS
 
@@ -13,7 +14,7 @@ _NOT_FORWARDED = "[decide] forwards nothing, so this needs an upstream; add one,
 
 
 class Decide(Section):
-    listen: values.Listen
+    listen: Listen
     proxy: Literal["nginx", "caddy", "traefik", "envoy"]
 
 

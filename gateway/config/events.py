@@ -7,6 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from gateway.config import values
+from gateway.config.endpoints import WebUrl
 from gateway.config.section import Section
 
 # Anyone who sees one signed event can try keys offline.
@@ -30,5 +31,5 @@ SigningKey = Annotated[bytes, values.from_text(_signing_key, "whsec_...")]
 
 
 class Events(Section):
-    url: values.WebUrl
+    url: WebUrl
     secret: SigningKey | None = Field(default=None, repr=False)

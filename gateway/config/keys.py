@@ -9,8 +9,10 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from pydantic import Field, PlainValidator, ValidationInfo
 
 from gateway.config import sources, values
+from gateway.config.endpoints import WebUrl
 from gateway.config.section import Conflict, Section
-from gateway.config.values import BEARER, Many, Source
+from gateway.config.sources import BEARER, Source
+from gateway.config.values import Many
 
 ANY_AUDIENCE = "*"
 
@@ -38,7 +40,7 @@ def _public_key(value: object, info: ValidationInfo) -> PublicKey:
 
 
 class Jwt(Section):
-    jwks_url: values.WebUrl | None = None
+    jwks_url: WebUrl | None = None
     secret: str | None = Field(default=None, repr=False)
     public_key: Annotated[PublicKey, PlainValidator(_public_key)] | None = None
     issuer: str | None = None
@@ -76,7 +78,7 @@ class Keys(Section):
     )
     unlisted: Literal["anonymous", "accept"] = "anonymous"
     file: values.ReadableFile | None = None
-    lookup: values.WebUrl | None = None
+    lookup: WebUrl | None = None
     jwt: Jwt | None = None
 
     def conflicts(self) -> Iterator[Conflict]:

@@ -1,13 +1,11 @@
-"""The shape of [limits.*], and of the conditions that limits and routes share."""
+"""The shape of [limits.*]."""
 
-import json
 from collections.abc import Iterator
 from math import inf
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Field,
     ValidationError,
@@ -15,9 +13,11 @@ from pydantic import (
     field_validator,
 )
 
-from gateway.config import geo, ranges, sources, values
+from gateway.config import sources, values
+from gateway.config.conditions import Condition, empty_conditions
 from gateway.config.section import Conflict, Key, Section
-from gateway.config.values import CLIENT, GLOBAL, KEY, LLM, MODEL, VISITOR, Many, Source
+from gateway.config.sources import CLIENT, GLOBAL, KEY, LLM, VISITOR, Source
+from gateway.config.values import Many
 from gateway.config.visitors import needs_visitors
 from policies import rates
 from policies.model import UNLIMITED, Algorithm, Rule
@@ -36,86 +36,7 @@ NO_CLIENTS = (
 )
 
 
-_OF_CALLER = ("ip", "asn", "country", "tier", "client", "visitor")
 _MAY_BE_BANNED = ("ip", "client", "key")
-
-# TOML's `true` and `5` stand for what JSON and a query spell the same way.
-_Value = Annotated[
-    str, BeforeValidator(lambda v: json.dumps(v) if isinstance(v, int | float) else v)
-]
-
-
-class Condition(Section):
-    methods: Many[values.Method] | None = None
-    host: Many[values.HostPattern] | None = None
-    path: Many[values.PathPattern] | None = None
-    ip: ranges.SomeNetworks | None = None
-    asn: Many[geo.Asn] | None = None
-    country: Many[geo.Country] | None = None
-    headers: dict[values.ConditionHeader, Many[str]] = Field(default_factory=dict)
-    cookie: dict[values.Label, Many[_Value]] = Field(default_factory=dict)
-    query: dict[values.Label, Many[_Value]] = Field(default_factory=dict)
-    form: dict[values.Label, Many[_Value]] = Field(default_factory=dict)
-    json_body: dict[sources.Pointer, Many[_Value]] = Field(default_factory=dict, alias="json")
-    model: Many[values.Label] | None = None
-    user_agent: Many[str] | None = None
-    tier: Many[values.Label] | None = None
-    client: Many[values.Label] | None = None
-    visitor: Annotated[bool, AfterValidator(needs_visitors)] | None = None
-
-    @property
-    def holds_always(self) -> bool:
-        given = any(getattr(self, name) for name in Condition.model_fields)
-        return not given and self.visitor is None
-
-    @property
-    def on_caller(self) -> "Condition":
-        """Only its tests of who is calling, which hold or fail for all of a caller's requests."""
-        given = {name: getattr(self, name) for name in _OF_CALLER}
-        return Condition.model_construct(**given)
-
-    @property
-    def tests_request(self) -> bool:
-        return any(getattr(self, name) for name in Condition.model_fields if name not in _OF_CALLER)
-
-    @property
-    def body_tests(self) -> dict[Source, list[str]]:
-        tests = {Source("json", pointer): each for pointer, each in self.json_body.items()}
-        tests |= {Source("form", name): each for name, each in self.form.items()}
-        return tests | {MODEL: self.model} if self.model else tests
-
-    @property
-    def tests_body(self) -> bool:
-        return bool(self.body_tests)
-
-    @property
-    def tested_headers(self) -> set[str]:
-        implied = {"user-agent": self.user_agent, "cookie": self.cookie}
-        return {*map(str.lower, self.headers), *filter(implied.get, implied)}
-
-    def __str__(self) -> str:
-        """Without the values of headers, cookies, queries and bodies: they may be secret."""
-        parts = [",".join(given) for given in (self.methods, self.host, self.path) if given]
-        if self.ip:
-            parts.append(f"from {self.ip}")
-        for words, given in (
-            ("from", self.asn),
-            ("in", self.country),
-            ("with", self.headers),
-            ("with cookie", self.cookie),
-            ("with query", self.query),
-            ("with form field", self.form),
-            ("with JSON", self.json_body),
-            ("for model", self.model),
-            ("by user agent", self.user_agent),
-            ("of tier", self.tier),
-            ("of client", self.client),
-        ):
-            if given:
-                parts.append(f"{words} {','.join(given)}")
-        if self.visitor is not None:
-            parts.append("from a visitor" if self.visitor else "not from a visitor")
-        return " ".join(parts) or "all"
 
 
 class CostEntry(Condition):
@@ -156,7 +77,7 @@ def _as_numbers(value: object, kind: str) -> object:
 
 
 def _tier(value: object, info: ValidationInfo) -> object:
-    # A kind that failed its own check is missing here, and one that was not given is None.
+    # pydantic leaves out a field that failed its check, and gives None for one that is unset.
     return _as_numbers(value, next((k for k in _KINDS if (info.data or {}).get(k, True)), "rate"))
 
 
@@ -346,7 +267,7 @@ class Limit(Numbers):
         if self.given("tokens") and (self.cost_from != LLM or self.in_dollars):
             yield ("tokens",), 'it needs cost_from = "llm", and a limit that is not in dollars'
         yield from self._path_conflicts()
-        yield from empty_exceptions(self.unless)
+        yield from empty_conditions("unless", self.unless)
         yield from self._number_conflicts((), self, kind)
         for tier, numbers in self.tiers.items():
             yield from self._replacement_conflicts(("tiers", tier), numbers)
@@ -410,12 +331,6 @@ class Limit(Numbers):
                     f"{whose} holds only {numbers.capacity}, so this could never pass;"
                     " lower the cost or raise the limit",
                 )
-
-
-def empty_exceptions(unless: list[Condition]) -> Iterator[Conflict]:
-    for index, condition in enumerate(unless):
-        if condition.holds_always:
-            yield ("unless", index), "an empty condition always holds; fill it or remove it"
 
 
 def unnamed_segment(source: Source, patterns: list[str], place: str) -> str:

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from gateway.config.admin import Admin
 from gateway.config.client_index import ClientIndex, Listing
+from gateway.config.endpoints import MEMORY_URLS
 from gateway.config.hashing import config_hash
 from gateway.config.limits import Numbers
 from gateway.config.problems import ConfigError, Document
@@ -20,7 +21,7 @@ from gateway.config.schema import ClientsFile, Settings
 from gateway.config.section import Key, Section
 from gateway.config.slips import invisible_character
 from gateway.config.syntax import syntax_fix
-from gateway.config.values import MEMORY_URLS, Surroundings, file_in, suggest, written_float
+from gateway.config.values import Surroundings, file_in, suggest, written_float
 
 STARTER = files("gateway.config").joinpath("starter.toml").read_text("utf-8")
 

@@ -76,5 +76,5 @@ def too_wide_to_grant(networks: Networks | None) -> str:
 
 
 _Ranges = Annotated[_Item, PlainValidator(_item)]
-SomeNetworks = Annotated[Networks, values.read_as(values.Many[_Ranges], _join)]
-AnyNetworks = Annotated[Networks, values.read_as(values.ManyOrNone[_Ranges], _join)]
+SomeNetworks = Annotated[Networks, values.ReadAs(values.Many[_Ranges], _join)]
+AnyNetworks = Annotated[Networks, values.ReadAs(values.ManyOrNone[_Ranges], _join)]

@@ -9,31 +9,28 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInf
 from gateway.addresses import ListFile, Networks
 from gateway.config import ranges, sources, values
 from gateway.config.admin import Admin
+from gateway.config.conditions import Condition, empty_conditions
 from gateway.config.decide import Decide, conflicts_without_upstream
+from gateway.config.digests import KeyDigest
+from gateway.config.endpoints import Endpoint, Listen, StoreUrl
 from gateway.config.events import Events
 from gateway.config.geo import FIELDS, NO_GEO, Geo
 from gateway.config.keys import Keys
-from gateway.config.limits import (
-    NO_CLAIMS,
-    NO_CLIENTS,
-    Condition,
-    Limit,
-    empty_exceptions,
-    unnamed_segment,
-)
+from gateway.config.limits import NO_CLAIMS, NO_CLIENTS, Limit, unnamed_segment
 from gateway.config.prices import Price
 from gateway.config.responses import Responses
 from gateway.config.section import Conflict, Key, Section
+from gateway.config.sources import Source
 from gateway.config.tls import Tls
 from gateway.config.upstreams import Upstream
-from gateway.config.values import Endpoint, ManyOrNone, Source
+from gateway.config.values import ManyOrNone
 from gateway.config.visitors import Visitors
 
 _THIS_MACHINE = {"127.0.0.1", "localhost", "0.0.0.0", "::"}
 
 
 class Server(Section):
-    listen: ManyOrNone[values.Listen] = Field(default=[Endpoint("127.0.0.1", 8080)])
+    listen: ManyOrNone[Listen] = Field(default=[Endpoint("127.0.0.1", 8080)])
     trusted_proxies: ranges.AnyNetworks = Field(default_factory=Networks)
     client_ip_header: values.HeaderName = "X-Forwarded-For"
     proxy_protocol: bool = False
@@ -70,7 +67,7 @@ class Server(Section):
 
 
 class Store(Section):
-    url: values.StoreUrl = None
+    url: StoreUrl = None
     prefix: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,64}$")] = "gateway"
     timeout: values.Timeout = 0.25
     on_failure: Literal["local", "allow", "deny"] = "local"
@@ -125,7 +122,7 @@ class Route(Condition):
         return super().__str__() + (f", unless {exceptions}" if exceptions else "")
 
     def conflicts(self) -> Iterator[Conflict]:
-        yield from empty_exceptions(self.unless)
+        yield from empty_conditions("unless", self.unless)
         if self.restore_prefix and not self.strip_prefix:
             yield ("restore_prefix",), "it puts back what strip_prefix takes off, so set that too"
         if self.deny:
@@ -146,7 +143,7 @@ class Client(BaseModel):
     # Not a Section: there may be 100,000 of these, and they have no conflicts to look for.
     model_config = ConfigDict(extra="forbid")
 
-    keys: ManyOrNone[values.KeyDigest] = Field(default_factory=list)
+    keys: ManyOrNone[KeyDigest] = Field(default_factory=list)
     # What is left out comes from the client's token, or from the lookup service.
     tier: values.Label | None = None
     billing_day: Annotated[values.Whole, Field(ge=1, le=31)] | None = None

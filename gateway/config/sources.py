@@ -2,13 +2,28 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator, ValidationInfo
 
-from gateway.config.values import LLM, TOKEN, VISITOR, Source, from_text, suggest
+from gateway.config.values import TOKEN, from_text, suggest
 from gateway.config.visitors import needs_visitors
 
+
+class Source(NamedTuple):
+    """Where a key, a limit's subject or a cost is found, as in "ip" or "header:NAME"."""
+
+    kind: str
+    name: str = ""
+
+    def __str__(self) -> str:
+        separator = "/" if self.kind == "ip" else ":"
+        return f"{self.kind}{separator}{self.name}" if self.name else self.kind
+
+
+IP, CLIENT, KEY, GLOBAL, BEARER, LLM, MODEL, VISITOR = map(
+    Source, ("ip", "client", "key", "global", "bearer", "llm", "model", "visitor")
+)
 BODY_KINDS = ("form", "json", "model")
 DAY = Source("day")  # only a breakdown has it
 

@@ -8,12 +8,13 @@ from pathlib import Path
 from cryptography import x509
 
 from gateway.config import values
+from gateway.config.endpoints import Listen
 from gateway.config.section import Conflict, Section
 from gateway.config.values import Many
 
 
 class Tls(Section):
-    listen: Many[values.Listen]
+    listen: Many[Listen]
     cert: Many[values.ReadableFile]
     key: Many[values.ReadableFile]
     redirect: bool = False

@@ -8,9 +8,10 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from gateway.config import sources, values
-from gateway.config.limits import Condition
+from gateway.config.conditions import Condition, empty_conditions
+from gateway.config.endpoints import Endpoint, ServerUrl
 from gateway.config.section import Conflict, Section
-from gateway.config.values import Endpoint, Many, ManyOrNone
+from gateway.config.values import Many, ManyOrNone
 from policies.model import Pace
 
 _FRAMING = {"connection", "content-length", "transfer-encoding", "upgrade", "expect"}
@@ -68,9 +69,7 @@ class Queue(Section):
     def conflicts(self) -> Iterator[Conflict]:
         if not self.rate and not self.in_flight:
             yield (), 'give rate, in_flight or both, such as rate = "10/s"'
-        for index, each in enumerate(self.priority):
-            if isinstance(each, Condition) and each.holds_always:
-                yield ("priority", index), "an empty condition always holds; fill it or remove it"
+        yield from empty_conditions("priority", self.priority)
 
 
 def _header_conflicts(set_headers: dict[str, str]) -> Iterator[Conflict]:
@@ -80,7 +79,7 @@ def _header_conflicts(set_headers: dict[str, str]) -> Iterator[Conflict]:
 
 
 class PoolServer(Section):
-    url: values.ServerUrl
+    url: ServerUrl
     set_headers: dict[values.HeaderName, values.HeaderValue] = Field(default={}, repr=False)
 
     def endpoint(self) -> Endpoint:
@@ -96,7 +95,7 @@ _UrlOrTable = Annotated[
 
 
 class Upstream(Section):
-    url: Many[Annotated[Endpoint, values.read_as(_UrlOrTable, PoolServer.endpoint)]]
+    url: Many[Annotated[Endpoint, values.ReadAs(_UrlOrTable, PoolServer.endpoint)]]
     ca: values.ReadableFile | None = None
     preserve_host: bool = True
     set_headers: dict[values.HeaderName, values.HeaderValue] = Field(default={}, repr=False)

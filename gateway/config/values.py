@@ -3,7 +3,6 @@
 A ValueError raised here tells the user how to fix the value, and never repeats it.
 """
 
-import hashlib
 import math
 import os
 import re
@@ -13,8 +12,7 @@ from difflib import get_close_matches
 from http import HTTPMethod
 from ipaddress import ip_network
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypeVar
-from urllib.parse import urlsplit
+from typing import Annotated, Any, TypeVar
 from zoneinfo import ZoneInfo, available_timezones
 
 from pydantic import (
@@ -28,18 +26,15 @@ from pydantic import (
 )
 from pydantic_core import CoreSchema
 
-from gateway.config.slips import key_slip
 from gateway.config.syntax import BACKSLASH
 from policies import rates
 from policies.model import MAX_UNITS, MILLISECOND, SECOND
-from policies.stores.redis.link import Location, parse_location
 
 Item = TypeVar("Item")
 
 TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _PRIVATE = "10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 127.0.0.0/8 fc00::/7 ::1/128"
 PRIVATE_NETWORKS = [ip_network(network) for network in _PRIVATE.split()]
-MEMORY_URLS = ("memory", "memory://")
 _METHODS = (
     *HTTPMethod.__members__,
     *("QUERY", "PURGE", "SEARCH", "REPORT", "LINK", "UNLINK"),
@@ -176,90 +171,12 @@ def as_file(value: object, info: ValidationInfo) -> Path:
     return file_in(surroundings(info).folder, name)
 
 
-def _readable(path: Path) -> Path:
+def readable(path: Path) -> Path:
     try:
         path.open("rb").close()
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     return path
-
-
-class Endpoint(NamedTuple):
-    """A TCP address, or a Unix socket's path."""
-
-    host: str = ""
-    port: int = 0
-    path: str = ""
-    tls: bool = False
-    base_path: str = ""  # of an upstream, without a final slash
-    set_headers: tuple[tuple[str, str], ...] = ()  # of one server of a pool; they may be secret
-
-    def __repr__(self) -> str:
-        return f"Endpoint({self.url}{self.base_path})"
-
-    def __str__(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"unix:{self.path}" if self.path else f"{host}:{self.port}"
-
-    @property
-    def url(self) -> str:
-        return str(self) if self.path else f"{'https' if self.tls else 'http'}://{self}"
-
-
-def _unix_socket(text: str, folder: Path) -> Endpoint:
-    path = text.removeprefix("unix:").removeprefix("//")
-    if not path:
-        raise ValueError('name the socket, as in "unix:/run/app.sock"')
-    return Endpoint(path=str(folder / path))
-
-
-def parse_listen(value: object, folder: Path) -> Endpoint:
-    text = str(value).strip()
-    if text.startswith("unix:"):
-        return _unix_socket(text, folder)
-    address = re.fullmatch(r"(?:(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]*):)?([0-9]{1,5})", text)
-    if not address or int(address[2]) > 65535:
-        raise ValueError('write HOST:PORT, such as "127.0.0.1:8080" or "[::]:80", or "unix:PATH"')
-    host = "127.0.0.1" if address[1] is None else address[1].strip("[]") or "0.0.0.0"
-    return Endpoint(host, int(address[2]))
-
-
-def _web_url(text: str) -> str:
-    try:
-        url = urlsplit(text)
-        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
-            url.hostname.encode("idna")
-            if not re.search(r"\s", text):
-                return text
-    except ValueError:
-        pass
-    raise ValueError('write a whole URL, such as "http://127.0.0.1:9000"')
-
-
-def parse_server_url(value: object, folder: Path) -> Endpoint:
-    text = as_text(value, "http://127.0.0.1:9000")
-    if text.startswith("unix:"):
-        return _unix_socket(text, folder)
-    url = urlsplit(_web_url(text))
-    if url.query or url.fragment or not re.fullmatch(r"[!-~]*", url.path):
-        raise ValueError("give the scheme, host, port and an ASCII base path, with no query")
-    if url.username or url.password:
-        raise ValueError("leave out the credentials, and send them with set_headers")
-    tls = url.scheme == "https"
-    host = (url.hostname or "").encode("idna").decode()
-    return Endpoint(host, url.port or (443 if tls else 80), tls=tls, base_path=url.path.rstrip("/"))
-
-
-def _location(value: object, info: ValidationInfo) -> Location | None:
-    text = as_text(value, "redis://127.0.0.1:6379/0")
-    if not text:  # most likely a variable that was meant to name a Redis
-        raise ValueError('it is empty; give the URL of a Redis, or write "memory"')
-    if text in MEMORY_URLS:
-        return None
-    location = parse_location(text)
-    for option in location.options.keys() & {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile"}:
-        location.options[option] = str(_readable(as_file(location.options[option], info)))
-    return location
 
 
 def is_gateway_header(name: str) -> bool:
@@ -277,16 +194,13 @@ def _sent_by_clients(name: str) -> str:
 
 @dataclass(frozen=True)
 class ReadAs:
+    """For a value that is joined from a list or a table, so that an error names the part."""
+
     parts: Any
     join: Callable[[Any], Any]
 
     def __get_pydantic_core_schema__(self, _: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
         return handler(Annotated[self.parts, AfterValidator(self.join)])
-
-
-def read_as(parts: Any, join: Callable[[Any], Any]) -> ReadAs:
-    """For a value that is joined from a list or a table, so that an error names the part."""
-    return ReadAs(parts, join)
 
 
 def _matching(pattern: str | re.Pattern[str], fix: str) -> AfterValidator:
@@ -296,23 +210,6 @@ def _matching(pattern: str | re.Pattern[str], fix: str) -> AfterValidator:
         return text.strip()
 
     return AfterValidator(check)
-
-
-class Source(NamedTuple):
-    """Where a key, a limit's subject or a cost is found, as in "ip" or "header:NAME"."""
-
-    kind: str
-    name: str = ""
-
-    def __str__(self) -> str:
-        separator = "/" if self.kind == "ip" else ":"
-        return f"{self.kind}{separator}{self.name}" if self.name else self.kind
-
-
-VISITOR = Source("visitor")
-IP, CLIENT, KEY, GLOBAL, BEARER, LLM, MODEL = map(
-    Source, ("ip", "client", "key", "global", "bearer", "llm", "model")
-)
 
 
 def _method(text: str) -> str:
@@ -330,29 +227,6 @@ def _timezone(text: str) -> str:
     if text.lower() in zones:
         return zones[text.lower()]
     raise ValueError(f'{suggest(text, zones.values())}write a name such as "Europe/Berlin"')
-
-
-def digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
-
-
-def written_digest(text: str) -> bytes | None:
-    """Of "sha256:" and a key's hash. None for other text."""
-    if text[:7].lower() != "sha256:":
-        return None
-    if not re.fullmatch("[0-9A-Fa-f]{64}", text[7:]):
-        raise ValueError('"sha256:" needs 64 hex digits after it; `gateway key NAME` makes a key')
-    return bytes.fromhex(text[7:])
-
-
-def _key_digest(value: object, info: ValidationInfo) -> bytes:
-    if not (text := as_text(value, "sha256:...")):
-        raise ValueError("a key cannot be empty")
-    if "," not in text and (hashed := written_digest(text)):
-        return hashed
-    if slip := key_slip(text, surroundings(info).keys_have_scheme):
-        raise ValueError(f'{slip} (if callers do send just this, list "sha256:" and its hash)')
-    return digest(text)
 
 
 def _origin(text: str) -> str:
@@ -373,7 +247,7 @@ Percent = Annotated[float, from_text(_percent, "80%")]
 Overage = Annotated[float, from_text(_overage, "20%")]  # a percentage, or infinity
 Statuses = Annotated[
     frozenset[int],
-    read_as(
+    ReadAs(
         ManyOrNone[Annotated[range, PlainValidator(_statuses)]],
         lambda ranges: frozenset().union(*ranges),
     ),
@@ -386,13 +260,7 @@ Quota = Annotated[rates.Quota, from_text(rates.parse_quota, "100000/month")]
 Timezone = Annotated[str, from_text(_timezone, "Europe/Berlin")]
 
 File = Annotated[Path, PlainValidator(as_file)]
-ReadableFile = Annotated[File, AfterValidator(_readable)]
-Listen = Annotated[Endpoint, PlainValidator(lambda v, i: parse_listen(v, surroundings(i).folder))]
-ServerUrl = Annotated[
-    Endpoint, PlainValidator(lambda v, i: parse_server_url(v, surroundings(i).folder))
-]
-WebUrl = Annotated[str, from_text(_web_url, "https://example.com/path")]
-StoreUrl = Annotated[Location | None, PlainValidator(_location)]
+ReadableFile = Annotated[File, AfterValidator(readable)]
 Origin = Annotated[str, from_text(_origin, "https://app.example.com")]
 
 Name = Annotated[str, _matching(_NAME, "use up to 64 letters, digits, dots, dashes or underscores")]
@@ -426,4 +294,3 @@ PathPattern = Annotated[
 PlainPath = Annotated[
     str, _matching(r"/[!-\"$-)+-~]*", 'write an ASCII path that begins with "/", with no "*"')
 ]
-KeyDigest = Annotated[bytes, PlainValidator(_key_digest)]

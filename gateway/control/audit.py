@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import structlog
 
-from gateway.config.values import digest
+from gateway.config.digests import digest
 from gateway.control.change_list import Shown, timestamp
 from gateway.control.subject_usage import find_client
 from gateway.identity.tokens import looks_like_token

@@ -4,8 +4,8 @@ import re
 from ipaddress import IPv6Network, ip_network
 
 from gateway.addresses import parse_address
+from gateway.config.digests import digest
 from gateway.config.slips import bare_key, cut_prefix, invisible_character, probable_ranges
-from gateway.config.values import digest
 from gateway.control.actor import Actor
 from gateway.control.change_list import BadChange, Shown, newest, shortening, show
 from gateway.control.key_bans import hash_subject, written_hash

@@ -2,9 +2,10 @@
 
 import re
 
+from gateway.config.digests import digest, written_digest
 from gateway.config.loading import Config
 from gateway.config.slips import bare_key
-from gateway.config.values import Source, digest, written_digest
+from gateway.config.sources import Source
 from gateway.control.change_list import BadChange
 from gateway.identity.caller import Client
 from gateway.identity.provider import key_id

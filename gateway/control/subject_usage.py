@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gateway.config import values
+from gateway.config import sources
 from gateway.config.limits import DEFAULT_TIER
 from gateway.identity.caller import Client
 from gateway.limiter.limiter import Limiter
@@ -108,7 +108,7 @@ async def usage_of(limiter: Limiter, who: Who, not_covered: list[str] | None = N
         if client:
             is_part = client.name != who.name  # one key, or a compound subject
             return not limits[name].per_client or (is_part and not limits[name].has_many_subjects)
-        return who.name == GLOBAL and limits[name].per != [values.GLOBAL]
+        return who.name == GLOBAL and limits[name].per != [sources.GLOBAL]
 
     if not_covered is None:
         not_covered = [name for name in limits if name not in subjects or is_coincidence(name)]

@@ -8,7 +8,7 @@ import socket
 import stat
 from collections.abc import Sequence
 
-from gateway.config.values import Endpoint
+from gateway.config.endpoints import Endpoint
 
 _BACKLOG = 4096
 

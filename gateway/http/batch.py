@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-from gateway.config.values import Source
+from gateway.config.sources import Source
 from gateway.http.errors import ClientError
 from gateway.http.json_body import find_all, pairs_of
 from gateway.http.spelling import fold_case

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Final, TypeVar, cast
 
-from gateway.config.values import Source
+from gateway.config.sources import Source
 from gateway.http.batch import Batch
 from gateway.http.errors import ClientError, ErrorReply, HttpError
 from gateway.http.json_body import HUGE_NUMBER, find_all, parse_json, pointer_steps

@@ -6,9 +6,10 @@ from multidict import istr
 
 from gateway.addresses import Address
 from gateway.config.advice import named_tiers
+from gateway.config.digests import digest
 from gateway.config.limits import DEFAULT_TIER
 from gateway.config.loading import Config
-from gateway.config.values import Source, digest
+from gateway.config.sources import Source
 from gateway.http.errors import ErrorReply
 from gateway.http.escapes import unquoted
 from gateway.http.request import RequestInfo

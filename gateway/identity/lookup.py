@@ -5,8 +5,8 @@ import json
 import time
 from collections.abc import Callable, Iterable
 
+from gateway.config.digests import digest
 from gateway.config.limits import DEFAULT_TIER
-from gateway.config.values import digest
 from gateway.identity.caller import Client
 from gateway.identity.claims import pick_claims
 from gateway.identity.provider import (

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import aiohttp
 import structlog
 
-from gateway.config.values import digest
+from gateway.config.digests import digest
 from gateway.http.retry_after import seconds_to_wait
 from gateway.identity.caller import Client
 from gateway.net.outbound import as_written, open_session, proxy_for

@@ -6,8 +6,8 @@ from operator import attrgetter
 import structlog
 
 from gateway.addresses import Networks, span_of
+from gateway.config.digests import digest
 from gateway.config.schema import Settings
-from gateway.config.values import digest
 from gateway.http.errors import ErrorReply
 from gateway.identity.authenticator import Authenticator
 from gateway.identity.caller import Caller

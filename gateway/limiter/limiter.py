@@ -5,7 +5,7 @@ from time import monotonic
 
 from gateway.addresses import Address
 from gateway.config.loading import Config
-from gateway.config.values import LLM, MODEL
+from gateway.config.sources import LLM, MODEL
 from gateway.http.request import RequestInfo
 from gateway.identity.authenticator import Authenticator
 from gateway.identity.caller import Caller, Client

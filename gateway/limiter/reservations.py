@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gateway.config.values import LLM
+from gateway.config.sources import LLM
 from gateway.http.errors import ErrorReply, HttpError
 from gateway.identity.caller import Caller
 from gateway.limiter.prices import CacheUse, PricedCall, PriceList

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import Protocol
 
-from gateway.config.values import Source
+from gateway.config.sources import Source
 from gateway.metering.bodies import Body, JsonBody, body_format
 from gateway.metering.figures import PointerReader, as_figure
 from gateway.metering.readers import ErrorReader, UsageReader

@@ -16,9 +16,9 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 
 from gateway.addresses import Address, Networks
+from gateway.config.conditions import Condition
 from gateway.config.geo import NO_GEO, Geo
-from gateway.config.limits import Condition
-from gateway.config.values import Source
+from gateway.config.sources import Source
 from gateway.http.fields import host_name
 from gateway.identity.caller import Caller
 from gateway.identity.geo import GeoField

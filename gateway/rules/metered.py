@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gateway.config.limits import Limit
-from gateway.config.values import LLM, Source
+from gateway.config.sources import LLM, Source
 from policies.model import MAX_UNITS, SECOND, UNLIMITED, Charge, Plan, Rule
 
 # A reservation counts as open for at least this long, and a crashed gateway's for little longer.

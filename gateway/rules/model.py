@@ -2,7 +2,7 @@
 
 import re
 
-from gateway.config.values import MODEL
+from gateway.config.sources import MODEL
 from gateway.http.body import CONTAINER, NO_BODY, NULL
 from gateway.http.errors import ClientError
 from gateway.identity.caller import Caller

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from gateway.config.geo import Geo
-from gateway.config.sources import DAY
-from gateway.config.values import Source
+from gateway.config.sources import DAY, Source
 from gateway.http.errors import HttpError
 from gateway.identity.caller import Caller
 from gateway.rules.sources import SeveralSubjects, extractor

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Final
 
-from gateway.config.values import Source
+from gateway.config.sources import Source
 from gateway.http.batch import Item
 from gateway.http.body import CONTAINER, NO_BODY, NULL
 from gateway.http.errors import ClientError

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gateway.config.advice import named_tiers
-from gateway.config.limits import ANONYMOUS, DEFAULT_TIER, Condition, Limit, Numbers
+from gateway.config.conditions import Condition
+from gateway.config.limits import ANONYMOUS, DEFAULT_TIER, Limit, Numbers
 from gateway.config.loading import Config
 from gateway.config.schema import Route
-from gateway.config.sources import BODY_KINDS
-from gateway.config.values import Source
+from gateway.config.sources import BODY_KINDS, Source
 from gateway.http.batch import NO_ITEM, Batch, Item
 from gateway.http.errors import ErrorReply, HttpError
 from gateway.identity.caller import Caller, Client, Terms

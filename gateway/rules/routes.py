@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
-from gateway.config.values import Source
+from gateway.config.sources import Source
 from gateway.http.errors import BODY_TOO_LARGE, ErrorReply
 from gateway.identity.caller import Caller
 from gateway.rules.conditions import Passed

@@ -7,7 +7,7 @@ from multidict import istr
 
 from gateway.addresses import network_subject, parse_address
 from gateway.config.geo import FIELDS, NO_GEO, Geo, asn_name
-from gateway.config.values import Source
+from gateway.config.sources import Source
 from gateway.http.batch import Item
 from gateway.http.body import CONTAINER, NO_BODY, NULL
 from gateway.http.errors import ClientError, HttpError

@@ -12,9 +12,9 @@ from pathlib import Path
 import structlog
 
 from gateway.config.advice import warnings
+from gateway.config.endpoints import Endpoint
 from gateway.config.loading import Config, Overrides
 from gateway.config.problems import ConfigError
-from gateway.config.values import Endpoint
 from gateway.downstream import sockets
 from gateway.runtime import reload, watch
 from gateway.runtime.worker import Report

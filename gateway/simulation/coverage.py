@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
-from gateway.config.limits import Condition, Limit
+from gateway.config.conditions import Condition
+from gateway.config.limits import Limit
 from gateway.config.schema import Route, Settings
-from gateway.config.values import KEY, Source
+from gateway.config.sources import KEY, Source
 from gateway.simulation.formats import Entry
 
 

@@ -9,7 +9,8 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from gateway.addresses import ADDRESSES, Address, Networks, span_of
 from gateway.config.limits import Limit
 from gateway.config.loading import Config
-from gateway.config.values import LLM, PRIVATE_NETWORKS
+from gateway.config.sources import LLM
+from gateway.config.values import PRIVATE_NETWORKS
 from gateway.http.request import NO_HEADERS, Headers, describe_request
 from gateway.limiter.decision import Decision
 from gateway.limiter.offline import OfflineLimiter

@@ -7,7 +7,7 @@ from typing import Generic, Protocol, TypeVar
 
 import structlog
 
-from gateway.config.values import Endpoint
+from gateway.config.endpoints import Endpoint
 from gateway.upstream.statuses import StatusRecord
 
 # Exchanges that fail in a row before a server is taken out. One failed connect is enough.

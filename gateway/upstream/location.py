@@ -2,7 +2,7 @@
 
 import re
 
-from gateway.config.values import Endpoint
+from gateway.config.endpoints import Endpoint
 from gateway.http.fields import encode, host_name
 from gateway.http.request import RequestInfo
 from gateway.upstream.request_head import RequestHeads, public_prefix

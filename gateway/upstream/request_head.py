@@ -12,8 +12,8 @@ from aiohttp.hdrs import (
     X_FORWARDED_PROTO,
 )
 
+from gateway.config.endpoints import Endpoint
 from gateway.config.upstreams import Upstream
-from gateway.config.values import Endpoint
 from gateway.http.fields import (
     CHUNKED,
     HOP_BY_HOP,

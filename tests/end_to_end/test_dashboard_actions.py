@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from gateway.config.values import digest
+from gateway.config.digests import digest
 from gateway.identity.provider import key_id
 from tests.support.gateway import ADMIN, command
 from tests.support.operators import call

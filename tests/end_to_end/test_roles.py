@@ -9,9 +9,9 @@ from aiohttp import web
 
 from gateway.admin import api
 from gateway.admin.common import needs
+from gateway.config.digests import digest
 from gateway.config.loading import load
 from gateway.config.problems import ConfigError
-from gateway.config.values import digest
 from tests.support.gateway import command
 from tests.support.operators import FILE, KEY, TOKENS, call, trail
 

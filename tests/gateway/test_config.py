@@ -1,9 +1,9 @@
 import pytest
 
 from gateway.config.advice import warnings
+from gateway.config.endpoints import Endpoint
 from gateway.config.loading import STARTER, load
 from gateway.config.problems import ConfigError
-from gateway.config.values import Endpoint
 
 UPSTREAM = 'upstreams.api.url = "http://127.0.0.1:9000"\n'
 

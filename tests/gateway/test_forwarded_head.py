@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.addresses import LOOPBACK
+from gateway.config.endpoints import Endpoint
 from gateway.config.upstreams import Upstream
-from gateway.config.values import Endpoint
 from gateway.downstream.request_head import parse_head
 from gateway.upstream.request_head import RequestHeads
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.config.values import LLM, Source
+from gateway.config.sources import LLM, Source
 from gateway.metering import bodies, scanner
 from gateway.metering import meter as meter_module
 from gateway.metering.meter import Meter

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from gateway.config.endpoints import Endpoint
 from gateway.config.upstreams import Upstream
-from gateway.config.values import Endpoint
 from gateway.net.watchdog import Watchdog
 from gateway.upstream import health
 from gateway.upstream.pool import Pool

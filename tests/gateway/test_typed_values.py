@@ -4,8 +4,8 @@ import pickle
 
 import pytest
 
+from gateway.config.digests import digest
 from gateway.config.slips import bare_key, cut_prefix, probable_ranges
-from gateway.config.values import digest
 from gateway.control.change_list import BadChange
 from gateway.control.key_bans import read_key
 from gateway.rules.overrides import numbers_of

@@ -7,7 +7,7 @@ from importlib import import_module
 import pytest
 from pydantic import BaseModel
 
-from gateway.config.values import LLM
+from gateway.config.sources import LLM
 from gateway.metering import shapes
 from gateway.metering.meter import Meter
 from gateway.metering.tokens import Tokens

@@ -5,8 +5,8 @@ from itertools import pairwise
 from types import SimpleNamespace
 
 from gateway.addresses import LOOPBACK
+from gateway.config.endpoints import Endpoint
 from gateway.config.schema import Server
-from gateway.config.values import Endpoint
 from gateway.downstream.connection import ClientConnection, HttpServer
 from gateway.http.errors import ClientError
 from gateway.net.watchdog import Watchdog

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import aiohttp
 
-from gateway.config.values import digest
+from gateway.config.digests import digest
 
 KEY = "acme-key-0123456789"
 TOKENS = {"read": "looking", "support": "helping", "admin": "sesame"}
