@@ -75,7 +75,7 @@ async def test_it_finds_the_limit_and_keeps_it_across_a_reload(start_gateway, or
 async def test_a_fleet_has_one_limit_and_keeps_it_while_redis_is_down(start_gateway, origin, redis):
     rights = "~gateway:* +@scripting +@read +@write +time"
     redis.call("ACL", "SETUSER", "app", "on", ">pw", *rights.split())
-    store = f'store.url = "{redis.url.replace("//", "//app:pw@")}"\n'
+    store = f'store.url = "{redis.url.replace("//", "//app:pw@")}"\nstore.timeout = "5s"\n'
     origin.answer = workers = Workers()
     gateways = [await start_gateway(store + ADMIN + ANY_KEY, AUTO) for _ in range(2)]
     async with crowd(*gateways):
@@ -102,6 +102,6 @@ async def test_a_cold_burst_is_not_refused_while_there_is_room(start_gateway, st
 
 
 async def test_an_idle_queue_takes_no_slots_in_redis(start_gateway, redis):
-    gateway = await start_gateway(f'store.url = "{redis.url}"\n', AUTO)
+    gateway = await start_gateway(redis.toml, AUTO)
     assert await gateway.statuses(20) == [200] * 20
     assert redis.call("KEYS", "*:queue:*") == []

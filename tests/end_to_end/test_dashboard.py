@@ -356,7 +356,8 @@ async def test_a_span_of_the_past_shows_who_was_refused_then(start_gateway, page
     await page.shows(
         "#events li", time.strftime("%H:%M:%S", time.localtime(then)), "for 1 min 30 s"
     )
-    assert len(await page.run("return document.querySelectorAll('#traffic .axis text')")) == 7
+    midnights = await page.run("return document.querySelectorAll('#traffic .axis text').length")
+    assert midnights in (7, 8)  # the span starts on the hour, which once a day is midnight
     await page.drag("#traffic .chart", 0.65, 0.8)
     await page.lists("#refused button", ["night-owl"])
     await page.shows("#chosen-span", "Showing")

@@ -154,7 +154,7 @@ async def test_retry_after_is_obeyed_and_a_410_stops_events_until_a_reload(start
 async def test_a_threshold_reached_without_redis_is_sent_when_it_is_back(
     start_gateway, redis, receiver
 ):
-    gateway = await start_gateway(f'store.url = "{redis.url}"\n' + receiver.toml + ACME + monthly())
+    gateway = await start_gateway(redis.toml + receiver.toml + ACME + monthly())
     redis.stop()
     assert await gateway.statuses(9, key=KEY) == [200] * 9
     redis.start()

@@ -133,7 +133,7 @@ async def test_the_refund_of_an_open_request_leaves_no_trace(start_gateway, stor
 @pytest.mark.outage
 async def test_usage_that_a_stopped_gateway_left_on_disk_is_not_added(start_gateway, redis):
     network = redis.at_a_distance()
-    gateway = await start_gateway(f'store.url = "{redis.url}"\n{FILE}')
+    gateway = await start_gateway(redis.toml + FILE)
     cut_off = await start_gateway(f'store.url = "{network.url}"\n{FILE}')
     network.down = True
     network.drop()

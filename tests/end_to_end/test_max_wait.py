@@ -7,6 +7,7 @@ import pytest
 from tests.end_to_end.test_changes import SITE, api
 from tests.end_to_end.test_identity import directory as directory
 from tests.support.waiting import until
+from tests.support.wire import request_bytes
 
 
 async def begin_in_order(gateway, *targets, **options):
@@ -107,11 +108,14 @@ async def test_held_requests_with_unknown_keys_are_charged_once(start_gateway, d
 
 async def test_a_drain_serves_what_is_held(start_gateway):
     gateway = await start_gateway('limits.a = { per = "ip", rate = "1/s", max_wait = "5s" }')
-    wires = await begin_in_order(gateway, "/", "/")
-    await wires[0].response()
-    wires[0].close()
-    responses, _ = await asyncio.gather(outcomes(wires[1:]), gateway.stop())
-    assert responses[0].status == 200
+    with await gateway.connect() as first, await gateway.connect() as second:
+        # The first is answered some turns after both are read, so by then the second is held.
+        for wire in first, second:
+            wire.send(request_bytes())
+        answers = [asyncio.create_task(wire.response()) for wire in (first, second)]
+        await asyncio.wait(answers, return_when=asyncio.FIRST_COMPLETED)
+        await gateway.stop()
+        assert [(await answer).status for answer in answers] == [200, 200]
 
 
 async def test_an_address_has_its_places_back_once_its_requests_have_passed(start_gateway, store):

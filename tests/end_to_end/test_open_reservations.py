@@ -81,7 +81,7 @@ async def test_a_kill_leaves_only_the_prompts(
     start_gateway, start_redis, origin, answering, on_redis
 ):
     redis = on_redis and start_redis()
-    gateway = await start_gateway((f'store.url = "{redis.url}"\n' if redis else "") + FILE)
+    gateway = await start_gateway((redis.toml if redis else "") + FILE)
     async with open_calls(gateway, origin, 50):
         reserved = await held(gateway)
         assert reserved > 8 and await billed(gateway) == {}

@@ -67,7 +67,7 @@ async def test_a_route_with_no_role_or_no_audit_stops_the_start(monkeypatch, met
 
 @pytest.mark.parametrize("workers", [1, 2])
 async def test_tokens_follow_a_reload_and_rejections_are_summed(start_gateway, redis, workers):
-    gateway = await start_gateway(f'store.url = "{redis.url}"\nserver.workers = {workers}\n{FILE}')
+    gateway = await start_gateway(f"{redis.toml}server.workers = {workers}\n{FILE}")
     answer = await call(gateway, "GET", "/api/token", token="looking")
     assert answer.body == {"token": "viewer", "role": "read", "actions": []}
     hashed = f"sha256:{digest('looking').hex()}"

@@ -22,7 +22,7 @@ limits.reader = { per = "visitor", rate = "2/hour", match.path = "/read" }
 
 @pytest.fixture(params=["memory", "redis"])
 async def site(request, start_gateway, start_redis):
-    store = f'store.url = "{start_redis().url}"\n' if request.param == "redis" else ""
+    store = start_redis().toml if request.param == "redis" else ""
     site = await start_gateway(VISITORS + BEHIND_US + store + LIMITS)
     first = await site.request("/search/strict", headers=BROWSER)
     assert first.status == 200 and "Set-Cookie" not in first.headers

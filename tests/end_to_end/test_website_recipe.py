@@ -157,7 +157,9 @@ async def test_basic_guesses_are_limited_and_the_right_password_is_not(site):
 
 @pytest.mark.parametrize("shared", [False, True])
 async def test_a_reset_covers_compound_subjects(start_site, start_redis, shared):
-    site = await start_site(f'[store]\nurl = "{start_redis().url}"\n' if shared else "")
+    site = await start_site(
+        f'[store]\nurl = "{start_redis().url}"\ntimeout = "5s"\n' if shared else ""
+    )
 
     async def passes(account):
         return (await log_in(site, account, OFFICE)).status == 200

@@ -16,6 +16,8 @@ class RedisServer:
     def __init__(self, folder, *arguments, port=None, config=""):
         self.port = port or free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
+        # On a busy machine Redis may take longer than the default timeout, which is no outage.
+        self.toml = f'store.url = "{self.url}"\nstore.timeout = "5s"\n'
         self.networks = []
         self._folder = folder
         self._arguments = arguments
