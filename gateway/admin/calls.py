@@ -12,7 +12,6 @@ import json
 import re
 import secrets
 from time import monotonic
-from typing import Literal, NamedTuple, Self
 
 import structlog
 from aiohttp import web
@@ -23,6 +22,7 @@ from gateway.admin.common import Action, AdminError, error_response
 from gateway.admin.trail import TRAIL
 from gateway.control import audit
 from gateway.control.actor import Actor
+from gateway.control.call_states import CallState
 from policies.audit.model import Claim, new_id
 from policies.background import repeat
 from policies.model import StoreUnavailable
@@ -43,24 +43,9 @@ _DETAIL_NAME = re.compile("[a-z_]{1,20}")
 log = structlog.get_logger()
 
 
-class _State(NamedTuple):
-    """Of an idempotency key. Its fields, in this order, are the stored format."""
-
-    entry: str
-    stage: Literal["running", "unconfirmed", "done"]
-    text: str = ""  # when done, the answer; when running, random, so that each write differs
-    content_type: str = ""
-
-    def encode(self) -> str:
-        return json.dumps(self, separators=(",", ":"))
-
-    @classmethod
-    def decode(cls, text: str) -> Self:
-        return cls(*json.loads(text)[: len(cls._fields)])
-
-    def replay(self) -> web.Response:
-        headers = {"Idempotent-Replayed": "true"}
-        return web.Response(text=self.text, content_type=self.content_type, headers=headers)
+def _replay(state: CallState) -> web.Response:
+    headers = {"Idempotent-Replayed": "true"}
+    return web.Response(text=state.text, content_type=state.content_type, headers=headers)
 
 
 class Call:
@@ -97,7 +82,7 @@ class Call:
         return line
 
     async def forget(self, name: str) -> None:
-        """Masks a client's name in the whole audit trail, this call's own entry included."""
+        """Masks a client's name in the audit trail and the kept answers, and in this entry."""
         self._record = audit.Record.decode(audit.without_name(self._record.encode(), name))
         await self._trail.forget(name)
 
@@ -130,8 +115,8 @@ class Call:
         self, handler: Handler, cause: StoreUnavailable
     ) -> web.StreamResponse:
         known = self._trail.unstored_state(self._key)
-        if known and (state := _State.decode(known)).stage == "done":
-            return state.replay()
+        if known and (state := CallState.decode(known)).stage == "done":
+            return _replay(state)
         response = None
         try:
             return (response := await handler(self._request))
@@ -165,7 +150,7 @@ class Call:
         return Claim(self._key, self._claimed, state) if self._key else None
 
     def _running(self) -> str:
-        return _State(self.actor.call, "running", secrets.token_hex(8)).encode()
+        return CallState(self.actor.call, "running", secrets.token_hex(8)).encode()
 
     async def _begin(self) -> web.Response | None:
         """Stores the entry and claims the key, or returns the answer for a repeated call."""
@@ -184,9 +169,9 @@ class Call:
                 continue
             if found != seen:
                 seen, changed = found, now
-            state = _State.decode(found)
+            state = CallState.decode(found)
             if state.stage == "done":
-                return state.replay()
+                return _replay(state)
             if state.stage == "unconfirmed" or now - changed > _ABANDONED_AFTER:
                 if not self._action.repeatable:
                     problem = "an earlier try may have made this change; look before you repeat it"
@@ -207,12 +192,14 @@ class Call:
         status = response.status if response is not None else 500
         answer = response.text if isinstance(response, web.Response) else self._last_line
         if response is not None and status < 300 and answer:
-            done = _State(self.actor.call, "done", answer, response.content_type).encode()
+            done = CallState(self.actor.call, "done", answer, response.content_type).encode()
             claim = Claim(self._key, None, done) if self._key else None
             return self._record._replace(confirmed=True).encode(), claim
         if 400 <= status < 500 and not self._resumed:
             return "", self._claim("")
-        return self._record.encode(), self._claim(_State(self.actor.call, "unconfirmed").encode())
+        return self._record.encode(), self._claim(
+            CallState(self.actor.call, "unconfirmed").encode()
+        )
 
 
 _CALL = web.RequestKey("call", Call)

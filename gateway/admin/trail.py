@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import structlog
 from aiohttp import web
 
-from gateway.control import audit
+from gateway.control import audit, call_states
 from gateway.runtime.worker_pool import WorkerPool
 from policies.audit.model import ENTRY_KEPT_FOR, PAGE, Claim, Entry, id_at
 from policies.model import StoreUnavailable
@@ -85,13 +85,15 @@ class Trail:
             await self._run(audit.add, entries[start : start + PAGE])
 
     async def forget(self, name: str) -> None:
-        """Masks a client's name in every entry. It is safe to repeat."""
+        """Masks a client's name in every entry and kept answer. It is safe to repeat."""
         async with self._storing:
             for id, (record, claim) in self._unstored.items():
+                claim = claim and claim._replace(new=call_states.without_name(claim.new, name))
                 self._unstored[id] = record and audit.without_name(record, name), claim
-        after: str | None = ""
-        while after is not None:
-            after = await self._run(audit.forget, name, after)
+        for mask_page in audit.forget, call_states.forget:
+            cursor = await self._run(mask_page, name, None)
+            while cursor:
+                cursor = await self._run(mask_page, name, cursor)
 
 
 TRAIL = web.AppKey("trail", Trail)

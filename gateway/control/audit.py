@@ -11,7 +11,7 @@ import structlog
 
 from gateway.config.digests import digest
 from gateway.control.change_list import Shown, timestamp
-from gateway.control.subject_usage import find_client
+from gateway.control.subject_usage import is_client
 from gateway.identity.tokens import looks_like_token
 from gateway.limiter.bans import hashed_key
 from gateway.limiter.limiter import Limiter
@@ -21,6 +21,7 @@ from policies.audit.model import MAX_ENTRIES, PAGE, AuditStore, Claim, Entry, Wr
 from policies.audit.redis import RedisAudit
 from policies.model import StoreUnavailable
 from policies.stores.fleet.store import FleetStore
+from policies.stores.ledger import Cursor
 
 FORGOTTEN = "(forgotten)"
 LONGEST_TEXT = 256  # a name or a reason, with room for what is around it
@@ -64,7 +65,7 @@ def hashed(key: str) -> str:
     return display(hashed_key(key))
 
 
-def _store(limiter: Limiter) -> AuditStore:
+def store_of(limiter: Limiter) -> AuditStore:
     if isinstance(store := limiter.store, FleetStore):
         return RedisAudit(store.client)
     return FileAudit(limiter.settings.store.file)
@@ -78,15 +79,15 @@ def _conflict(written: Written) -> str | None:
 
 async def write(limiter: Limiter, entries: list[Entry], claim: Claim | None) -> str | None:
     """Returns the claim's state if it was not as expected, and nothing was written."""
-    return _conflict(await _store(limiter).write(entries, claim))
+    return _conflict(await store_of(limiter).write(entries, claim))
 
 
 async def add(limiter: Limiter, entries: list[Entry]) -> None:
-    _conflict(await _store(limiter).add(entries))
+    _conflict(await store_of(limiter).add(entries))
 
 
 async def read(limiter: Limiter, after: str) -> list[Entry]:
-    return await _store(limiter).read(after)
+    return await store_of(limiter).read(after)
 
 
 async def without_keys(limiter: Limiter, record: Record) -> Record:
@@ -107,17 +108,19 @@ async def _is_name(limiter: Limiter, who: str) -> bool:
     with contextlib.suppress(ValueError):
         return bool(_KEY_HASH.fullmatch(who) or ip_network(who, strict=False))
     with contextlib.suppress(StoreUnavailable):
-        client = await find_client(limiter, who)
-        return bool(client and client.name == who)
+        return await is_client(limiter, who)
     return False
 
 
+def name_pattern(name: str) -> re.Pattern[str]:
+    """Finds a client's name, or its hash, where it stands as a word."""
+    spellings = "|".join(map(re.escape, (name, hashed(name))))
+    return re.compile(rf"(?<![\w-])(?<!\w[.@])({spellings})(?![.@]?[\w-])")
+
+
 def without_name(text: str, name: str) -> str:
-    """An encoded record, with a client's name masked wherever it stands as a word."""
-    spellings = name, hashed(name)
-    word = re.compile(
-        rf"(?<![\w-])(?<!\w[.@])({'|'.join(map(re.escape, spellings))})(?![.@]?[\w-])"
-    )
+    """An encoded record, with a client's name masked."""
+    spellings, word = (name, hashed(name)), name_pattern(name)
     record = Record.decode(text)
     masked = record.with_texts(lambda each: word.sub(FORGOTTEN, each))
     parts = record.who, *record.who.split("|")
@@ -126,10 +129,10 @@ def without_name(text: str, name: str) -> str:
     return text if masked == record else masked.encode()
 
 
-async def forget(limiter: Limiter, name: str, after: str) -> str | None:
-    """Masks a client's name in one page. Returns where the next begins, if there is one."""
-    page = await _store(limiter).read(after)
+async def forget(limiter: Limiter, name: str, cursor: Cursor) -> Cursor:
+    """Masks a client's name in one page of the trail."""
+    page = await store_of(limiter).read(cursor or "")
     changed = [(id, new) for id, old in page if (new := without_name(old, name)) != old]
     if changed:
-        await _store(limiter).write(changed)
+        await store_of(limiter).write(changed)
     return page[-1][0] if len(page) == PAGE else None

@@ -15,6 +15,7 @@ from policies.audit.model import (
     id_at,
 )
 from policies.stores import Clock, wall_clock
+from policies.stores.ledger import Cursor
 from policies.stores.sqlite import Tables
 
 _SCHEMA = {
@@ -43,6 +44,10 @@ class FileAudit:
     async def read(self, after: str) -> list[Entry]:
         return await self._tables.if_present(_read, after) or []
 
+    async def read_claims(self, cursor: Cursor) -> tuple[dict[str, str], Cursor]:
+        states = await self._tables.if_present(_read_claims, cursor or "") or {}
+        return states, max(states) if len(states) == PAGE else None
+
     def _write(
         self, database: sqlite3.Connection, entries: list[Entry], claim: Claim | None, if_known: str
     ) -> Written:
@@ -66,3 +71,9 @@ def _read(database: sqlite3.Connection, after: str) -> list[Entry]:
     page = "SELECT * FROM audit WHERE id > ? ORDER BY id LIMIT ?"
     query = f"SELECT json_group_object(id, record) FROM ({page})"
     return sorted(json.loads(database.execute(query, [after, PAGE]).fetchone()[0]).items())
+
+
+def _read_claims(database: sqlite3.Connection, after: str) -> dict[str, str]:
+    page = "SELECT * FROM calls WHERE key > ? AND state != '' ORDER BY key LIMIT ?"
+    query = f"SELECT json_group_object(key, state) FROM ({page})"
+    return dict(json.loads(database.execute(query, [after, PAGE]).fetchone()[0]))

@@ -4,7 +4,7 @@ import secrets
 from typing import NamedTuple, Protocol
 
 from policies.rates import DAY
-from policies.stores.ledger import KEPT_FOR
+from policies.stores.ledger import KEPT_FOR, Cursor
 
 ENTRY_KEPT_FOR = KEPT_FOR
 MAX_ENTRIES = 250_000  # beyond this, the oldest are dropped
@@ -51,3 +51,6 @@ class AuditStore(Protocol):
 
     async def read(self, after: str) -> list[Entry]:
         """The next PAGE entries, oldest first."""
+
+    async def read_claims(self, cursor: Cursor) -> tuple[dict[str, str], Cursor]:
+        """Some of the states, by idempotency key."""

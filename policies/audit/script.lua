@@ -1,6 +1,7 @@
 -- The audit trail is a sorted set whose members are "ID RECORD". All have one score, so they sort
--- by id, which begins with the time. Each claim is a key of its own. Every key expires.
-local trail, claim_key = unpack(KEYS)
+-- by id, which begins with the time. Each claim is a key of its own, and `claim_list` has those
+-- keys by when they were written, so that they can be found with no scan. Every key expires.
+local trail, claim_list, claim_key = unpack(KEYS)
 local entries, replaces, capacity = cjson.decode(ARGV[1]), ARGV[2] == '1', tonumber(ARGV[3])
 local kept_ms, claim_kept_ms, new_claim, expected = unpack(ARGV, 4)
 
@@ -10,7 +11,8 @@ if expected then
 end
 
 -- First, because a full Redis lets a script go on once it has begun with a removal.
-local oldest = redis.call('TIME')[1] * 1000000 - kept_ms * 1000
+local now_ms = redis.call('TIME')[1] * 1000
+local oldest = (now_ms - kept_ms) * 1000
 redis.call('ZREMRANGEBYLEX', trail, '-', '(' .. string.format('%016d', oldest))
 
 for _, entry in ipairs(entries) do
@@ -25,7 +27,11 @@ end
 
 if new_claim == '' then
   redis.call('DEL', claim_key)
+  redis.call('ZREM', claim_list, claim_key)
 elseif new_claim then
   redis.call('SET', claim_key, new_claim, 'PX', claim_kept_ms)
+  redis.call('ZREMRANGEBYSCORE', claim_list, 0, string.format('%d', now_ms - claim_kept_ms - 1000))
+  redis.call('ZADD', claim_list, string.format('%d', now_ms), claim_key)
+  redis.call('PEXPIRE', claim_list, claim_kept_ms)
 end
 return {redis.call('ZREMRANGEBYRANK', trail, 0, -capacity - 1)}

@@ -110,10 +110,9 @@ def _lifted(database: sqlite3.Connection, versions: list[str]) -> set[str]:
 
 
 def _erase_lifted(database: sqlite3.Connection, subject: str) -> None:
-    database.execute(
-        "DELETE FROM lifted WHERE substr(version, -length(?1)) = ?1 AND version NOT LIKE '% ban %'",
-        [f" {subject}"],
-    )
+    """A version reads "START KIND LIMIT SUBJECT"."""
+    is_its = "substr(version, -length(?1)) = ?1 AND version NOT GLOB '* ban * *'"
+    database.execute(f"DELETE FROM lifted WHERE {is_its}", [f" {subject}"])
 
 
 def _note_lifted(database: sqlite3.Connection, versions: list[str], now: int) -> None:

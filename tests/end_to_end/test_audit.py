@@ -117,7 +117,7 @@ async def test_a_backup_carries_the_trail_and_each_grant(start_gateway, redis, t
 async def test_a_reset_that_may_have_been_made_is_not_repeated(start_gateway, redis):
     gateway = await start_gateway(on_port(redis.port) + FILE)
     await call(gateway, "DELETE", "/api/usage/acme", key="k")
-    (claim,), (entry,) = redis.call("KEYS", "*audit*call*"), await trail(gateway)
+    (claim,), (entry,) = redis.call("KEYS", "*audit*call:*"), await trail(gateway)
     redis.call("SET", claim, json.dumps([entry["id"], "unconfirmed"]))
     retry = await call(gateway, "DELETE", "/api/usage/acme", key="k")
     assert (retry.status, retry.body["error"]) == (409, "outcome_unknown")

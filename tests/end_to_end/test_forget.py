@@ -9,6 +9,7 @@ import pytest
 from tests.end_to_end.test_backup import RUN, backup, restore
 from tests.support.billing import ask, exported
 from tests.support.gateway import ADMIN
+from tests.support.operators import call, granted
 from tests.support.receiver import Receiver
 from tests.support.waiting import until
 
@@ -18,7 +19,7 @@ FILE = f"""{ADMIN}
     [limits]
     monthly = {{ per = "client", quota = "4/month", notify_at = "50%", breakdown = ["day", "key"] }}
     models = {{ per = ["client", "query:model"], quota = "9/day", notify_at = "10%" }}
-    keyed = {{ per = "key", rate = "9/hour" }}
+    ban = {{ per = "key", rate = "9/hour" }}
     logged = {{ per = ["key", "query:model"], rate = "9/hour", algorithm = "sliding_log" }}
     own_log = {{ per = "client", rate = "9/hour", algorithm = "sliding_log" }}
 """
@@ -44,9 +45,7 @@ def stored(gateway, redis):
 
 
 def mentions(gateway, redis):
-    """Apart from the answers that are kept for a day, in case a command is sent again."""
-    texts = (text.replace("acme2", "") for text in stored(gateway, redis))
-    return [t for t in texts if "acme" in t and not ("audit:v1:call" in t or 'INTO "calls"' in t)]
+    return [text for text in stored(gateway, redis) if "acme" in text.replace("acme2", "")]
 
 
 async def used_by(gateway):
@@ -67,7 +66,7 @@ async def test_nothing_is_left_and_no_restore_brings_it_back(
         assert await serving.statuses(2, "/?model=big", key=key) == [200, 200]
     await receiver.has(4)
     for number in "5/hour", "6/hour":
-        await ask(gateway, "override", "acme", "keyed", number)
+        await ask(gateway, "override", "acme", "ban", number)
     await ask(gateway, "grant", "acme", "models", "5", "--reason", "acme asked")
     await ask(gateway, "grant", "acme2", "monthly", "5")
     await ask(gateway, "client", "acme", "--billing-day", "3")
@@ -104,6 +103,19 @@ async def test_nothing_is_left_and_no_restore_brings_it_back(
         await restore(moved, content)
     assert await exported(moved) == {"acme": 1, "acme|new": 1, "acme2": 2, "acme2|big": 2}
     assert "acme asked" not in (await ask(moved, "audit")).stdout
+
+
+async def test_a_retry_afterwards_gets_a_masked_answer_and_changes_nothing(start_gateway, store):
+    gateway = await start_gateway(store + FILE)
+
+    async def grant(client):
+        body = {"client": client, "limit": "monthly", "units": 5}
+        return (await call(gateway, "POST", "/api/grants", body, key="once")).body
+
+    first, other = await grant("acme"), await grant("acme2")
+    await ask(gateway, "forget", "acme", "--yes")
+    assert (await grant("acme"))["grant"] == first["grant"] | {"client": "(forgotten)"}
+    assert await grant("acme2") == other and await granted(gateway) == 5
 
 
 async def test_a_ban_stays(start_gateway, store):

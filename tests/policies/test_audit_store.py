@@ -59,3 +59,14 @@ async def test_an_entry_is_written_only_with_its_claim(trail):
     assert await trail.read("") == [first]
     assert (await trail.write([], Claim("key", None, ""))).conflict is None
     assert (await trail.write([], Claim("key", "ours", "later"))).conflict == ""
+
+
+async def test_claims_are_read_in_pages(trail):
+    written = {f"key{number}": f"state {number}" for number in range(PAGE + 1)}
+    for key, state in [*written.items(), ("removed", "state"), ("removed", "")]:
+        await trail.write([], Claim(key, None, state))
+    found, cursor = await trail.read_claims(None)
+    while cursor:
+        page, cursor = await trail.read_claims(cursor)
+        found |= page
+    assert found == written
