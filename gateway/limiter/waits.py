@@ -38,7 +38,7 @@ class Waits:
         self._limiter = limiter
         self._caller = caller
         self._route = route
-        self._has_left = has_left
+        self._has_left: Callable[[], bool] | None = has_left  # until the request ends
         self._has_key = caller.has_key
         self._waiter: Waiter | None = None  # while it waits
         self._hold: Hold | None = None
@@ -66,10 +66,8 @@ class Waits:
         rank = RESUMING if resuming else self._route.rank
         self._on_turn = then
         self._waiter = place = Place(self, self._caller.subject, rank, self._has_key)
-        place.gives_way = not self._route.has_priority and self._caller.request.method in (
-            "GET",
-            "HEAD",
-        )
+        method = self._caller.request.method
+        place.gives_way = not self._route.has_priority and method in ("GET", "HEAD")
         if cookies := self._limiter.authenticator.visitors:
             self._place_by_cookie(place, cookies)
         queue.enter(place)
@@ -88,7 +86,9 @@ class Waits:
 
     def finish(self, passed: bool, sent: bool) -> None:
         waiter, hold, state = self._waiter, self._hold, self._limiter.state
-        self._waiter = self._hold = self._ask = self._on_held = self._on_turn = None
+        self._waiter = self._hold = self._ask = self._on_held = self._on_turn = self._has_left = (
+            None
+        )
         if waiter:
             state.room.leave(waiter)
         if hold and passed:
@@ -97,7 +97,8 @@ class Waits:
     # What the waiting room asks and tells
 
     def may_wait(self) -> bool:
-        cause = LEFT if self._has_left() else self._limiter.bans.refusal(self._caller)
+        left = not self._has_left or self._has_left()
+        cause = LEFT if left else self._limiter.bans.refusal(self._caller)
         if cause and self._waiter and not self._waiter.asking:
             self._limiter.state.room.leave(self._waiter)
             self._turn_away(cause)
