@@ -64,11 +64,6 @@ MEMORY = BodyMemory()
 class BodyReader:
     """Gives `then` the whole body, or one that says why it could not be read."""
 
-    __slots__ = (
-        *("address", "forwarded"),
-        *("_client", "_request", "_max_size", "_then", "_data", "_size", "_timer"),
-    )
-
     def __init__(
         self,
         client: ClientConnection,

@@ -7,7 +7,7 @@ from typing import Any
 
 from gateway.config.sources import Source
 from gateway.http.errors import ClientError
-from gateway.http.json_body import find_all, pairs_of
+from gateway.http.json_body import find_all, fold_member, pairs_of
 from gateway.http.spelling import fold_case
 
 Item = Mapping[Source, Sequence[str]]  # its values, as `Body.values` gives a whole body's
@@ -29,8 +29,7 @@ class Batch:
         self._members: defaultdict[str, list[tuple[int, Any]]] = defaultdict(list)
         for at, row in enumerate(rows):
             for name, value in pairs_of(row) if row and isinstance(row, dict) else ():
-                folded = name.lower() if name.isascii() else fold_case(name)
-                self._members[folded].append((at, value))
+                self._members[fold_member(name)].append((at, value))
 
     def read(self, source: Source, steps: Sequence[str], as_text: Callable[[Any], str]) -> None:
         """Note each item's values at these steps. Raises ClientError."""

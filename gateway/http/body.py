@@ -11,7 +11,14 @@ from typing import Any, Final, TypeVar, cast
 from gateway.config.sources import Source
 from gateway.http.batch import Batch
 from gateway.http.errors import ClientError, ErrorReply, HttpError
-from gateway.http.json_body import HUGE_NUMBER, find_all, parse_json, pointer_steps
+from gateway.http.json_body import (
+    HUGE_NUMBER,
+    Outline,
+    find_all,
+    outline_of,
+    parse_json,
+    pointer_steps,
+)
 from gateway.http.multipart import check_json_charset
 from gateway.http.parameters import form_fields, form_values
 from gateway.http.request import NO_HEADERS, Headers
@@ -33,8 +40,6 @@ _OBJECT: Final = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
 class Body:
     """Asking one that is broken, or could not be read, raises HttpError."""
 
-    __slots__ = ("_batch", "_error", "_headers", "_known", "data")
-
     def __init__(self, data: bytes, headers: Headers, error: ErrorReply | None = None) -> None:
         self.data = data
         self._headers = headers
@@ -45,7 +50,7 @@ class Body:
     @property
     def json(self) -> Any:
         """None if the body is empty."""
-        return self._once("json", self._parse, self.data) if self.data or self._error else None
+        return self._once("json", self._parse, parse_json) if self.data or self._error else None
 
     def values(self, source: Source) -> list[str]:
         """All that a `json:`, `form:` or `model` source names, with their letter case folded."""
@@ -80,6 +85,7 @@ class Body:
         if self._batch:
             self._batch.drop_document()
         self._known.pop("json", None)
+        self._known.pop("outline", None)
         self._known.pop("form", None)
 
     def release(self) -> None:
@@ -96,11 +102,11 @@ class Body:
             raise HttpError(result)
         return cast(Result, result)
 
-    def _parse(self, data: bytes) -> Any:
+    def _parse(self, parser: Callable[[bytes], Any]) -> Any:
         for content_type in self._headers.getall("Content-Type", ()):
             if ";" in content_type:
                 check_json_charset(content_type)
-        return parse_json(data)
+        return parser(self.data)
 
     def _find(self, source: Source) -> list[str]:
         if source.kind == "json":
@@ -117,6 +123,10 @@ class Body:
         return _texts(source, found)
 
     def _find_in_json(self, source: Source, steps: Sequence[str]) -> list[Any]:
+        if steps and "json" not in self._known:
+            outline: Outline | None = self._once("outline", self._parse, outline_of)
+            if outline:
+                return outline.find_all(steps)
         document = self.json
         if document and isinstance(document, list) and steps and not steps[0].isdecimal():
             self._batch = self._batch or Batch(document)
@@ -138,6 +148,8 @@ class Body:
 
 def _texts(source: Source, found: list[Any]) -> list[str]:
     """Each different one once, and few enough that comparing them does not hold the loop."""
+    if len(found) == 1:
+        return [_json_text(found[0])]
     texts = list(dict.fromkeys(map(_json_text, found[:_MOST_REPEATS])))
     if len(found) > _MOST_REPEATS or (len(texts) > 1 and sum(map(len, texts)) > _LONGEST_REPEATS):
         raise ClientError(f"{source} is repeated; send it once")
