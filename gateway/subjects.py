@@ -40,6 +40,10 @@ def value_subject(value: str, secret: bool = False) -> str:
     return "=" + _escape(value)
 
 
+def claim_subject(claim: str, value: str) -> str:
+    return value_subject(value, looks_secret(claim.lower()))
+
+
 def display(subject: str) -> str:
     """The subject as people know it, with anything unprintable still escaped."""
     parts = [part[1:] if part[:1] in "@=" else part for part in subject.split("|")]

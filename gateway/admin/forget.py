@@ -2,17 +2,18 @@
 
 import asyncio
 import re
-from typing import Any
+from typing import Any, get_args
 
 from aiohttp import web
+from pydantic import Field
 
 from gateway.admin.calls import call_of
 from gateway.admin.changes import Name, Reasoned, act, body_of
-from gateway.admin.common import SUPERVISOR, ask_one, changes, in_worker, needs
+from gateway.admin.common import SUPERVISOR, AdminError, ask_one, changes, in_worker, needs, takes
 from gateway.admin.history import HISTORY
 from gateway.admin.streams import pages
 from gateway.control import audit, client_actions, forget
-from gateway.subjects import client_subject, display
+from gateway.subjects import client_subject, display, value_subject
 from policies.audit.model import Entry
 
 # Other gateways list a client's newest subjects within a second.
@@ -24,13 +25,17 @@ routes = web.RouteTableDef()
 
 class _Forget(Reasoned):
     client: Name
+    meaning: forget.Meaning | None = Field(default=None, alias="as")
 
 
 @routes.get("/api/forget/{client:.+}")
 @needs("admin")
+@takes("as")
 async def _preview(request: web.Request) -> web.Response:
-    who = request.match_info["client"].strip()
-    return web.json_response(await in_worker(request, forget.preview, who))
+    who, meaning = request.match_info["client"].strip(), request.query.get("as")
+    if meaning not in (None, *get_args(forget.Meaning)):
+        raise AdminError(400, "bad_request", "as is client, claim or both")
+    return web.json_response(await in_worker(request, forget.preview, who, meaning))
 
 
 @routes.post("/api/forget")
@@ -38,19 +43,27 @@ async def _preview(request: web.Request) -> web.Response:
 async def _forget(request: web.Request) -> web.Response:
     """The answer is kept for retries, so it does not name the client."""
     supervisor, body = request.app[SUPERVISOR], await body_of(request, _Forget)
-    client = await act(request, forget.begin, body.client)
+    owners = await in_worker(request, forget.owners_named, body.client, body.meaning)
+    for owner in owners:
+        await act(request, forget.begin, owner)
     if supervisor.config.settings.store.url:
         await asyncio.sleep(_LAST_NOTES)
-    async for _ in pages(request, forget.erase_buckets_of, client):
-        pass
-    await in_worker(request, forget.erase_record, client)
-    await ask_one(request, "run_with_follower", forget.erase_history, client)
-    async for _ in pages(request, forget.erase_events, client):
-        pass
+    for owner in owners:
+        await _erase(request, owner)
     await supervisor.workers.ask("run", client_actions.forget_refusals)
-    await request.app[HISTORY].forget(display(client))
-    await call_of(request).forget(display(client))
+    for name in set(map(display, owners)):
+        await request.app[HISTORY].forget(name)
+    await call_of(request).forget(display(client_subject(body.client)))
     return web.json_response({"forgotten": True})
+
+
+async def _erase(request: web.Request, owner: str) -> None:
+    async for _ in pages(request, forget.erase_buckets_of, owner):
+        pass
+    await in_worker(request, forget.erase_record, owner)
+    await ask_one(request, "run_with_follower", forget.erase_history, owner)
+    async for _ in pages(request, forget.erase_events, owner):
+        pass
 
 
 async def without_forgotten(
@@ -76,7 +89,7 @@ async def _masked(request: web.Request, entries: list[Entry], made_at: int) -> l
         record = audit.Record.decode(text)
         words.update([record.who, record.who.rpartition("/")[0], *record.who.split("|")])
         words.update(_WORD.findall(" ".join([record.reason, *record.details.values()])))
-    names = {client_subject(word): word for word in words if word}
+    names = {each(word): word for word in words if word for each in (client_subject, value_subject)}
     for subject in await in_worker(request, forget.forgotten_since, set(names), made_at):
         entries = [(id, audit.without_name(text, names[subject])) for id, text in entries]
     return entries

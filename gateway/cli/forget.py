@@ -13,20 +13,27 @@ _SHOWN = ("limit", "subject", "period_start", "period_end")
 
 @click.command()
 @click.argument("client")
+@click.option(
+    "--as",
+    "meaning",
+    type=click.Choice(["client", "claim", "both"]),
+    help="What CLIENT is, if a limit per claim has usage under that name.",
+)
 @click.option("--yes", is_flag=True, help="Do not ask first.")
 @reason_option
 @admin_options
-def forget(admin: AdminClient, client: str, yes: bool, reason: str) -> None:
+def forget(admin: AdminClient, client: str, meaning: str | None, yes: bool, reason: str) -> None:
     """Delete all that is stored under the name CLIENT, apart from its bans."""
     if not client.strip():
         raise click.UsageError("CLIENT is empty")
     if not admin.as_json:
-        _show(admin.call("GET", f"/api/forget/{segment(client)}"))
+        query = f"?as={meaning}" if meaning else ""
+        _show(admin.call("GET", f"/api/forget/{segment(client)}{query}"))
     if not yes:
         if admin.as_json or not sys.stdin.isatty():
             raise click.UsageError("nothing was deleted; add --yes, since this cannot be undone")
         click.confirm("Delete it and its history? This cannot be undone", abort=True)
-    admin.call("POST", "/api/forget", {"client": client, "reason": reason})
+    admin.call("POST", "/api/forget", {"client": client, "as": meaning, "reason": reason})
     if not admin.as_json:
         click.echo("Forgotten.")
 

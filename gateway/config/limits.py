@@ -143,6 +143,16 @@ class Limit(Numbers):
         return CLIENT in self.per or KEY in self.per
 
     @property
+    def per_claim(self) -> bool:
+        """Whether each bucket belongs to a claim's value, such as an organisation."""
+        return self.per[0].kind == "claim" and not self.per_client
+
+    @property
+    def is_indexed(self) -> bool:
+        """Whether a customer may have buckets here that its name alone does not give."""
+        return self.has_many_subjects and (self.per_client or self.per_claim)
+
+    @property
     def per_address(self) -> bool:
         return len(self.per) == 1 and self.per[0].kind == "ip"
 

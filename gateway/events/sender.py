@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from gateway.config.events import Events
@@ -13,8 +14,12 @@ from gateway.events.delivery import Delivery, Tally
 from gateway.events.webhook import Webhook
 from gateway.subjects import display
 from policies.model import StoreError, StoreUnavailable
+from policies.outbox.file import FileOutbox
 from policies.outbox.memory import MemoryOutbox
 from policies.outbox.model import Full, Outbox
+from policies.outbox.redis import RedisOutbox
+from policies.stores import Store
+from policies.stores.fleet.store import FleetStore
 
 Event = dict[str, Any]
 
@@ -26,6 +31,10 @@ _PAGE = 250
 # At a stop: for events that are due, and then for telling the outbox how they went.
 _LAST_ATTEMPTS = 2.0
 _LAST_EXCHANGE = 0.5
+
+
+def open_outbox(store: Store, file: Path) -> RedisOutbox | FileOutbox:
+    return RedisOutbox(store.client) if isinstance(store, FleetStore) else FileOutbox(file)
 
 
 class EventSender:

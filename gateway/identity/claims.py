@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable
 
 from gateway.config.limits import DEFAULT_TIER
 from gateway.identity.provider import as_name
-from gateway.subjects import looks_secret, value_subject
+from gateway.subjects import claim_subject
 
 
 def find_claim(claims: object, name: str) -> object:
@@ -25,7 +25,7 @@ def pick_claims(claims: object, names: Iterable[str]) -> dict[str, str]:
     """Those that are text or numbers, as subjects."""
     found = ((name, find_claim(claims, name)) for name in names)
     return {
-        name: value_subject(str(value), looks_secret(name.lower()))
+        name: claim_subject(name, str(value))
         for name, value in found
         if isinstance(value, str | int | float) and value != ""
     }

@@ -68,8 +68,7 @@ class LimitSet:
         # Whether a request that was sent may yet cost something else.
         self.settles = bool(self.cost_sources or self.refund_statuses or self.counts_statuses)
         self.breakdowns = [(at, m.parts) for at, m in enumerate(met) if m.parts and m.rule.recorded]
-        # The places at which a client may have subjects that its name alone does not give.
-        self.indexed = [at for at, m in enumerate(limits) if m.per_client and m.has_many_subjects]
+        self.indexed = [at for at, m in enumerate(limits) if m.is_indexed]
         self._styles = styles
         self._extractors = [each.extractor for each in met]
         self._subsets: dict[object, LimitSet] = {}

@@ -23,7 +23,7 @@ from gateway.control.transfer import complete_record
 from gateway.downstream.connection import HttpServer
 from gateway.downstream.listeners import Listeners
 from gateway.downstream.sockets import Sockets
-from gateway.events.sender import EventSender
+from gateway.events.sender import EventSender, open_outbox
 from gateway.events.thresholds import Thresholds
 from gateway.events.webhook import Webhook
 from gateway.handlers.decide import Decider
@@ -46,9 +46,6 @@ from policies.changes.model import Change
 from policies.changes.redis import RedisChanges
 from policies.changes.saved import SavedChanges
 from policies.model import Rule, StoreUnavailable
-from policies.outbox.file import FileOutbox
-from policies.outbox.model import Outbox
-from policies.outbox.redis import RedisOutbox
 from policies.stores import Store
 from policies.stores.fleet.store import FleetStore
 from policies.stores.memory import MemoryStore
@@ -84,7 +81,8 @@ class Worker:
         self._stats.top = Top() if settings.admin.listen else None
         self._store = self._open_store(settings, index)
         self._quota_file: QuotaFile | None = None
-        self._events = EventSender(self._open_outbox(settings), Webhook(), not index)
+        outbox = open_outbox(self._store, settings.store.file)
+        self._events = EventSender(outbox, Webhook(), reports_outbox=not index)
         self._thresholds = Thresholds(
             self._store,
             self._events.send,
@@ -120,11 +118,6 @@ class Worker:
     def _on_added(self, rule: Rule, subject: str, units: int, used: int, period_end: int) -> None:
         """The thresholds are made after the store, since they read it."""
         self._thresholds.on_added(rule, subject, units, used, period_end)
-
-    def _open_outbox(self, settings: Settings) -> Outbox:
-        if isinstance(self._store, FleetStore):
-            return RedisOutbox(self._store.client)
-        return FileOutbox(settings.store.file)
 
     def _open_changes(self, settings: Settings, index: int) -> Follower:
         changes, store, file = Changes(), self._store, settings.store.file

@@ -26,7 +26,7 @@ class ClientRecords:
             self._tally.start()
         # `forget` can search this process's own memory, but any client may ask for `usage_path`.
         wanted = bool(settings.server.usage_path) or not self._alone
-        self._indexes = wanted and any(m.per_client and m.has_many_subjects for m in limits)
+        self._indexes = wanted and any(limit.is_indexed for limit in limits)
         if self._indexes:
             self._subjects.start()
         return self._indexes or any(limit.breakdown for limit in limits)

@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from tests.end_to_end.test_backup import RUN, backup, restore
+from tests.end_to_end.test_sources import JWT, bearer
 from tests.support.billing import ask, exported
 from tests.support.gateway import ADMIN
 from tests.support.operators import call, granted
@@ -118,6 +119,53 @@ async def test_a_retry_afterwards_gets_a_masked_answer_and_changes_nothing(start
     assert await grant("acme2") == other and await granted(gateway) == 5
 
 
+def per_claim(claim):
+    return f"""{ADMIN}{JWT}
+    [limits]
+    monthly = {{ per = "claim:{claim}", quota = "4/month", notify_at = "25%", breakdown = "day" }}
+    models = {{ per = ["claim:{claim}", "query:model"], quota = "9/day", notify_at = "10%" }}
+    paced = {{ per = ["claim:{claim}", "query:page"], rate = "9/hour" }}
+    logged = {{ per = "claim:{claim}", rate = "9/hour", algorithm = "sliding_log" }}
+    """
+
+
+@pytest.mark.parametrize("on_redis", [False, True])
+async def test_usage_under_the_claim_that_names_clients_goes_too(
+    start_gateway, start_redis, start_origin, on_redis
+):
+    redis, receiver = on_redis and start_redis(), await Receiver().start(start_origin)
+    receiver.statuses += ["503 Busy"] * 1000
+    store = redis.toml if redis else ""
+    gateway = await start_gateway(receiver.toml + store + per_claim("org"))
+    for org in "acme", "acme2":
+        assert await gateway.statuses(1, "/?model=big&page=1", **bearer(org=org)) == [200]
+    await receiver.has(4)
+    earlier = await backup(gateway)
+    assert "acme|big" in (await ask(gateway, "forget", "acme", "--yes")).stdout
+    assert mentions(gateway, redis) == []
+    await restore(gateway, earlier)
+    assert mentions(gateway, redis) == []
+    assert await exported(gateway) == {"acme2": 1, "acme2|big": 1}
+
+
+async def test_another_claims_value_is_erased_only_when_that_is_said(start_gateway, store):
+    own = 'own = { per = "client", quota = "9/week" }'
+    gateway = await start_gateway(store + per_claim("team") + own)
+    for org, team in ("42", "7"), ("7", "42"):
+        await gateway.request("/?model=big", **bearer(org=org, team=team))
+
+    async def left():
+        rows = (await gateway.admin("/api/usage", token="sesame")).json["usage"]
+        return sorted(f"{row['limit']} {row['subject']}" for row in rows)
+
+    for options in [], ["--json"]:
+        refused = await ask(gateway, "forget", "42", "--yes", *options, succeeds=False)
+        assert "claim:team" in refused.stderr and len(await left()) == 6
+    await ask(gateway, "forget", "42", "--yes", "--as", "client")
+    await ask(gateway, "forget", "7", "--yes", "--as", "claim")
+    assert await left() == ["models 42|big", "monthly 42", "own 7"]
+
+
 async def test_a_ban_stays(start_gateway, store):
     gateway = await start_gateway(store + FILE)
     await ask(gateway, "ban", "acme")
@@ -143,14 +191,16 @@ async def test_the_refund_of_an_open_request_leaves_no_trace(start_gateway, stor
 
 
 @pytest.mark.outage
-async def test_usage_that_a_stopped_gateway_left_on_disk_is_not_added(start_gateway, redis):
+@pytest.mark.parametrize("file", [FILE, per_claim("org")], ids=["client", "claim"])
+async def test_usage_that_a_stopped_gateway_left_on_disk_is_not_added(start_gateway, redis, file):
     network = redis.at_a_distance()
-    gateway = await start_gateway(redis.toml + FILE)
-    cut_off = await start_gateway(f'store.url = "{network.url}"\n{FILE}')
+    gateway = await start_gateway(redis.toml + file)
+    cut_off = await start_gateway(f'store.url = "{network.url}"\n{file}')
     network.down = True
     network.drop()
-    for key in "ab":
-        assert await cut_off.statuses(1, "/?model=big", key=key) == [200]
+    for key, org in ("a", "acme"), ("b", "acme2"):
+        caller = {"key": key} if file == FILE else bearer(org=org)
+        assert await cut_off.statuses(1, "/?model=big", **caller) == [200]
     await cut_off.stop()
     await ask(gateway, "forget", "acme", "--yes")
     network.restore()

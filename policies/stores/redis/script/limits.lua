@@ -23,11 +23,12 @@ function operations.peek(operation)
   end
 end
 
--- Whether the key's client has been forgotten since then; see forgotten.py.
+-- Whether the key's owner has been forgotten since then; see forgotten.py.
 local function is_forgotten(key, since)
   local namespace = string.sub(KEYS[1], 1, -#'v1:fleet:clock' - 1)
-  local client = string.match('|' .. string.sub(key, #namespace + #'v1:' + 1), '|(@[^|/]*)')
-  local time = client and call('HGET', namespace .. 'forgotten:v1', redis.sha1hex(client))
+  local subject = string.sub(key, #namespace + #'v1:' + 1)
+  local owner = string.match('|' .. subject, '|(@[^|/]*)') or string.match(subject, '[^|/]*')
+  local time = call('HGET', namespace .. 'forgotten:v1', redis.sha1hex(owner))
   return time and tonumber(time) >= since
 end
 
