@@ -13,7 +13,7 @@ ACCOUNT_DAY = 0
 
 _MICROSECONDS = 1_000_000
 # Every time zone's midnight falls on a quarter of an hour, so one answer serves all of it.
-_QUARTER_HOUR = 900
+QUARTER_HOUR = 900 * _MICROSECONDS
 _DAY = 86_400
 _EPOCH = date(1970, 1, 1)
 _OFFSETS_REACH = 430  # days, either way: usage can arrive for as long as its period is kept
@@ -26,14 +26,14 @@ class Calendar(NamedTuple):
 
     def period_at(self, time: int) -> tuple[int, int]:
         """The start and end of the period that holds `time`."""
-        return _period(self, time // _MICROSECONDS // _QUARTER_HOUR)
+        return _period(self, time // QUARTER_HOUR)
 
     def on(self, billing_day: int) -> "Calendar":
         return Calendar(self.unit, self.timezone, billing_day)
 
     def latest_end(self, time: int) -> int:
         """Whatever its billing day, a period that ends after this had not begun by `time`."""
-        return _latest_end(self, time // _MICROSECONDS // _QUARTER_HOUR)
+        return _latest_end(self, time // QUARTER_HOUR)
 
     def day_ending(self, end: int) -> int:
         """The billing day on which a period ends then: ours if it fits, and 0 if none does."""
@@ -50,15 +50,20 @@ class Calendar(NamedTuple):
         return _offsets(self.timezone, time // _MICROSECONDS // _DAY)
 
 
+def nearest_quarter_hour(time: int) -> int:
+    """A period ends at midnight, so this takes skew and latency out of a measured end."""
+    return (time + QUARTER_HOUR // 2) // QUARTER_HOUR * QUARTER_HOUR
+
+
 def crosses_midnight(one: int, other: int) -> bool:
     """Whether it may be midnight somewhere between these times."""
-    return one // _MICROSECONDS // _QUARTER_HOUR != other // _MICROSECONDS // _QUARTER_HOUR
+    return one // QUARTER_HOUR != other // QUARTER_HOUR
 
 
 @lru_cache(maxsize=4096)
 def _period(calendar: Calendar, quarter: int) -> tuple[int, int]:
     zone = ZoneInfo(calendar.timezone)
-    today = datetime.fromtimestamp(quarter * _QUARTER_HOUR, zone).date()
+    today = datetime.fromtimestamp(quarter * QUARTER_HOUR // _MICROSECONDS, zone).date()
     if calendar.unit == "day":
         first, following = today, today + timedelta(days=1)
     elif calendar.unit == "week":

@@ -23,7 +23,7 @@ from gateway.rules.metered import companion_rule
 from gateway.subjects import display
 from policies.cache import BoundedCache
 from policies.model import SECOND, Charge, Plan, Rule, StoreError, Verdict
-from policies.periods import Calendar
+from policies.periods import Calendar, nearest_quarter_hour
 from policies.rates import DOLLAR, LENGTHS
 from policies.stores import Clock, LimitStore, admit, wall_clock
 from policies.stores.memory import MemoryStore
@@ -40,8 +40,6 @@ _BATCH = 256
 _BETWEEN_BATCHES = 0.05
 _RETRY_AFTER = 1.0
 _LAST_REPORT = 1.0
-# Every time zone's midnight is a multiple of this, so rounding to it removes skew and latency.
-_QUARTER_HOUR = 900 * SECOND
 
 log = structlog.get_logger()
 
@@ -107,7 +105,7 @@ class Thresholds:
                 continue
             used = verdict.used(index)
             if 100 * (used + 1) > min(100, *limit.notify_at) * rule.capacity:  # most are far off
-                period_end = _nearest_quarter_hour(verdict.at + verdict.reset(index))
+                period_end = nearest_quarter_hour(verdict.at + verdict.reset(index))
                 use = _Use(limit, rule, verdict.subjects[index], used, period_end)
                 if self._may_be_due(use):
                     exact = not (limit.cost_from or status in limit.refund_status)
@@ -116,7 +114,7 @@ class Thresholds:
     def on_added(self, rule: Rule, subject: str, _units: int, used: int, period_end: int) -> None:
         """For units that the store gets after admission, such as a settlement's."""
         if limit := self._limits.get(rule.limit):
-            use = _Use(limit, rule, subject, used, _nearest_quarter_hour(period_end))
+            use = _Use(limit, rule, subject, used, nearest_quarter_hour(period_end))
             if self._may_be_due(use):
                 self._note(self._unsure if limit.cost_from else self._reached, use)
 
@@ -183,7 +181,7 @@ class Thresholds:
         statuses = await self._store.peek(Plan([Charge(rule, 0) for rule in rules]), subjects)
         for use, status, reserved in zip(uses, statuses[::2], statuses[1::2], strict=True):
             _discard(self._unsure, use)
-            period_end = _nearest_quarter_hour(self._clock() + status.reset)
+            period_end = nearest_quarter_hour(self._clock() + status.reset)
             used = status.used + status.withheld
             now = use._replace(used=used, period_end=period_end, withheld=status.withheld)
             spent = now._replace(used=max(0, used - reserved.used))
@@ -236,10 +234,6 @@ def _discard(pending: dict[_Bucket, _Use], use: _Use) -> None:
     """A later request's entry is kept, at the back, so that a busy bucket starves no other."""
     if (latest := pending.pop(use.bucket, use)) is not use:
         pending[use.bucket] = latest
-
-
-def _nearest_quarter_hour(time: int) -> int:
-    return round(time / _QUARTER_HOUR) * _QUARTER_HOUR
 
 
 def _calendar(use: _Use) -> Calendar:

@@ -49,7 +49,8 @@ from policies.model import Rule, StoreUnavailable
 from policies.stores import Store
 from policies.stores.fleet.store import FleetStore
 from policies.stores.memory import MemoryStore
-from policies.stores.quota_file import QuotaFile, QuotaFileError
+from policies.stores.quota_file import QuotaFile
+from policies.stores.quota_format import QuotaFileError
 from policies.stores.redis.client import RedisClient
 
 USAGE_LOST = 1  # the exit status of a stop that could not save all quota usage

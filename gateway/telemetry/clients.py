@@ -7,7 +7,8 @@ from gateway.config.schema import Settings
 from gateway.limiter.decision import Outcome
 from gateway.limiter.limiter import LimiterState
 from gateway.limiter.settlement import final_cost
-from policies.breakdown.tally import QUARTER_HOUR, Tally, open_breakdowns
+from policies.breakdown.tally import Tally, open_breakdowns
+from policies.periods import QUARTER_HOUR
 from policies.stores.memory import MemoryStore
 
 

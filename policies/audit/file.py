@@ -16,7 +16,7 @@ from policies.audit.model import (
 )
 from policies.stores import Clock, wall_clock
 from policies.stores.ledger import Cursor
-from policies.stores.sqlite import Tables
+from policies.stores.sqlite import Tables, select_dict
 
 _SCHEMA = {
     "audit": "CREATE TABLE audit (id TEXT PRIMARY KEY, record TEXT)",
@@ -69,11 +69,9 @@ class FileAudit:
 
 def _read(database: sqlite3.Connection, after: str) -> list[Entry]:
     page = "SELECT * FROM audit WHERE id > ? ORDER BY id LIMIT ?"
-    query = f"SELECT json_group_object(id, record) FROM ({page})"
-    return sorted(json.loads(database.execute(query, [after, PAGE]).fetchone()[0]).items())
+    return sorted(select_dict(database, "id, record", page, after, PAGE).items())
 
 
 def _read_claims(database: sqlite3.Connection, after: str) -> dict[str, str]:
     page = "SELECT * FROM calls WHERE key > ? AND state != '' ORDER BY key LIMIT ?"
-    query = f"SELECT json_group_object(key, state) FROM ({page})"
-    return dict(json.loads(database.execute(query, [after, PAGE]).fetchone()[0]))
+    return select_dict(database, "key, state", page, after, PAGE)

@@ -1,7 +1,4 @@
-"""Breakdowns in the SQLite file, for a gateway without Redis.
-
-Rows travel as one JSON value, since SQLite gives up the interpreter's lock for each row.
-"""
+"""Breakdowns in the SQLite file, for a gateway without Redis."""
 
 import json
 from collections.abc import Sequence
@@ -13,7 +10,7 @@ from policies import forgotten
 from policies.accounts import owner_of
 from policies.breakdown.model import MAX_COMBINATIONS, READ_AT_ONCE, RowId, Share
 from policies.stores.ledger import KEPT_FOR, PAGE_SIZE, Cursor
-from policies.stores.sqlite import Tables, table_names
+from policies.stores.sqlite import Tables, select, table_names
 
 # With an `origin`, the units are those that restores from there have added.
 _SCHEMA = {
@@ -72,16 +69,10 @@ def _matching(count: int) -> str:
     return f"json_each(?) CROSS JOIN breakdown ON {same}"
 
 
-def _select(database: Connection, columns: str, query: str, *values: object) -> list[list[Any]]:
-    gathered = f"SELECT json_group_array(json_array({columns})) FROM ({query})"
-    rows: list[list[Any]] = json.loads(database.execute(gathered, values).fetchone()[0])
-    return rows
-
-
 def _stored(database: Connection, keys: Sequence[_Key]) -> dict[tuple[Any, ...], int]:
     query = f"SELECT key, units FROM {_matching(len(_KEY))}"
     return {
-        keys[at]: units for at, units in _select(database, "key, units", query, json.dumps(keys))
+        keys[at]: units for at, units in select(database, "key, units", query, json.dumps(keys))
     }
 
 
@@ -91,12 +82,12 @@ def _store(database: Connection, units: dict[_Key, int]) -> None:
     database.execute(f"REPLACE INTO breakdown SELECT {items} FROM json_each(?)", [rows])
 
 
-def _with_places(database: Connection, keys: list[_Key]) -> dict[_Key, int]:
-    """The units so far of those that are stored, or that have room."""
+def _units_if_room(database: Connection, keys: list[_Key]) -> dict[_Key, int]:
+    """The units so far by key, leaving out new keys that would pass MAX_COMBINATIONS."""
     stored = _stored(database, keys)
     owners = list({key[:4] for key in keys if key not in stored})
     query = f"SELECT key, count(*) AS size FROM {_matching(4)} GROUP BY key"
-    counts = {owners[at]: n for at, n in _select(database, "key, size", query, json.dumps(owners))}
+    counts = {owners[at]: n for at, n in select(database, "key, size", query, json.dumps(owners))}
     units = {}
     for key in keys:
         if key in stored:
@@ -109,7 +100,7 @@ def _with_places(database: Connection, keys: list[_Key]) -> dict[_Key, int]:
 def _add(database: Connection, shares: Sequence[Share], since: int) -> None:
     keys = list(map(_key, shares))
     gone = forgotten.in_file(database, {key[0] for key in keys}, since)
-    units = _with_places(database, [key for key in keys if key[0] not in gone])
+    units = _units_if_room(database, [key for key in keys if key[0] not in gone])
     for key, share in zip(keys, shares, strict=True):
         if key in units:
             units[key] += share.units
@@ -117,7 +108,7 @@ def _add(database: Connection, shares: Sequence[Share], since: int) -> None:
 
 
 def _merge(database: Connection, shares: Sequence[Share], origin: str) -> None:
-    units = _with_places(database, list(map(_key, shares)))
+    units = _units_if_room(database, list(map(_key, shares)))
     restored = _stored(database, [_key(share, origin) for share in shares]) if origin else {}
     for share in shares:
         if (key := _key(share)) in units:
@@ -133,7 +124,7 @@ def _read(database: Connection, rows: Sequence[RowId]) -> list[dict[str, int]]:
     # No row has more than the bound, so only the last one that is read can be cut short.
     most = READ_AT_ONCE + MAX_COMBINATIONS
     query = f"SELECT key, combination, units FROM {_matching(5)} LIMIT {most}"
-    read = _select(database, "key, combination, units", query, json.dumps(keys))
+    read = select(database, "key, combination, units", query, json.dumps(keys))
     found: list[dict[str, int]] = [{} for _ in rows]
     for at, combination, units in read:
         found[at][combination] = units
@@ -146,7 +137,7 @@ def _rows(database: Connection, after: tuple[object, ...]) -> tuple[list[RowId],
         f"SELECT DISTINCT {columns} FROM breakdown WHERE ({columns}) > (?, ?, ?, ?, ?)"
         f" AND origin = '' ORDER BY {columns} LIMIT {PAGE_SIZE}"
     )
-    keys = sorted(_select(database, columns, query, *after))
+    keys = sorted(select(database, columns, query, *after))
     rows = [RowId(subject, family, end) for _, end, family, _, subject in keys]
     return rows, tuple(keys[-1]) if len(keys) == PAGE_SIZE else None
 

@@ -15,13 +15,12 @@ from policies.breakdown.file import FileBreakdowns
 from policies.breakdown.model import Breakdowns, Share
 from policies.breakdown.redis import RedisBreakdowns
 from policies.model import SECOND, Charge, Plan, Rule, StoreUnavailable
+from policies.periods import QUARTER_HOUR, nearest_quarter_hour
 from policies.stores import Clock, Store, new_ticket, wall_clock
 from policies.stores.fleet.store import FleetStore
 from policies.stores.ledger import FOREVER, PAGE_SIZE
 
 DAY_PART = "day"
-# Every time zone's midnight is a multiple of this.
-QUARTER_HOUR = 900 * SECOND
 # Of the sums that wait for the store. What comes past it shows as "(other)".
 MAX_PENDING = 200_000
 
@@ -113,7 +112,7 @@ class Tally:
             if end + _TOO_LATE > now:
                 assert rule.calendar
                 text = _template(names, rule.calendar.timezone, quarter).format(*values)
-                units[subject, rule.family, _nearest_quarter_hour(end), text] += count
+                units[subject, rule.family, nearest_quarter_hour(end), text] += count
         return [Share(*key, count) for key, count in units.items()]
 
     async def _true_ends(self, buckets: set[tuple[Rule, str]]) -> dict[tuple[Rule, str], int]:
@@ -129,11 +128,6 @@ class Tally:
         with contextlib.suppress(StoreUnavailable):
             while self._reachable and await self._breakdowns.sweep(self.clock()):
                 await asyncio.sleep(0.01)  # which leaves the store mostly to requests
-
-
-def _nearest_quarter_hour(time: int) -> int:
-    """A period ends at midnight, so this removes skew and latency."""
-    return (time + QUARTER_HOUR // 2) // QUARTER_HOUR * QUARTER_HOUR
 
 
 @lru_cache(maxsize=1024)

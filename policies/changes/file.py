@@ -21,7 +21,7 @@ from policies.changes.model import (
     Swap,
 )
 from policies.stores import Clock, wall_clock
-from policies.stores.sqlite import Tables
+from policies.stores.sqlite import Tables, select_dict
 
 _SCHEMA = {
     "changes": """
@@ -76,8 +76,8 @@ class FileChanges:
 
 
 def _select(database: sqlite3.Connection, rest: str, *parameters: object) -> list[Entry]:
-    query = f"SELECT json_group_object(id, record) FROM (SELECT * FROM changes {rest})"
-    return list(json.loads(database.execute(query, parameters).fetchone()[0]).items())
+    query = f"SELECT * FROM changes {rest}"
+    return list(select_dict(database, "id, record", query, *parameters).items())
 
 
 def _page_after(database: sqlite3.Connection, last: str) -> list[Entry]:

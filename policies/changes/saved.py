@@ -12,7 +12,7 @@ import structlog
 from policies.changes.copy import Changes
 from policies.changes.model import PAGE, Change, Entry
 from policies.model import StoreUnavailable
-from policies.stores.sqlite import Tables
+from policies.stores.sqlite import Tables, select_dict
 
 # Apart from the table of a gateway without Redis, whose changes are its own.
 _SCHEMA = {
@@ -89,8 +89,7 @@ class SavedChanges:
 
 def _page_after(database: sqlite3.Connection, store: str, last: str) -> list[Entry]:
     page = "SELECT * FROM saved_changes WHERE store = ? AND id > ? ORDER BY id LIMIT ?"
-    query = f"SELECT json_group_object(id, record) FROM ({page})"
-    return list(json.loads(database.execute(query, (store, last, PAGE)).fetchone()[0]).items())
+    return list(select_dict(database, "id, record", page, store, last, PAGE).items())
 
 
 def _update(database: sqlite3.Connection, store: str, entries: Iterable[Entry]) -> None:

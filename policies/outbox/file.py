@@ -11,7 +11,7 @@ from sqlite3 import Connection
 from policies.outbox.model import LEASE, REMEMBERED_FOR, Full, Message, Taken
 from policies.stores import Clock, wall_clock
 from policies.stores.ledger import PAGE_SIZE, Cursor
-from policies.stores.sqlite import Tables
+from policies.stores.sqlite import Tables, select_dict
 
 _SCHEMA = {
     "outbox": """
@@ -51,8 +51,7 @@ class FileOutbox:
 
 def _read(database: Connection, topic: str, after: str) -> dict[str, str]:
     page = f"SELECT * FROM outbox WHERE topic = ? AND id > ? ORDER BY id LIMIT {PAGE_SIZE}"
-    query = f"SELECT json_group_object(id, body) FROM ({page})"
-    return dict(json.loads(database.execute(query, [topic, after]).fetchone()[0]))
+    return select_dict(database, "id, body", page, topic, after)
 
 
 def _size(database: Connection, topic: str) -> int:

@@ -1,16 +1,13 @@
-"""The file's format and statements. Everything here blocks, so it is called in a thread."""
+"""The statements on the quota file. Everything here blocks, so it is called in a thread."""
 
 import json
 import os
-import secrets
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from policies.accounts import TIER_KEPT_FOR
 from policies.rates import DAY
 from policies.stores import row_bound
 from policies.stores.journal import Journal, Period
@@ -23,70 +20,20 @@ from policies.stores.ledger import (
     Marks,
     Origins,
 )
+from policies.stores.quota_format import FROM_CLIENT, IN_USE, explain, format_of, upgrade
 from policies.stores.sqlite import (
-    APPLICATION_ID,
-    ForeignFile,
     Result,
     connect,
-    table_names,
+    select,
     try_lock,
     write_lock,
 )
 
-FORMAT_VERSION = 3
 # Many rows to a statement: SQLite gives up the interpreter's lock at each one, and winning it back
 # from a busy event loop is slow.
 _ROWS_AT_ONCE = 2000
 _SWEPT_AT_ONCE = 20_000
-_IN_USE = "is in use by another process; give each gateway its own, or use Redis"
 
-_SCHEMA = """
-    CREATE TABLE usage (
-        ends_us INTEGER, family TEXT, subject TEXT, updated_us INTEGER DEFAULT 0,
-        used INTEGER DEFAULT 0, extra INTEGER DEFAULT 0, terms TEXT DEFAULT '',
-        PRIMARY KEY (ends_us, family, subject)
-    ) WITHOUT ROWID;
-    CREATE INDEX unrecorded ON usage (ends_us) WHERE terms = '';
-    CREATE TABLE restored (
-        ends_us INTEGER, family TEXT, subject TEXT, origin TEXT, units INTEGER,
-        PRIMARY KEY (ends_us, family, subject, origin)
-    ) WITHOUT ROWID;
-    CREATE TABLE origins (id TEXT PRIMARY KEY, kind TEXT) WITHOUT ROWID;
-    CREATE TABLE tiers (subject TEXT PRIMARY KEY, tier TEXT, seen_us INTEGER) WITHOUT ROWID;
-    CREATE INDEX tiers_by_age ON tiers (seen_us);
-"""
-# A subject, from its client's part onwards.
-_FROM_CLIENT = "substr(subject, max(1, instr('|' || subject, '|@')))"
-_FROM_FORMAT_2 = f"""
-    CREATE TABLE IF NOT EXISTS marks (name TEXT PRIMARY KEY, time_us INTEGER) WITHOUT ROWID;
-    {row_bound.SCHEMA}
-    ALTER TABLE usage ADD COLUMN late INTEGER DEFAULT 0;
-    CREATE INDEX usage_by_client ON usage ({_FROM_CLIENT});
-    CREATE TABLE accounts (client TEXT PRIMARY KEY, account TEXT, lapses_us INTEGER) WITHOUT ROWID;
-    CREATE INDEX accounts_by_age ON accounts (lapses_us);
-    INSERT INTO accounts SELECT subject,
-        json_array(0, json_array(json_array(0, tier)), 0, json_array(), 0),
-        seen_us + {TIER_KEPT_FOR} FROM tiers;
-    DROP TABLE tiers;
-"""
-# What a killed process had on lease goes back when the file is next opened.
-_END_LEASES = """
-    CREATE TABLE IF NOT EXISTS leased (
-        ends_us INTEGER, family TEXT, subject TEXT, units INTEGER,
-        PRIMARY KEY (ends_us, family, subject)
-    ) WITHOUT ROWID;
-    INSERT INTO usage (ends_us, family, subject, used)
-    SELECT ends_us, family, subject, units FROM leased
-    CROSS JOIN usage USING (ends_us, family, subject) WHERE true
-    ON CONFLICT (ends_us, family, subject) DO UPDATE
-    SET used = max(0, used - excluded.used), extra = extra - max(0, excluded.used - used);
-    DELETE FROM leased;
-"""
-_FROM_FORMAT_1 = """
-    INSERT INTO usage (ends_us, family, subject, updated_us, used)
-    SELECT ends_us, family, subject, updated_us, used FROM quotas;
-    DROP TABLE quotas;
-"""
 _EMPTY = "used + extra = 0 AND late = 0 AND (used = 0 OR ends_us <= ?)"
 _PERIOD = "ends_us, family, subject"
 _ENTRY = "family, subject, ends_us, used, extra, terms, late"
@@ -97,31 +44,30 @@ _FOR_PERIODS = (
 )
 
 
-class QuotaFileError(Exception):
-    """The file cannot be used. It has been left as it was."""
-
-
 class Database:
     def __init__(self, path: Path, now: int) -> None:
         """Open and lock the file, and bring it to the present format."""
         self._lock: int | None = None
         self._path = path
-        self._reserved: dict[Period, int] = {}  # what open reservations are of the rows as written
+        self._reserved: dict[Period, int] = {}  # units in the file that open reservations hold
         try:
             with write_lock(path):
                 self._connection = connect(path)
                 self._execute = self._connection.execute
                 self._open(now)
         except (sqlite3.Error, ValueError, OSError) as error:
-            raise _explain(path, error) from None
+            raise explain(path, error) from None
 
     def _open(self, now: int) -> None:
         try:
-            version = self._check()
+            version = format_of(self._connection)
             self._lock = os.open(f"{self._path.resolve()}-lock", os.O_RDONLY | os.O_CREAT, 0o666)
             if not try_lock(self._lock):
-                raise ValueError(_IN_USE)
-            self._prepare(version, now)
+                raise ValueError(IN_USE)
+            upgrade(self._connection, version, now)
+            self.marks: Marks = dict(self._execute("SELECT name, time_us FROM marks"))
+            self.settled = self.marks["settled"]
+            self.migrated = "migrated" in self.marks
         except BaseException:
             self.close()
             raise
@@ -134,37 +80,6 @@ class Database:
         except OSError as error:
             raise sqlite3.OperationalError(error) from None
 
-    def _check(self) -> int:
-        """Returns the file's format, which is 0 if it has never held quotas."""
-        if self._execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
-            raise sqlite3.DatabaseError("it fails SQLite's integrity check")
-        if not table_names(self._connection):
-            return 0
-        version: int = self._execute("PRAGMA user_version").fetchone()[0]
-        if version > FORMAT_VERSION:
-            raise ValueError(f"has format {version}, from a newer gateway; upgrade this one")
-        return version
-
-    def _prepare(self, version: int, now: int) -> None:
-        self._execute("PRAGMA journal_mode = WAL")
-        steps = ""
-        if version < 2:
-            steps = f"{_SCHEMA} INSERT INTO origins VALUES ('{secrets.token_hex(8)}', 'self');"
-        self._connection.executescript(f"""
-            BEGIN EXCLUSIVE;
-            PRAGMA application_id = {APPLICATION_ID};
-            PRAGMA user_version = {FORMAT_VERSION};
-            {steps} {_FROM_FORMAT_1 if version == 1 else ""}
-            {_FROM_FORMAT_2 if version < FORMAT_VERSION else ""}
-            {_END_LEASES}
-            INSERT OR IGNORE INTO marks VALUES ('settled', {now});
-            COMMIT;
-            PRAGMA wal_checkpoint;
-        """)
-        self.marks: Marks = dict(self._execute("SELECT name, time_us FROM marks"))
-        self.settled = self.marks["settled"]
-        self.migrated = "migrated" in self.marks
-
     def close(self) -> None:
         self._connection.close()
         if self._lock is not None:
@@ -174,14 +89,14 @@ class Database:
         self._execute("PRAGMA wal_checkpoint")
 
     def live(self, now: int) -> Iterator[tuple[int, str, str, int, int]]:
-        """The quotas in use, but for those that `ahead` gives."""
+        """The quotas in use, except those that `ahead` returns."""
         query = f"SELECT {_PERIOD}, updated_us, used FROM usage WHERE ends_us > ? AND used > 0"
         return self._execute(
             f"{query} AND updated_us <= ? ORDER BY ends_us", (now, now + SMALL_STEP)
         )
 
     def ahead(self, now: int) -> list[Entry]:
-        """Those that were last used at a time that has yet to come, earliest period first."""
+        """Quotas whose last use is in the future, as after a clock step. Earliest period first."""
         query = f"SELECT {_ENTRY} FROM usage WHERE ends_us > ? AND updated_us > ? ORDER BY ends_us"
         return [Entry(*row) for row in self._execute(query, (now, now + SMALL_STEP))]
 
@@ -254,7 +169,7 @@ class Database:
         return journal
 
     def _row_counts(self, periods: list[Period]) -> Counter[Period]:
-        """By their owners."""
+        """How many rows the owners of these subjects have in these periods."""
         owners = json.dumps(list(set(map(row_bound.owner_of, periods))))
         rows = self._rows(f"{_PERIOD}, rows", _FOR_PERIODS.format("row_counts"), owners)
         return Counter({(end, family, owner): count for end, family, owner, count in rows})
@@ -312,10 +227,7 @@ class Database:
         return int(self._execute(query, (after, until)).fetchone()[0])
 
     def _rows(self, columns: str, query: str, *parameters: object) -> list[list[Any]]:
-        """As one value, since SQLite also gives up the interpreter's lock for each row."""
-        gathered = f"SELECT json_group_array(json_array({columns})) FROM ({query})"
-        rows: list[list[Any]] = json.loads(self._execute(gathered, parameters).fetchone()[0])
-        return rows
+        return select(self._connection, columns, query, *parameters)
 
     def read(self, after: Period, until: int) -> list[Entry]:
         query = (
@@ -326,7 +238,7 @@ class Database:
         return sorted(self._without_reserved(entries), key=period_of)
 
     def reportable(self, entries: list[Entry], now: int) -> list[Entry]:
-        """One with no terms is left out once it has ended, or if an "(other)" row has its units."""
+        """Leaves out rows with no terms that have ended, or whose units are in "(other)"."""
         unrecorded = [period_of(e) for e in entries if not e.terms and "|" in e.subject]
         rows = self._row_counts(unrecorded)
         folded = {p for p in unrecorded if rows[row_bound.owner_of(p)] >= row_bound.MAX_ROWS}
@@ -357,8 +269,8 @@ class Database:
         return sorted(self._rows("client, account", query, after))
 
     def entries_of(self, client: str) -> list[Entry]:
-        """Its subject is followed by nothing, "/" or "|"."""
-        query = f"SELECT * FROM usage WHERE {_FROM_CLIENT} >= ? AND {_FROM_CLIENT} < ?"
+        """With those of its keys, which follow "/", and of its compound subjects."""
+        query = f"SELECT * FROM usage WHERE {FROM_CLIENT} >= ? AND {FROM_CLIENT} < ?"
         ranges = [(client + first, client + last) for first, last in (("", " "), "/0", "|}")]
         rows = (row for each in ranges for row in self._rows(_ENTRY, query, *each))
         return self._without_reserved([Entry(*row) for row in rows])
@@ -399,31 +311,3 @@ class Database:
 
 def period_of(entry: Entry) -> Period:
     return entry.end, entry.family, entry.subject
-
-
-def live_usage(path: Path, now: int) -> tuple[int, str | None]:
-    """How many of a file's quotas are in use, and its id if it has one. Changes nothing."""
-    with suppress(sqlite3.Error), closing(connect(path, read_only=True)) as file:
-        is_format_1 = file.execute("PRAGMA user_version").fetchone() == (1,)
-        query = f"SELECT count(*) FROM {'quotas' if is_format_1 else 'usage'}"
-        (count,) = file.execute(f"{query} WHERE ends_us > ? AND used > 0", (now,)).fetchone()
-        if is_format_1:
-            return count, None
-        return count, file.execute("SELECT id FROM origins WHERE kind = 'self'").fetchone()[0]
-    return 0, None
-
-
-def _explain(path: Path, error: Exception) -> QuotaFileError:
-    code = getattr(error, "sqlite_errorname", "")
-    unwritable = ("SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_IOERR", "SQLITE_FULL")
-    if isinstance(error, ValueError):
-        problem = str(error)
-    elif isinstance(error, ForeignFile):
-        problem = str(error).removeprefix("it ")
-    elif isinstance(error, TimeoutError) or code.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
-        problem = _IN_USE
-    elif isinstance(error, OSError) or code.startswith(unwritable):
-        problem = f"cannot be written ({error}); it and its folder must be writable"
-    else:
-        problem = f"is damaged ({error}); restore it, or move it away to restart all quotas"
-    return QuotaFileError(f"the quota file {path} {problem}")

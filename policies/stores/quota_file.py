@@ -10,7 +10,6 @@ from time import monotonic
 from policies.accounts import Account, Statement, decode_account, owner_of
 from policies.model import SECOND, StoreUnavailable
 from policies.stores.database import Database, period_of
-from policies.stores.database import QuotaFileError as QuotaFileError
 from policies.stores.journal import Journal, Period
 from policies.stores.ledger import PAGE_SIZE, Cursor, Entry, Marks, Origins, merged
 from policies.stores.memory import MemoryStore

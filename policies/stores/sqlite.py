@@ -6,13 +6,14 @@ corrupt the file. So every use holds the write lock below, whichever thread or p
 
 import asyncio
 import fcntl
+import json
 import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from policies.model import StoreUnavailable
 
@@ -68,6 +69,23 @@ def table_names(database: sqlite3.Connection) -> set[str]:
     if names and database.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
         raise ForeignFile
     return names
+
+
+def select(
+    database: sqlite3.Connection, columns: str, query: str, *parameters: object
+) -> list[list[Any]]:
+    """Fetches one JSON value, since SQLite gives up the interpreter's lock for each row."""
+    gathered = f"SELECT json_group_array(json_array({columns})) FROM ({query})"
+    rows: list[list[Any]] = json.loads(database.execute(gathered, parameters).fetchone()[0])
+    return rows
+
+
+def select_dict(
+    database: sqlite3.Connection, columns: str, query: str, *parameters: object
+) -> dict[str, str]:
+    """As `select`, for two columns: a key and its value."""
+    gathered = f"SELECT json_group_object({columns}) FROM ({query})"
+    return dict(json.loads(database.execute(gathered, parameters).fetchone()[0]))
 
 
 class Tables:

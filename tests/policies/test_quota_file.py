@@ -4,7 +4,8 @@ from contextlib import closing
 import pytest
 
 from policies.stores.memory import MemoryStore
-from policies.stores.quota_file import QuotaFile, QuotaFileError
+from policies.stores.quota_file import QuotaFile
+from policies.stores.quota_format import QuotaFileError
 from tests.support.stores import EPOCH, admit, passes, plan, quota
 
 MONTHLY = quota("5/month")

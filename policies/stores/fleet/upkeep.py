@@ -9,8 +9,8 @@ import structlog
 
 from policies.model import SECOND, StoreUnavailable
 from policies.stores import Clock
-from policies.stores.database import live_usage
 from policies.stores.faults import Faults
+from policies.stores.quota_format import live_usage
 from policies.stores.redis.connection import Refused
 from policies.stores.redis.ledger import RedisLedger
 
