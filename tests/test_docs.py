@@ -145,7 +145,7 @@ def test_the_table_of_metrics_has_exactly_their_names_and_labels():
         for name in re.findall(r"\w+", names)
     }
     assert listed == real
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "docs/deploy/alerts.yaml"]:
         assert set(re.findall(r"\bgateway_(\w+)", page.read_text())) <= real.keys(), page.name
 
 

@@ -1,4 +1,8 @@
-"""Accounts in Redis, one key each. statements.lua and periods.lua write them as requests come."""
+"""Accounts in Redis, one key each. statements.lua and periods.lua write them as requests come.
+
+A request reads no account unless it opens a period or its client's day has changed, since the
+quota's own state names its period's end.
+"""
 
 import asyncio
 import json

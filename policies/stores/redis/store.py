@@ -78,7 +78,11 @@ class RedisStore:
         self._encoded_at = clock()
 
     def key(self, rule: Rule, subject: str) -> str:
-        """The subject's hash, or else the bucket's own key."""
+        """The subject's hash, or else the bucket's own key.
+
+        Finding a key costs Redis more than the arithmetic does. A hash for each limit would be
+        cheaper still, but Redis 7.0 cannot expire a field, and would stall to free a large hash.
+        """
         family = f"{rule.family}:" if rule.algorithm in _OWN_KEY else ""
         return f"{self._prefix}{family}{subject}"
 
