@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from gateway import summed_log
-from gateway.admin import audit, backup, clients, forget, page, usage
+from gateway.admin import audit, backup, clients, export, forget, page, usage
 from gateway.admin import changes as change_routes
 from gateway.admin.access import OPERATOR, Access
 from gateway.admin.calls import call_of, run_change
@@ -34,6 +34,7 @@ SERVER_NAME = "gateway-admin"  # by which the commands know that they have the r
 
 _ROUTE_TABLES = [
     usage.routes,
+    export.routes,
     change_routes.routes,
     clients.routes,
     forget.routes,

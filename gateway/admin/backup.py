@@ -119,11 +119,6 @@ async def _check(file: io.BytesIO) -> Counter[str]:
     counts = Counter(accounts=0, quotas=0, changes=0, audit=0)
     for kind, items in Reader(file).pages():
         counts[kind] += len(items)
-        for change in items if kind == "changes" else ():
-            try:
-                stored_changes.check(change)
-            except ValueError as cause:
-                raise BadBackup(f"it is damaged: {cause}") from None
         await asyncio.sleep(0)
     return counts
 

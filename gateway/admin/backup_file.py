@@ -16,11 +16,15 @@ from typing import IO, Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
+from gateway.addresses import parse_span
+from gateway.admin.bodies import first_problem
 from gateway.config import values
 from gateway.control.audit import Record
+from gateway.limiter.bans import is_address
 from policies.accounts import Account
 from policies.breakdown.model import Share
-from policies.model import SECOND, UNLIMITED
+from policies.changes.model import FOREVER, PLAN_DAY, Change
+from policies.model import MAX_UNITS, SECOND, UNLIMITED
 from policies.stores.ledger import Entry
 
 FORMAT_VERSION = 4
@@ -88,6 +92,7 @@ _Combination = Annotated[str, Field(pattern=r"^[a-z]\S*( \S+)*$")]
 _SHARES = TypeAdapter(list[tuple[_Subject, _Family, _Time, _Combination, _Units]])
 _HASHES = TypeAdapter(list[tuple[Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")], _Time]])
 
+_CHANGE = TypeAdapter(Change)
 _RECORD = TypeAdapter(Record)
 _AUDIT = TypeAdapter(
     list[
@@ -99,6 +104,33 @@ _AUDIT = TypeAdapter(
 )
 
 Kind = Literal["accounts", "quotas", "breakdown", "changes", "audit", "forgotten"]
+
+
+def _checked_change(record: object) -> Change:
+    """Raises ValueError, with the cause, if no gateway could have saved this."""
+    try:
+        change = _CHANGE.validate_python(record)
+    except ValidationError as error:
+        raise ValueError(first_problem(error)) from None
+    times = change.start, change.end, change.refused_until, *(part.time for part in change.parts)
+    if not all(time == FOREVER or 0 <= time < _YEAR_2200 * SECOND for time in times):
+        raise ValueError("a time is out of range")
+    if not 0 <= change.amount <= MAX_UNITS or change.start == FOREVER:
+        raise ValueError("a number is out of range")
+    if not change.subject or " " in change.subject + change.limit:
+        raise ValueError("a name is malformed")
+    if change.limit == PLAN_DAY and not 1 <= change.amount <= 31:
+        raise ValueError("a billing day is out of range")
+    if is_address(change.subject):
+        parse_span(change.subject)
+    return change
+
+
+def _changes(records: list[object]) -> list[Change]:
+    try:
+        return list(map(_checked_change, records))
+    except ValueError as cause:
+        raise BadBackup(f"it is damaged: {cause}") from None
 
 
 class Writer:
@@ -174,7 +206,7 @@ class Reader:
                     case {"forgotten": hashes}:
                         yield "forgotten", _HASHES.validate_python(hashes)
                     case {"changes": list(changes)}:
-                        yield "changes", changes
+                        yield "changes", _changes(changes)
                     case {"audit": entries}:
                         yield "audit", _AUDIT.validate_python(entries)
                     case _:

@@ -1,33 +1,27 @@
 """The routes for bans, overrides and grants."""
 
 import contextlib
-import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Annotated, Any, TypeVar, cast
 
 import structlog
 from aiohttp import web
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import Field
 
-from gateway.addresses import parse_span
+from gateway.admin.bodies import Name, Reasoned, Timed, body_of
 from gateway.admin.calls import call_of
 from gateway.admin.common import SUPERVISOR, AdminError, ask_one, changes, in_worker, needs, takes
-from gateway.config import values
-from gateway.config.slips import invisible_character
 from gateway.control import ban_actions, change_list, key_bans, override_actions
+from gateway.control.names import UNKNOWN_CLIENT
 from gateway.control.subject_usage import is_client
 from gateway.control.transfer import lifted_versions
-from gateway.limiter.bans import is_address
-from policies.changes.model import FOREVER, PAGE, PLAN_DAY, Change, Full
-from policies.model import MAX_UNITS, SECOND, StoreUnavailable
+from policies.changes.model import PAGE, Change, Full
+from policies.model import StoreUnavailable
 from policies.rates import parse_count
 
 Result = TypeVar("Result")
-Model = TypeVar("Model", bound=BaseModel)
 
 _MOST_LISTED = 10_000
-_YEAR_2200 = 7_258_118_400 * SECOND
-UNKNOWN_CLIENT = "no client of that name is listed or was seen lately; check its spelling"
 _NO_SUCH_KEY = (
     "it matches no client's key that is listed or was seen lately; check that it is exact"
 )
@@ -35,32 +29,6 @@ _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no"
 
 log = structlog.get_logger()
 routes = web.RouteTableDef()
-
-
-def _printable(text: str) -> str:
-    if not (text := text.strip()).isprintable():
-        if invisible := invisible_character(text, spaces=True):
-            raise ValueError(f"it holds {invisible}, perhaps from a web page; retype it")
-        raise ValueError("use printable characters, on one line")
-    return text
-
-
-_Text = Annotated[str, Field(max_length=200), AfterValidator(_printable)]
-Name = Annotated[_Text, Field(min_length=1)]
-
-
-class Reasoned(BaseModel):
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
-
-    reason: _Text = ""
-
-
-class Timed(Reasoned):
-    seconds: values.Timeout | None = Field(default=None, alias="for")
-
-    @property
-    def length(self) -> int:
-        return round((self.seconds or 0) * SECOND)
 
 
 class _Ban(Timed):
@@ -77,26 +45,6 @@ class _Grant(Reasoned):
     client: Name
     limit: Name
     units: Name
-
-
-async def body_of(request: web.Request, model: type[Model]) -> Model:
-    try:
-        # A fraction stays text, since 1.000 may have been meant as a thousand.
-        content = json.loads(await request.read(), parse_float=str)
-        if isinstance(content, dict):
-            return model.model_validate(content)
-        problem = "the body must be a JSON object"
-    except ValidationError as error:
-        problem = _first_problem(error)
-    except (ValueError, RecursionError) as error:
-        problem = f"the body is not valid JSON: {error}"
-    raise AdminError(400, "bad_request", problem)
-
-
-def _first_problem(error: ValidationError) -> str:
-    first = error.errors()[0]
-    cause = first.get("ctx", {}).get("error") or first["msg"].lower()
-    return f"{first['loc'][0] if first['loc'] else 'the body'}: {cause}"
 
 
 def _filters(request: web.Request) -> tuple[str, int]:
@@ -159,19 +107,19 @@ async def _ban(request: web.Request) -> web.Response:
     who = body.who or key_bans.as_hash(key)
     ban, shortened = await act(request, ban_actions.ban, who, body.length, body.reason)
     call_of(request).describe(who=ban["who"], until=ban["until"])
-    answer, doubt = {"ban": ban}, None
+    answer, problem = {"ban": ban}, None
     # The ban stands, so a store or a worker that fails from here on is no reason to say otherwise.
     with contextlib.suppress(StoreUnavailable, AdminError):
         if hashed := key_bans.written_hash(who):
             if name := await in_worker(request, key_bans.client_of, key or who):
                 return web.json_response(answer | {"client": name, "warning": shortened})
             is_short = len(hashed) < 32 and key in ("", who)
-            doubt = key_bans.SHORT_HASH if is_short else _NO_SUCH_KEY
+            problem = key_bans.SHORT_HASH if is_short else _NO_SUCH_KEY
         elif ban["type"] == "client" and not await in_worker(
             request, is_client, who.removeprefix("@")
         ):
-            doubt = UNKNOWN_CLIENT
-    return web.json_response(answer | {"warning": _joined(shortened, doubt)})
+            problem = UNKNOWN_CLIENT
+    return web.json_response(answer | {"warning": _joined(shortened, problem)})
 
 
 @routes.delete("/api/bans/{who:.+}")
@@ -248,8 +196,6 @@ async def fleet(request: web.Request) -> dict[str, Any]:
 
 # For backups
 
-_RECORD = TypeAdapter(Change)
-
 
 async def export(request: web.Request) -> AsyncIterator[list[dict[str, Any]]]:
     position = None
@@ -259,32 +205,11 @@ async def export(request: web.Request) -> AsyncIterator[list[dict[str, Any]]]:
             yield [change.as_saved() for change in page]
 
 
-def check(record: object) -> Change:
-    """Raises ValueError, with the cause, if this is not what `export` gives."""
-    try:
-        change = _RECORD.validate_python(record)
-    except ValidationError as error:
-        raise ValueError(_first_problem(error)) from None
-    times = change.start, change.end, change.refused_until, *(part.time for part in change.parts)
-    if not all(time == FOREVER or 0 <= time < _YEAR_2200 for time in times):
-        raise ValueError("a time is out of range")
-    if not 0 <= change.amount <= MAX_UNITS or change.start == FOREVER:
-        raise ValueError("a number is out of range")
-    if not change.subject or " " in change.subject + change.limit:
-        raise ValueError("a name is malformed")
-    if change.limit == PLAN_DAY and not 1 <= change.amount <= 31:
-        raise ValueError("a billing day is out of range")
-    if is_address(change.subject):
-        parse_span(change.subject)
-    return change
-
-
-async def restore(request: web.Request, records: list[dict[str, Any]]) -> int:
-    """Returns how many were left out, as they have since been lifted."""
-    checked = [check(record) for record in records]
+async def restore(request: web.Request, saved: list[Change]) -> int:
+    """Returns how many were left out, since they were lifted after the backup."""
     left_out = 0
-    for start in range(0, len(checked), PAGE):
-        page = checked[start : start + PAGE]
+    for start in range(0, len(saved), PAGE):
+        page = saved[start : start + PAGE]
         lifted = await _change(request, lifted_versions, page)
         await _change(request, change_list.restore, [c for c in page if c.version not in lifted])
         left_out += len(lifted)

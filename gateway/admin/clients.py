@@ -5,10 +5,12 @@ from typing import Annotated
 from aiohttp import web
 from pydantic import Field
 
+from gateway.admin.bodies import Name, Reasoned, Timed, body_of
 from gateway.admin.calls import call_of
-from gateway.admin.changes import UNKNOWN_CLIENT, Name, Reasoned, Timed, act, body_of
+from gateway.admin.changes import act
 from gateway.admin.common import SUPERVISOR, AdminError, changes, in_worker, needs
 from gateway.control import client_actions
+from gateway.control.names import UNKNOWN_CLIENT
 
 routes = web.RouteTableDef()
 

@@ -1,6 +1,9 @@
 """What the modules of admin routes share. Each route is declared with `needs` or `changes`."""
 
+import contextlib
+import time
 from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from aiohttp import web
@@ -8,6 +11,8 @@ from aiohttp import web
 from gateway.config.admin import Role
 from gateway.config.values import suggest
 from gateway.runtime.supervisor import Supervisor
+from policies.model import SECOND
+from policies.rates import parse_duration
 
 Result = TypeVar("Result")
 Route = TypeVar("Route", bound=Callable[..., Any])
@@ -102,6 +107,21 @@ async def refuse_unread_input(request: web.Request) -> None:
     if request.method in ("GET", "DELETE") and (await request.read()).strip() not in _NO_BODY:
         problem = f"a {request.method} takes no body; put its parameters in the query"
         raise AdminError(400, "bad_request", problem)
+
+
+def time_parameter(request: web.Request, name: str, default: float) -> float:
+    """In seconds since 1970, from a date, a time, or a length of time before now."""
+    if (text := request.query.get(name)) is None:
+        return default
+    with contextlib.suppress(ValueError, OverflowError):
+        given = datetime.fromisoformat(text.strip())
+        return given.replace(tzinfo=given.tzinfo or UTC).timestamp()
+    with contextlib.suppress(ValueError):
+        return time.time() - parse_duration(text) / SECOND
+    problem = (
+        f'{name} is a length of time such as "3d", or a date or time such as 2027-03-01T22:00Z'
+    )
+    raise AdminError(400, "bad_request", problem)
 
 
 async def in_worker(

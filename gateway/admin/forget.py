@@ -7,8 +7,9 @@ from typing import Any, get_args
 from aiohttp import web
 from pydantic import Field
 
+from gateway.admin.bodies import Name, Reasoned, body_of
 from gateway.admin.calls import call_of
-from gateway.admin.changes import Name, Reasoned, act, body_of
+from gateway.admin.changes import act
 from gateway.admin.common import SUPERVISOR, AdminError, ask_one, changes, in_worker, needs, takes
 from gateway.admin.history import HISTORY
 from gateway.admin.streams import pages
@@ -75,7 +76,7 @@ async def without_forgotten(
     if kind == "audit":
         return await _masked(request, items, made_at)
     if kind == "changes":
-        subjects = ["" if each["kind"] == "ban" else each["subject"] for each in items]
+        subjects = ["" if each.kind == "ban" else each.subject for each in items]
     else:
         subjects = [each[0] if kind == "accounts" else each.subject for each in items]
     gone = await in_worker(request, forget.forgotten_since, set(subjects), made_at)

@@ -1,11 +1,9 @@
 """The routes that report: metrics, status, history, and the top subjects and quotas."""
 
 import asyncio
-import contextlib
 import math
 import time
 from collections import Counter
-from datetime import UTC, datetime
 from typing import Any
 
 from aiohttp import web
@@ -14,7 +12,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from gateway.admin import search, timeline
 from gateway.admin.access import OPERATOR
 from gateway.admin.changes import fleet
-from gateway.admin.common import AdminError, needs, takes
+from gateway.admin.common import AdminError, needs, takes, time_parameter
+from gateway.admin.export import usage_rows
 from gateway.admin.history import HISTORY, History, Span
 from gateway.admin.metrics import exposition
 from gateway.admin.quotas import rank_quotas
@@ -22,29 +21,15 @@ from gateway.admin.rankings import rankings
 from gateway.admin.sampling import FAILURES
 from gateway.admin.summary import Summary
 from gateway.admin.trail import TRAIL
-from gateway.admin.usage import usage_rows
 from gateway.control import audit
 from gateway.runtime.supervisor import Supervisor
 from policies.audit.model import time_of
 from policies.model import SECOND, StoreUnavailable
-from policies.rates import parse_duration
 
 _OUTCOMES = ("allowed", "refused", "shadow_refused")
 _TOP_SECONDS = 240  # and the unfinished minute
 _HISTORY_SECONDS = 900
 _MOST_CHANGES = 1000  # on the timeline: the first of the span
-
-
-def _moment(request: web.Request, name: str, default: float) -> float:
-    if (text := request.query.get(name)) is None:
-        return default
-    with contextlib.suppress(ValueError, OverflowError):
-        given = datetime.fromisoformat(text.strip())
-        return given.replace(tzinfo=given.tzinfo or UTC).timestamp()
-    with contextlib.suppress(ValueError):
-        return time.time() - parse_duration(text) / SECOND
-    problem = f'{name} is a length of time such as "3d", or a time such as 2027-03-01T22:00Z'
-    raise AdminError(400, "bad_request", problem)
 
 
 async def _changes(request: web.Request, span: Span) -> list[dict[str, Any]] | None:
@@ -92,8 +77,8 @@ class Reports:
         )
 
     async def _span(self, request: web.Request, seconds: int, with_subjects: bool) -> Span:
-        until = _moment(request, "until", math.inf)
-        since = _moment(request, "since", min(until, time.time()) - seconds)
+        until = time_parameter(request, "until", math.inf)
+        since = time_parameter(request, "since", min(until, time.time()) - seconds)
         if since >= min(until, time.time()):
             raise AdminError(400, "bad_request", "since must be in the past, and before until")
         return await self._past.read(since, until, request.query.get("gateway", ""), with_subjects)

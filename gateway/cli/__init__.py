@@ -9,7 +9,7 @@ from gateway.config.problems import ConfigError
 
 # Each command's module, which is imported only when it runs. In the order that a new user needs.
 _COMMANDS = {
-    "demo": "serve",
+    "demo": "demo",
     **dict.fromkeys(["init", "check", "schema"], "files"),
     "run": "serve",
     "key": "files",

@@ -1,16 +1,10 @@
 """`gateway usage`, `reset` and `reload`."""
 
 import asyncio
-import csv
-import sys
-from collections.abc import AsyncIterator, Callable
-from urllib.parse import urlencode
 
-import aiohttp
 import click
 
-from gateway.admin.usage import ROWS_HEADER
-from gateway.cli.client import (
+from gateway.cli.admin_client import (
     AdminClient,
     Answer,
     admin_options,
@@ -18,18 +12,11 @@ from gateway.cli.client import (
     reason_query,
     segment,
 )
-from gateway.cli.common import print_table
-from gateway.cli.progress import progress_bar
+from gateway.cli.common import in_dollars, print_table
+from gateway.cli.export import print_export
 from gateway.config.problems import ConfigError
-from policies.rates import DOLLAR, Dollars
 
 _NOBODY = "no client of that name is listed, was seen lately or has used anything"
-_NO_ROWS = (
-    "No rows. --period is the month in which a period began, --ended-since gives a period only"
-    " from an hour after its end, and a client that used nothing has no row."
-)
-_TEXT_COLUMNS = 5  # of the export; the numbers follow
-_BATCH = 1000  # lines that are written together, so that a table of fewer is aligned throughout
 
 
 @click.command()
@@ -56,7 +43,7 @@ def usage(
         raise click.UsageError("give either --csv or --json")
     if who is None or period is not None or ended_since is not None or by is not None:
         query = {"client": who, "period": period, "ended_since": ended_since, "by": by}
-        asyncio.run(_export(admin, {k: v for k, v in query.items() if v is not None}, as_csv))
+        asyncio.run(print_export(admin, {k: v for k, v in query.items() if v is not None}, as_csv))
     elif as_csv:
         raise click.UsageError("rows of CSV go with --all, --period, --ended-since or --by")
     else:
@@ -123,59 +110,5 @@ def _show(admin: AdminClient, answer: Answer, title: str = "") -> None:
 def _figures(limit: Answer, subject: Answer) -> list[object]:
     figures = [subject["used"], subject["remaining"]]
     if limit.get("money"):
-        figures = [each if each is None else str(Dollars(round(each * DOLLAR))) for each in figures]
+        figures = [each if each is None else in_dollars(each) for each in figures]
     return ["" if each is None else each for each in figures]
-
-
-async def _export(admin: AdminClient, query: dict[str, str], as_csv: bool) -> None:
-    query = query | {"format": "json" if admin.as_json else "csv"}
-    as_table = not (admin.as_json or as_csv)
-    write, written = _table_writer() if as_table else _write_lines, 0
-    async with admin.open("GET", f"/api/usage?{urlencode(query)}") as response:
-        with progress_bar("Exporting", int(response.headers[ROWS_HEADER]) or None) as update:
-            async for lines in _lines(response):
-                write(lines)
-                update(advance=len(lines))
-                written += len(lines)
-    if as_table and written == 1:
-        click.echo(_NO_ROWS, err=True)
-
-
-async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[list[str]]:
-    rest = b""
-    batch: list[str] = []
-    try:
-        async for chunk in response.content.iter_any():
-            *lines, rest = (rest + chunk).split(b"\n")
-            batch += (line.decode() for line in lines)
-            if len(batch) >= _BATCH:
-                yield batch
-                batch = []
-    except aiohttp.ClientError:
-        raise click.ClickException("the export was cut short; see the gateway's log") from None
-    if batch:
-        yield batch
-
-
-def _write_lines(lines: list[str]) -> None:
-    sys.stdout.write("\n".join(lines) + "\n")
-
-
-def _table_writer() -> Callable[[list[str]], None]:
-    """The rows may be too many to hold, so a column widens when a longer cell comes."""
-    widths: dict[int, int] = {}
-
-    def write(lines: list[str]) -> None:
-        rows = list(csv.reader(lines))
-        for index, column in enumerate(zip(*rows, strict=True)):
-            widths[index] = max(widths.get(index, 0), *map(len, column))
-        aligned = (
-            "  ".join(
-                cell.ljust(widths[index]) if index < _TEXT_COLUMNS else cell.rjust(widths[index])
-                for index, cell in enumerate(row)
-            )
-            for row in rows
-        )
-        _write_lines(list(aligned))
-
-    return write

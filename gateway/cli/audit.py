@@ -2,7 +2,8 @@
 
 import click
 
-from gateway.cli.client import AdminClient, Answer, admin_options, segment
+from gateway.cli.admin_client import AdminClient, Answer, admin_options, segment
+from gateway.cli.common import printable
 
 
 @click.command()
@@ -22,10 +23,10 @@ def audit(admin: AdminClient, since: str | None) -> None:
 
 def _row(entry: Answer) -> list[str]:
     details = (f"{name}={text}" for name, text in entry["details"].items())
-    doubt = "" if entry["confirmed"] else "(unconfirmed)"
-    what = " ".join(filter(None, (entry["action"], entry["who"], *details, doubt)))
+    mark = "" if entry["confirmed"] else "(unconfirmed)"
+    what = " ".join(filter(None, (entry["action"], entry["who"], *details, mark)))
     cells = entry["time"], entry["token"], entry["address"], what, entry["reason"]
-    return [cell if cell.isprintable() else repr(cell)[1:-1] for cell in cells]
+    return list(map(printable, cells))
 
 
 def _print(rows: list[list[str]]) -> None:

@@ -15,7 +15,7 @@ import click
 
 from gateway.admin.backup import MAX_BACKUP
 from gateway.admin.backup_file import BadBackup, Reader
-from gateway.cli.client import (
+from gateway.cli.admin_client import (
     AdminClient,
     Answer,
     Headers,

@@ -7,7 +7,7 @@ from typing import Any
 import click
 import jwt
 
-from gateway.cli.client import (
+from gateway.cli.admin_client import (
     AdminClient,
     Answer,
     admin_options,

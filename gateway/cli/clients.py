@@ -2,9 +2,14 @@
 
 import click
 
-from gateway.cli.client import AdminClient, admin_options, reason_option, reason_query, segment
-from gateway.cli.common import print_table
-from policies.rates import DOLLAR, Dollars
+from gateway.cli.admin_client import (
+    AdminClient,
+    admin_options,
+    reason_option,
+    reason_query,
+    segment,
+)
+from gateway.cli.common import in_dollars, print_table
 
 
 @click.command()
@@ -59,5 +64,5 @@ def adjust(admin: AdminClient, client: str, limit: str, units: str, reason: str)
     body = {"client": client, "limit": limit, "units": units, "reason": reason}
     done = admin.call("POST", "/api/adjustments", body)["adjustment"]
     if not admin.as_json:
-        used = Dollars(round(done["used"] * DOLLAR)) if done.get("money") else done["used"]
+        used = in_dollars(done["used"]) if done.get("money") else done["used"]
         click.echo(f"{done['subject']} has now used {used} of {limit} in this period.")

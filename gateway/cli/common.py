@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from policies.rates import DOLLAR, Dollars
+
 config_option = click.option(
     "-c",
     "--config",
@@ -37,5 +39,13 @@ def print_table(headings: list[str], rows: Iterable[Iterable[object]]) -> None:
     click.echo("\n".join(line.rstrip() for line in capture.get().splitlines()))
 
 
+def printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
+def in_dollars(amount: float) -> str:
+    return str(Dollars(round(amount * DOLLAR)))
+
+
 def _text(cell: str) -> Text:
-    return Text(cell if cell.isprintable() else repr(cell)[1:-1])
+    return Text(printable(cell))

@@ -4,9 +4,8 @@ import sys
 
 import click
 
-from gateway.cli.client import AdminClient, Answer, admin_options, reason_option, segment
-from gateway.cli.common import print_table
-from policies.rates import DOLLAR, Dollars
+from gateway.cli.admin_client import AdminClient, Answer, admin_options, reason_option, segment
+from gateway.cli.common import in_dollars, print_table
 
 _SHOWN = ("limit", "subject", "period_start", "period_end")
 
@@ -52,4 +51,4 @@ def _show(found: Answer) -> None:
 
 
 def _used(row: Answer) -> object:
-    return str(Dollars(round(row["used"] * DOLLAR))) if row.get("money") else row["used"]
+    return in_dollars(row["used"]) if row.get("money") else row["used"]

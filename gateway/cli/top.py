@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 
 import click
 
-from gateway.cli.client import AdminClient, Answer, admin_options
+from gateway.cli.admin_client import AdminClient, Answer, admin_options
 from gateway.cli.common import print_table
 
 

@@ -4,69 +4,20 @@ import re
 from ipaddress import IPv6Network, ip_network
 
 from gateway.addresses import parse_address
-from gateway.config.digests import digest
-from gateway.config.slips import bare_key, cut_prefix, invisible_character, probable_ranges
+from gateway.config.slips import cut_prefix, probable_ranges
 from gateway.control.actor import Actor
 from gateway.control.change_list import BadChange, Shown, newest, shortening, show
 from gateway.control.key_bans import hash_subject, written_hash
+from gateway.control.names import KEY_ID, named_client, refuse_key, refuse_unlisted_key
 from gateway.control.subject_usage import find_client
-from gateway.identity.caller import Client
-from gateway.identity.provider import Unresolved
-from gateway.identity.tokens import looks_like_token
 from gateway.limiter.bans import is_address
 from gateway.limiter.limiter import Limiter
 from gateway.subjects import client_subject, display, key_subject
 from policies.changes.follower import Follower
 from policies.changes.model import FOREVER, Change
 
-_LONGEST_NAME = 200
-_KEY_ID = re.compile("[0-9a-f]{16}")
-_ACCEPTED_NAME = re.compile(f"key-{_KEY_ID.pattern}")
-_IS_KEY = "that is a key, not a client's name; `gateway ban --key` bans a key"
 # Taken for a client's name, a mistyped address would ban nobody.
 _LIKE_AN_ADDRESS = re.compile(r"(\d+\.[\d.*-]*|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*)(/.*)?", re.I)
-
-
-def named_client(limiter: Limiter, name: str) -> str:
-    """Its subject. A name is stored and logged, so a key in its place is refused."""
-    if not 0 < len(name) <= _LONGEST_NAME:
-        raise BadChange(f"a client's name has 1 to {_LONGEST_NAME} characters")
-    _refuse_key(limiter, name)
-    return client_subject(name)
-
-
-def _refuse_key(limiter: Limiter, name: str) -> None:
-    for text in name, bare_key(name):
-        if looks_like_token(text) or limiter.config.by_key.get(digest(text)):
-            raise BadChange(_IS_KEY)
-
-
-async def refuse_unlisted_key(limiter: Limiter, name: str, marked: bool = False) -> None:
-    """Call it before a name is stored. It may be a key that the file does not list.
-
-    A `marked` name is taken on trust where there is no way to tell.
-    """
-    client, lookup = await find_client(limiter, name), limiter.authenticator.lookup
-    if client and client.name == name:
-        return
-    if invisible := invisible_character(name, spaces=True):
-        raise BadChange(f"the name holds {invisible}, perhaps from a web page; retype it")
-    doubt = ""
-    if limiter.settings.keys.unlisted == "accept":
-        if not (client or _ACCEPTED_NAME.fullmatch(name)):
-            doubt = "any text is a key here"
-    elif lookup:
-        for text in dict.fromkeys((name, bare_key(name), bare_key(name.rpartition("/")[2]))):
-            answer = await lookup.ask(text)
-            if isinstance(answer, Client) and answer.name != text:
-                raise BadChange(_IS_KEY)
-            if answer is Unresolved.UNANSWERED and not client:
-                doubt = "the lookup service cannot say whether it is a key"
-    if doubt and not marked:
-        raise BadChange(
-            f"no client of that name is listed or was seen lately, and {doubt}. Ban a key with"
-            ' --key, or a client with "@" first; for other changes, list it as [clients.NAME]'
-        )
 
 
 async def _subject(limiter: Limiter, who: str) -> str:
@@ -91,8 +42,8 @@ async def _subject(limiter: Limiter, who: str) -> str:
     if not who.startswith(f"{client.name}/") or "|" in who.removeprefix(client.name):
         raise BadChange("that is a compound subject; name the client or the address in it")
     key_id = who.removeprefix(f"{client.name}/")
-    _refuse_key(limiter, key_id)
-    if not (limiter.authenticator.tokens or _KEY_ID.fullmatch(key_id)):
+    refuse_key(limiter, key_id)
+    if not (limiter.authenticator.tokens or KEY_ID.fullmatch(key_id)):
         raise BadChange("a key's id is 16 hex digits, as `gateway top` shows it; or use --key")
     return key_subject(client.subject, key_id)
 

@@ -6,8 +6,8 @@ from gateway.config.advice import named_tiers
 from gateway.config.limits import ANONYMOUS, DEFAULT_TIER
 from gateway.config.values import suggest
 from gateway.control.actor import Actor
-from gateway.control.ban_actions import named_client, refuse_unlisted_key
 from gateway.control.change_list import BadChange, Shown, timestamp
+from gateway.control.names import UNKNOWN_CLIENT, named_client, refuse_unlisted_key
 from gateway.control.override_actions import limit_named, parse_units
 from gateway.control.subject_usage import find_client
 from gateway.limiter.limiter import Limiter
@@ -109,7 +109,7 @@ async def adjust(
     is_down = text.startswith(("-", "\N{MINUS SIGN}"))
     units = parse_units(limit, text[1:] if is_down else text.removeprefix("+"), "an adjustment")
     if not (client := await find_client(limiter, who)):
-        raise BadChange("no client of that name is listed or was seen lately; check its spelling")
+        raise BadChange(UNKNOWN_CLIENT)
     subjects = limiter.router.extractors[name].named(who, client)
     if not subjects or (who == client.name and len(limit.per) > 1):
         per = " and ".join(map(str, limit.per))

@@ -13,8 +13,8 @@ from gateway.config.keys import Keys
 from gateway.config.limits import Limit
 from gateway.control import breakdown, record
 from gateway.control.actor import Actor
-from gateway.control.ban_actions import named_client
 from gateway.control.change_list import BadChange, Shown
+from gateway.control.names import named_client
 from gateway.control.subject_usage import is_client
 from gateway.events.sender import MAX_BACKLOG, open_outbox
 from gateway.limiter.limiter import Limiter

@@ -3,8 +3,8 @@
 from gateway.config.limits import DEFAULT_TIER, Limit, Numbers
 from gateway.config.values import suggest
 from gateway.control.actor import Actor
-from gateway.control.ban_actions import named_client, refuse_unlisted_key
 from gateway.control.change_list import BadChange, Shown, newest, shortening, show, timestamp
+from gateway.control.names import named_client, refuse_unlisted_key
 from gateway.control.subject_usage import client_named
 from gateway.identity.caller import Client
 from gateway.limiter.limiter import Limiter

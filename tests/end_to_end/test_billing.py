@@ -64,6 +64,7 @@ async def test_the_export_has_all_that_was_consumed(start_gateway, store):
         (["usage", "acme", "--csv"], "go with --all"),
         (["usage", "--all", "--period", "2026-13"], "year and month"),
         (["usage", "--all", "--ended-since", "1/3/2027"], "year first"),
+        (["usage", "--all", "--ended-since", "None"], "year first"),
         (["client", "acme", "--tier", "partnr"], 'did you mean "partner"'),
         (["client", "acme", "--billing-day", "32"], "billing_day"),
         (["client", "acme", "--billing-day", "3", "--for", "1h"], "only a tier"),
