@@ -45,7 +45,7 @@ class SummedLog:
             self._unlogged["", ""] += count
 
     def add_all(self, counts: Mapping[tuple[str, str], int]) -> None:
-        """By value and client. In a flood, most go to the one sum without a look at each."""
+        """By value and client. Past MAX_VALUES, new values are summed in one step."""
         named: Collection[tuple[str, str]] = counts
         if len(self._unlogged) >= MAX_VALUES:
             named = counts.keys() & self._unlogged.keys()

@@ -31,7 +31,7 @@ def owner_of(subject: str) -> str:
 
 
 class Statement(NamedTuple):
-    """What a token or the lookup has said of a client. Its times are in seconds."""
+    """A client's tier and billing day, from a token or the lookup. Times are in seconds."""
 
     tier: str
     issued: int
@@ -46,7 +46,7 @@ class Period(NamedTuple):
     whole: int  # the length of a whole month that ends then
 
     def withheld(self, allowance: int) -> int:
-        """What a short period lacks of this allowance. It is worked out in doubles, as in Lua."""
+        """The part of this allowance that a short period does not get. In doubles, as in Lua."""
         return int(allowance * (1 - (self.end - self.start) / self.whole))
 
 
@@ -91,9 +91,9 @@ class Account(NamedTuple):
         return Period(max(start, cut), end, day, end - start)
 
     def opening(self, calendar: Calendar, time: int, now: int, open_end: int = 0) -> "Account":
-        """With the period that holds `time` open, and the day that is now wanted to follow it.
+        """The account after opening the period that holds `time`. A new billing day follows it.
 
-        `open_end` is that of a quota in use, from which an account with no days takes its first.
+        `open_end` is the end of a quota in use. An account with no billing day takes it from that.
         """
         days, opened, wanted = self.days, self.opened, calendar.billing_day or self.day
         if not days and open_end and (day := calendar.on(wanted).day_ending(open_end)):
@@ -109,7 +109,7 @@ class Account(NamedTuple):
         return account
 
     def merged(self, theirs: "Account", now: int) -> "Account":
-        """After a restore. Their periods stand, unless ours have changed since."""
+        """Merges a backup's account into ours. Its billing days win, unless ours changed later."""
         newer = theirs if theirs.issued > self.issued or not self.tiers else self
         account = newer._replace(day=self.day or theirs.day, days=self.days, opened=self.opened)
         is_recent = theirs.opened > now // SECOND - _CHANGE_KEPT_FOR

@@ -1,6 +1,6 @@
 """The clients that have been forgotten: a hash of each one's subject, and when that was.
 
-Whatever was on its way to the store by then, or is in an earlier backup, is left out.
+Their usage from before that time is dropped, whether it arrives late or comes from a backup.
 """
 
 import hashlib

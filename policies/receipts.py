@@ -1,4 +1,4 @@
-"""What becomes of a verdict's charges once the request's fate is known."""
+"""Refunds or corrects a verdict's charges once the request's outcome is known."""
 
 from collections.abc import Mapping
 
@@ -42,7 +42,7 @@ def refund_unsent(store: LimitStore, verdict: Verdict) -> Verdict:
 
 
 def charge_after(store: LimitStore, verdict: Verdict, costs: Mapping[int, int]) -> None:
-    """Charge limits that admit at no cost, even if another refused; not if they did themselves."""
+    """Charge `count_status` limits, even if another limit refused. Skip one that refused."""
     corrections = [0] * len(verdict.subjects)
     for index, cost in costs.items():
         if not verdict.wait(index):

@@ -30,7 +30,7 @@ from gateway.runtime.supervisor import Supervisor
 from policies.background import repeat
 from policies.model import StoreUnavailable
 
-SERVER_NAME = "gateway-admin"  # by which the commands know that they have the right port
+SERVER_NAME = "gateway-admin"  # tells a command that it has reached the right port
 
 _ROUTE_TABLES = [
     usage.routes,
@@ -113,7 +113,7 @@ class Admin:
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         # By the route that was chosen, so that no spelling of a path slips past.
-        if request.match_info.http_exception:  # there is none
+        if request.match_info.http_exception:  # no route matched
             return await handler(request)
         return await _answering_errors(partial(self._as_declared, handler), request)
 

@@ -35,7 +35,7 @@ _KEY = re.compile(r"[ -~]{1,255}")
 _RENEW_EVERY = 2.0
 _ABANDONED_AFTER = 8.0
 _POLL_EVERY = 0.1
-_LONGEST_WAIT = 30.0  # of a retry, for the call that it overlaps
+_LONGEST_WAIT = 30.0  # how long a retry waits for an earlier try that is still running
 _LONGEST_DESCRIBED = 2**17  # bytes of a body
 _MOST_DETAILS = 12
 _DETAIL_NAME = re.compile("[a-z_]{1,20}")
@@ -64,7 +64,7 @@ class Call:
         self._record = audit.Record(*self.actor[:2], action.name, "", {}, "", confirmed=False)
 
     def describe(self, *, action: str = "", who: str | None = None, **details: object) -> None:
-        """Corrects the entry, which so far has what the request says. Never give it a key.
+        """Corrects the audit entry, which was made from the request. Never pass a key.
 
         A `who` that is no known client or address is kept as a hash, unless it is given here.
         """
@@ -77,7 +77,7 @@ class Call:
         )
 
     def ends_with(self, line: bytes) -> bytes:
-        """A streamed answer is a success only with this line, which is also what a retry gets."""
+        """Marks a streamed answer as a success. A retry gets only this line."""
         self._last_line = line.decode()
         return line
 
@@ -154,7 +154,7 @@ class Call:
 
     async def _begin(self) -> web.Response | None:
         """Stores the entry and claims the key, or returns the answer for a repeated call."""
-        if self._trail.unstored_state(self._key) is not None:  # how an earlier try ended
+        if self._trail.unstored_state(self._key) is not None:  # an earlier try's outcome is waiting
             await self._trail.catch_up()
         started = changed = monotonic()
         fresh, expected, seen = self.actor, "", ""

@@ -73,7 +73,7 @@ async def _change(
         message = f"the store did not confirm the change, so do not count on it: {cause}"
         log.error("change_failed", cause=str(cause))
         raise AdminError(503, "store_unavailable", message) from None
-    with contextlib.suppress(StoreUnavailable):  # then they have it when the store is back
+    with contextlib.suppress(StoreUnavailable):  # then they read it when the store is back
         await request.app[SUPERVISOR].workers.ask("run_with_follower", change_list.catch_up)
     return result
 
@@ -108,7 +108,7 @@ async def _ban(request: web.Request) -> web.Response:
     ban, shortened = await act(request, ban_actions.ban, who, body.length, body.reason)
     call_of(request).describe(who=ban["who"], until=ban["until"])
     answer, problem = {"ban": ban}, None
-    # The ban stands, so a store or a worker that fails from here on is no reason to say otherwise.
+    # The ban is stored, so the call succeeds even if the store or a worker fails from here on.
     with contextlib.suppress(StoreUnavailable, AdminError):
         if hashed := key_bans.written_hash(who):
             if name := await in_worker(request, key_bans.client_of, key or who):

@@ -94,7 +94,7 @@ def declaration(route: web.AbstractRoute) -> tuple[Needed, Action | None]:
 
 
 async def refuse_unread_input(request: web.Request) -> None:
-    """An option that was ignored would widen a reset or an export to everything."""
+    """An unknown parameter is an error: ignored, a misspelt filter would reset everything."""
     known: tuple[str, ...] = getattr(request.match_info.handler, "parameters", ())
     known += ("reason",) if request.method == "DELETE" else ()  # for the audit trail
     for name in request.query:

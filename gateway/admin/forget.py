@@ -1,4 +1,4 @@
-"""The routes that erase a client, and what keeps it out of a restore."""
+"""The routes that erase a client, and the filter that keeps it out of a restore."""
 
 import asyncio
 import re
@@ -17,8 +17,8 @@ from gateway.control import audit, client_actions, forget
 from gateway.subjects import client_subject, display, value_subject
 from policies.audit.model import Entry
 
-# Other gateways list a client's newest subjects within a second.
-_LAST_NOTES = 1.2
+# Other gateways take up to a second to add a client's newest subjects to the index.
+_INDEX_DELAY = 1.2
 _WORD = re.compile(r"[\w.@-]*\w")
 
 routes = web.RouteTableDef()
@@ -48,7 +48,7 @@ async def _forget(request: web.Request) -> web.Response:
     for owner in owners:
         await act(request, forget.begin, owner)
     if supervisor.config.settings.store.url:
-        await asyncio.sleep(_LAST_NOTES)
+        await asyncio.sleep(_INDEX_DELAY)
     for owner in owners:
         await _erase(request, owner)
     await supervisor.workers.ask("run", client_actions.forget_refusals)

@@ -1,4 +1,4 @@
-"""Ranks the present period's quotas: those nearest their end, and the largest spend."""
+"""Ranks the present period's quotas: those nearest to being used up, and the largest spend."""
 
 from collections.abc import AsyncIterator, Container
 from heapq import nlargest
@@ -22,7 +22,7 @@ def _share_used(row: Row) -> float:
 async def rank_quotas(
     rows: AsyncIterator[Row], most: int = MAX_READ, shadows: Container[str] = ()
 ) -> dict[str, Any]:
-    """The rows of the limits in `shadows` are ranked apart, and are no spend."""
+    """The rows of the limits in `shadows` are ranked apart, and do not count as spend."""
     nearest: list[Row] = []
     shadow: list[Row] = []
     spenders: list[Row] = []

@@ -30,7 +30,7 @@ def rankings(top: Top, limits: Iterable[str], search: str) -> dict[str, Any]:
                 if not clients:
                     continue
             named = {"clients": clients[:_CLIENTS]} if clients else {}
-            if "%7C" in subject and "|" in subject:  # as shown, it is unclear where it divides
+            if "%7C" in subject and "|" in subject:  # a part has a "|" of its own
                 named["parts"] = [*map(display, subject.split("|"))]
             found.append({"subject": shown, counted or measure: count, **named})
             if len(found) == _ROWS:
@@ -42,7 +42,7 @@ def rankings(top: Top, limits: Iterable[str], search: str) -> dict[str, Any]:
         return [{"value": value, "requests": count} for value, count in found][:_ROWS]
 
     errors = [key for key in tables if key[1] in ERROR_EVENTS]
-    # A limit that has since left the file still refused them then.
+    # Include limits that were in force then, and have since been removed from the file.
     limits = dict.fromkeys([*limits, *(key[0] for key in tables if key[1] in _LIMIT_MEASURES)])
     return {
         "limits": {

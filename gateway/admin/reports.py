@@ -29,7 +29,7 @@ from policies.model import SECOND, StoreUnavailable
 _OUTCOMES = ("allowed", "refused", "shadow_refused")
 _TOP_SECONDS = 240  # and the unfinished minute
 _HISTORY_SECONDS = 900
-_MOST_CHANGES = 1000  # on the timeline: the first of the span
+_MOST_CHANGES = 1000  # on the timeline; later ones in the span are left out
 
 
 async def _changes(request: web.Request, span: Span) -> list[dict[str, Any]] | None:

@@ -18,7 +18,7 @@ from gateway.addresses import ADDRESSES, LOOPBACK
 from gateway.downstream import proxy_protocol
 from policies.background import spawn
 
-# Within the descriptors that net/watchdog.py keeps back from clients.
+# Fits in the descriptors that net/watchdog.py reserves for other uses than clients.
 MAX_CONNECTIONS = 48
 
 # The loop reads a socket up to 32 times in a turn, and aiohttp parses all that it is given.
@@ -71,7 +71,7 @@ class AdminSite:
                 await asyncio.sleep(_PAUSE_ON_ERROR)
 
     def _close_an_idle_one(self) -> bool:
-        """The longest unused, of the address that holds most."""
+        """Closes the longest idle connection of the address that has the most open."""
         held = Counter(self._open.values())
         idle = [each for each in self._open if each not in self._busy]
         if idle:
@@ -82,7 +82,7 @@ class AdminSite:
 
 
 class _Connection(asyncio.BufferedProtocol):
-    """Stands before `http`, and passes on what follows the header, which has 64 KiB at most."""
+    """Drops a PROXY header, of 64 KiB at most, and passes the rest to `http`."""
 
     def __init__(self, http: asyncio.Protocol, connections: Connections, address: str) -> None:
         self._http = http

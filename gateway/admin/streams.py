@@ -1,4 +1,4 @@
-"""Answers that are too long to hold, made of pages that a worker reads from the store."""
+"""Streams answers that are too long for memory, from pages that a worker reads from the store."""
 
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable

@@ -52,7 +52,7 @@ class Trail:
             del self._unstored[next(iter(self._unstored))]
 
     def unstored_state(self, key: str) -> str | None:
-        """The latest for this idempotency key."""
+        """The latest state of this idempotency key that is waiting to be stored."""
         claims = (claim for _, claim in reversed(self._unstored.values()) if claim)
         return next((claim.new for claim in claims if claim.key == key), None)
 
@@ -80,7 +80,7 @@ class Trail:
             after = stored[-1][0]
 
     async def restore(self, entries: list[Entry]) -> None:
-        """One that is stored stays as it is, so a name that was masked does not come back."""
+        """An entry that is already stored is kept, so a masked name does not come back."""
         for start in range(0, len(entries), PAGE):
             await self._run(audit.add, entries[start : start + PAGE])
 

@@ -38,7 +38,7 @@ class _Unavailable(click.ClickException):
 
 
 class _Unconfirmed(_Unavailable):
-    """And yet the call may have taken effect."""
+    """There was no answer, but the call may have taken effect."""
 
 
 reason_option = click.option("--reason", default="", help="Why. It goes in the audit trail.")
@@ -91,7 +91,7 @@ class AdminClient:
         )
 
     async def _knows_idempotency_keys(self) -> bool:
-        """0.2.0 does not, and would make a grant twice. Nor has it this route."""
+        """A gateway of 0.2.0 ignores them, and would grant twice. It also lacks /api/token."""
         try:
             async with self.open("GET", "/api/token"):
                 return True
@@ -183,7 +183,7 @@ def _locate(path: Path, url: str | None, token: str | None) -> tuple[Endpoint, s
 
 
 def _token_for(admin: Admin) -> str | None:
-    """`admin.token`, then the variable, then the named token that may do most. A hash is no use."""
+    """`admin.token`, then the variable, then the named token of the highest role. No hash."""
     named = sorted(admin.tokens.values(), key=lambda each: -ROLES.index(each.role))
     tokens = admin.token, os.environ.get(_TOKEN_VARIABLE, ""), *(each.token for each in named)
     return next((each for each in tokens if each and not each.lower().startswith("sha256:")), None)

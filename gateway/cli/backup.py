@@ -90,7 +90,7 @@ def restore(admin: AdminClient, file: IO[bytes], reason: str) -> None:
         click.echo(json.dumps(answer, indent=2))
     else:
         lifted = answer["lifted"]
-        but = f", but for {lifted:,} that this store has since lifted or replaced" if lifted else ""
+        but = f", except {lifted:,} that this store has since lifted or replaced" if lifted else ""
         click.echo(f"Restored {_sum(answer)}{but}.")
 
 

@@ -48,7 +48,7 @@ def _read_key(who: str | None, key: bool) -> str:
 
 
 def _token_subject(key: str) -> str | None:
-    """As the token itself says. The gateway cannot, since it is sent only a hash."""
+    """Read here, unverified, since the gateway is sent only the token's hash."""
     try:
         subject = jwt.decode(key, options={"verify_signature": False}).get("sub")
     except (jwt.PyJWTError, RecursionError):

@@ -33,7 +33,7 @@ def print_table(headings: list[str], rows: Iterable[Iterable[object]]) -> None:
         table.add_column(_text(heading), justify="right" if numeric else "left")
     for row in cells:
         table.add_row(*(_text(f"{cell:,}" if isinstance(cell, int) else str(cell)) for cell in row))
-    console = Console(width=1000)  # a terminal's own wrapping is kinder than broken words
+    console = Console(width=1000)  # wide, so that only the terminal wraps lines
     with console.capture() as capture:
         console.print(table)
     click.echo("\n".join(line.rstrip() for line in capture.get().splitlines()))

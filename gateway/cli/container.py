@@ -1,4 +1,4 @@
-"""What serving from a container needs: where to listen, and warnings of its two usual traps."""
+"""What serving from a container needs: where to listen, and warnings of two usual mistakes."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""What one request would meet, worked out offline by the limiter that serves."""
+"""`gateway explain`: what one request would meet, worked out offline by the real limiter."""
 
 import os
 from pathlib import Path

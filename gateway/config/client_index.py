@@ -33,5 +33,5 @@ class ClientIndex:
         return part.get(key)
 
     def parts(self) -> Iterator[dict[bytes, Listing]]:
-        """All of it, leaving packed what is packed."""
+        """Every part. One that is unpacked for this is not kept."""
         return (pickle.loads(part) if isinstance(part, bytes) else part for part in self._parts)

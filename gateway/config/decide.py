@@ -43,7 +43,7 @@ def _applies(limit: Limit) -> bool:
 
 
 def _unrefunded(limit: Limit) -> Limit:
-    """A yes is recorded as a 200, which says nothing of how the request ends."""
+    """[decide] records an allowed request as a 200, which must not earn it a refund."""
     if 200 not in limit.refund_status:
         return limit
     return limit.model_copy(update={"refund_status": limit.refund_status - {200}})

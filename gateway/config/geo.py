@@ -60,7 +60,7 @@ class Database:
 
     @cached_property
     def reader(self) -> "Reader":
-        """Of a copy: it maps its file, and a download over that would crash the process."""
+        """Reads a copy: the file is memory-mapped, and overwriting it would crash the process."""
         import maxminddb
 
         with (

@@ -62,7 +62,9 @@ class Jwt(Section):
         elif self.audience and ANY_AUDIENCE in self.audience and len(self.audience) > 1:
             yield ("audience",), '"*" accepts every audience, so list nothing beside it'
         for name in self.given("issuer", "client_claim", "tier_claim"):
-            if not (text := getattr(self, name)) and name != "tier_claim":  # which means none
+            if (
+                not (text := getattr(self, name)) and name != "tier_claim"
+            ):  # an empty one means none
                 yield (name,), "it is empty; fill it in, or leave the key out"
             elif text != text.strip():
                 yield (name,), "it begins or ends with a space, and so would never match"

@@ -13,7 +13,7 @@ from gateway.config.values import PRIVATE_NETWORKS, suggest
 MAX_LIST_BYTES = 64 << 20
 
 _PRIVATE = "private"
-_VAST = tuple(f"/{bits}" for bits in range(16))
+_SHORT_PREFIXES = tuple(f"/{bits}" for bits in range(16))
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u202a-\u202e\u2060\ufeff]")
 _COMMENT = re.compile(r"#|(?<!\S);")  # after other text, a semicolon separates columns
 _COLUMN = re.compile(r"""[^\s,;"']+""")
@@ -64,7 +64,7 @@ def _span(word: str) -> Span:
         if span[0] >= span[1] or (":" in first) != (":" in last):
             raise ValueError
         return span
-    if word.endswith(_VAST) and (fix := cut_prefix(word)):
+    if word.endswith(_SHORT_PREFIXES) and (fix := cut_prefix(word)):
         raise Slip(fix)
     return parse_span(word)
 

@@ -26,7 +26,7 @@ from gateway.config.values import Surroundings, file_in, suggest, written_float
 STARTER = files("gateway.config").joinpath("starter.toml").read_text("utf-8")
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:(\w+)(?::-([^}]*))?\})?")
-# An error, or token = "$TOKEN" would make those six characters the secret.
+# Refused, since token = "$TOKEN" would otherwise make those six characters the secret.
 _UNBRACED = re.compile(r"(?<!\S)\$[A-Z_][A-Z0-9_]+(?!\S)")
 
 Model = TypeVar("Model", bound=Section)

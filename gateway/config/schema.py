@@ -177,7 +177,7 @@ class Settings(ClientsFile):
     def _check_upstreams(
         cls, upstreams: dict[str, Upstream], info: ValidationInfo
     ) -> dict[str, Upstream]:
-        # A [decide] that failed its own check is missing here, and one that was not given is None.
+        # pydantic leaves out a field that failed its check, and gives None for one that is unset.
         if not upstreams and not info.data.get("decide", True):
             raise ValueError('add your service: [upstreams.api] with url = "http://127.0.0.1:9000"')
         return upstreams

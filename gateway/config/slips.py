@@ -68,7 +68,7 @@ def key_slip(text: str, has_scheme: bool) -> str | None:
 
 
 def cut_prefix(text: str) -> str | None:
-    """The fix for a range such as 203.0.113.0/2, which is vast and does not begin where it says."""
+    """The fix for a range such as 203.0.113.0/2, whose prefix has probably lost a digit."""
     written = ip_interface(text)
     network = written.network
     if written.ip == network.network_address or network.prefixlen >= (8 if "." in text else 16):

@@ -24,7 +24,7 @@ class Tls(Section):
         return [*self.cert, *self.key]
 
     def context(self) -> ssl.SSLContext:
-        """That of the first certificate. It hands a client over to those that have its name."""
+        """The first certificate's. It switches to another by the name that a client asks for."""
         pairs = list(zip(self.cert, self.key, strict=True))
         if len(pairs) == 1:
             return _context(*pairs)

@@ -35,7 +35,7 @@ _InFlight = Annotated[
     Annotated[values.Count, Tag("[number]")] | Annotated[Literal["auto"], Tag("[word]")],
     Discriminator(_kind_of_in_flight),
 ]
-# With "auto", a burst waits here while the limit catches up with it.
+# The default size with "auto": a burst must be able to wait while the limit rises.
 _AUTO_SIZE = 1_000
 
 

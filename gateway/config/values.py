@@ -1,6 +1,6 @@
 """The kinds of value in the file, each read from the way people write it.
 
-A ValueError raised here tells the user how to fix the value, and never repeats it.
+A ValueError raised here says how to fix the value. It never quotes it, as it may be secret.
 """
 
 import math

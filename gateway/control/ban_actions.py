@@ -54,7 +54,7 @@ def _range(text: str) -> str:
     except ValueError:
         raise BadChange(f"that is neither an address nor a range: {_address_fix(text)}") from None
     if isinstance(network, IPv6Network) and (mapped := network.network_address.ipv4_mapped):
-        return _range(f"{mapped}/{network.prefixlen - 96}")  # as such callers are known
+        return _range(f"{mapped}/{network.prefixlen - 96}")  # which is how we name such callers
     if fix := cut_prefix(text):
         raise BadChange(f"{text} is probably mistyped: {fix}")
     if not network.prefixlen:
@@ -135,7 +135,7 @@ async def unban(limiter: Limiter, follower: Follower, actor: Actor, who: str) ->
         if each.automatic or each.subject == subject or display(each.subject) == who
     ]
     for each in ending:
-        # Or the next request would be refused, and bring the ban back. A quota is not forgiven.
+        # Refill a rate, or the next request would be refused and banned again. A quota stays used.
         if each.automatic and limiter.settings.limits[each.limit].rate:
             met = limiter.router.allowances(await find_client(limiter, who), [each.limit])
             if met.plan.charges:

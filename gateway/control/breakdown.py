@@ -25,7 +25,7 @@ def store_of(limiter: Limiter) -> Breakdowns:
 async def split(
     limiter: Limiter, rows: list[Row], parts: Parts, cursor: Cursor
 ) -> tuple[list[Row], Cursor]:
-    """The pieces of some of these rows."""
+    """Splits rows, beginning at the index `cursor`, for as many as one read of the store gives."""
     start, pieces = cursor or 0, []
     found = await store_of(limiter).read(list(map(_id_of, rows[start:]))) if rows else []
     for row, units in zip(rows[start:], found, strict=False):

@@ -62,7 +62,7 @@ async def export(limiter: Limiter, follower: Follower, position: str) -> tuple[l
 
 
 async def restore(limiter: Limiter, follower: Follower, changes: list[Change]) -> None:
-    """Where one is stored already, the later stands."""
+    """If a change with the same id is stored already, the newer of the two is kept."""
     now = limiter.changes.now()
     edits = {each.id: partial(_later_of, each) for each in changes if each.kept_until > now}
     if edits:

@@ -124,7 +124,7 @@ async def adjust(
             " credit the invoice in your billing system"
         )
     units = -units if is_down else units
-    # As a request's own correction, which arrives exactly once, even if the store fails now.
+    # Sent like a request's settlement, so it is applied exactly once even if the store fails now.
     plan, after = Plan([Charge(rule, 0)]), totals[subject] + units
     limiter.store.settle(Verdict(plan, (subject,), True, at=ledger.now(), shared=True), [units])
     with contextlib.suppress(StoreUnavailable):

@@ -136,7 +136,7 @@ class Closer:
                 await self._lead(ledger)
 
     async def _for_all(self, ledger: Ledger, after: int, until: int, work: _Work) -> None:
-        """Until a reading finds nothing to do, since a scan misses rows if Redis is replaced."""
+        """Repeats until a whole pass changes nothing, since a failover makes a scan miss rows."""
         cursor, changed, renewed = None, False, monotonic()
         while True:
             entries, cursor = await ledger.read(after, until, cursor)

@@ -44,19 +44,19 @@ async def refuse_unlisted_key(limiter: Limiter, name: str, marked: bool = False)
         return
     if invisible := invisible_character(name, spaces=True):
         raise BadChange(f"the name holds {invisible}, perhaps from a web page; retype it")
-    doubt = ""
+    unsure = ""
     if limiter.settings.keys.unlisted == "accept":
         if not (client or _ACCEPTED_NAME.fullmatch(name)):
-            doubt = "any text is a key here"
+            unsure = "any text is a key here"
     elif lookup:
         for text in dict.fromkeys((name, bare_key(name), bare_key(name.rpartition("/")[2]))):
             answer = await lookup.ask(text)
             if isinstance(answer, Client) and answer.name != text:
                 raise BadChange(_IS_KEY)
             if answer is Unresolved.UNANSWERED and not client:
-                doubt = "the lookup service cannot say whether it is a key"
-    if doubt and not marked:
+                unsure = "the lookup service cannot say whether it is a key"
+    if unsure and not marked:
         raise BadChange(
-            f"no client of that name is listed or was seen lately, and {doubt}. Ban a key with"
+            f"no client of that name is listed or was seen lately, and {unsure}. Ban a key with"
             ' --key, or a client with "@" first; for other changes, list it as [clients.NAME]'
         )

@@ -51,7 +51,7 @@ def _show(limiter: Limiter, change: Change) -> Shown:
 
 
 def _parts(grant: Change) -> list[Part]:
-    """The grants that it adds up, oldest first. Those that were not kept apart count as one."""
+    """The grants that it adds up, oldest first. Those not stored singly are shown as one."""
     if (rest := grant.amount - sum(part.units for part in grant.parts)) <= 0:
         return list(grant.parts)
     if not grant.parts:  # stored by 0.2.0

@@ -90,7 +90,7 @@ def _in_zone(time: int, timezone: str) -> str:
 
 
 def is_usage(entry: Entry) -> bool:
-    """A name with "!" is not a limit's: it notes that an event has been sent."""
+    """An entry whose name has "!" is no usage: it marks a threshold's event as sent."""
     return bool(entry.total or entry.late) and "!" not in entry.limit
 
 
@@ -99,7 +99,7 @@ def _midnight(day: date) -> int:
 
 
 def _ends(selection: Selection, now: int, final: int) -> tuple[int, int]:
-    """Between which times its periods end, in any time zone."""
+    """The earliest and latest times at which the selected periods can end, in any time zone."""
     month, since, _ = selection
     after, until = (0 if month or since else now), FOREVER
     if month:

@@ -35,7 +35,7 @@ async def find_client(limiter: Limiter, who: str) -> Client | None:
 
 
 async def client_named(limiter: Limiter, name: str) -> Client | None:
-    """Not by one of its keys or compound subjects."""
+    """As `find_client`, but only by the client's own name, not a key's or a compound subject."""
     client = await find_client(limiter, name)
     return client if client and client.name == name else None
 

@@ -28,7 +28,7 @@ async def accounts_of(ledger: Ledger, entries: Iterable[Entry]) -> list[Account]
 
 
 def period_of(entry: Entry, account: Account) -> Period:
-    """One that the account does not know, as from before an upgrade, is a whole period."""
+    """If the account has no period with this end, as after an upgrade, assume a whole one."""
     calendar = entry.calendar
     if (period := account.period(calendar, entry.end - 1)).end == entry.end:
         return period
@@ -52,7 +52,7 @@ def _in_period(terms: QuotaTerms, period: Period, granted: int = 0) -> QuotaTerm
 
 
 def as_recorded(entry: Entry, account: Account) -> QuotaTerms:
-    """Those of its last charge, unless they are fixed."""
+    """The entry's fixed terms if it has them, or else the terms of its last charge."""
     terms = decode_terms(entry.terms)
     return terms if terms.start else _in_period(terms, period_of(entry, account))
 

@@ -45,7 +45,9 @@ async def _record_page(limiter: Limiter, ledger: Ledger, cursor: Cursor) -> Curs
     ]
     await ledger.merge(missing)
     recorded = [entry for entry in entries if entry.terms]
-    await ledger.set_terms(recorded, [entry.terms for entry in recorded])  # which lists them
+    await ledger.set_terms(
+        recorded, [entry.terms for entry in recorded]
+    )  # this indexes them by client
     recorded += missing
     await terms.adopt_periods(ledger, recorded, await terms.accounts_of(ledger, recorded))
     return cursor

@@ -13,9 +13,9 @@ from policies.model import SECOND, StoreError
 from policies.outbox.model import LEASE, Message, Outbox
 
 MAX_OPEN_CALLS = 4
-_MOST_HELD = 32  # taken from the outbox, and so at most this many repeat after a kill
+_MOST_HELD = 32  # events leased from the outbox at once; a kill can repeat this many
 
-# A call that fails at once keeps its place this long, so a dead receiver takes little of our time.
+# A sender pauses this long after a failure, so that a dead receiver costs little CPU.
 _REST_AFTER_FAILURE = 0.1
 _RENEW_EVERY = 1.0  # well within the lease
 _LOOK_EVERY = 5.0  # for events that another process has left
@@ -143,6 +143,6 @@ class Delivery:
         if message.age > _RETRY_FOR:
             self._tally.dropped(self._kind, "the receiver did not accept it within three days")
             return None
-        # To wait as long again as it has waited so far doubles the pause each time.
+        # Waiting for as long as the event's age doubles the pause each time.
         backoff = min(max(message.age, _FIRST_RETRY), _LONGEST_RETRY) * random.uniform(0.75, 1)
         return round(max(backoff, failure.wait * SECOND))

@@ -72,7 +72,7 @@ class EventSender:
     async def send(self, events: Sequence[Event]) -> None:
         """Returns once they are stored. Give it a page of one type at a time, each with an `id`.
 
-        Raises StoreError if the store is away or the backlog is full. Send them again later: an
+        Raises StoreError if the store is down or the backlog is full. Send them again later: an
         event that was stored after all is not added twice.
         """
         if not (events and self._webhook.settings):
@@ -86,7 +86,7 @@ class EventSender:
         self._stored[kind].wake()
 
     def send_ban(self, limit: str, subject: str, start: int) -> None:
-        """Returns at once. Nothing could send it again, so without the store it waits in memory."""
+        """Returns at once. Nobody would retry it, so if the store is down it waits in memory."""
         if not self._webhook.settings:
             return
         if len(self._new_bans) >= MAX_BACKLOG["banned"]:

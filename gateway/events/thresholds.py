@@ -54,7 +54,7 @@ class _Use(NamedTuple):
     subject: str
     used: int
     period_end: int
-    withheld: int | None = None  # by a short period, and part of `used`; None until it is known
+    withheld: int | None = None  # what a short period lacks, counted in `used`; None if unknown
 
     @property
     def bucket(self) -> _Bucket:
@@ -104,7 +104,7 @@ class Thresholds:
             if not (limit and verdict.numbers):
                 continue
             used = verdict.used(index)
-            if 100 * (used + 1) > min(100, *limit.notify_at) * rule.capacity:  # most are far off
+            if 100 * (used + 1) > min(100, *limit.notify_at) * rule.capacity:  # a cheap first test
                 period_end = nearest_quarter_hour(verdict.at + verdict.reset(index))
                 use = _Use(limit, rule, verdict.subjects[index], used, period_end)
                 if self._may_be_due(use):

@@ -38,7 +38,7 @@ class Supervisor:
         deciding = [config.settings.decide.listen] if config.settings.decide else []
         shares = sockets.bind(config.settings.client_endpoints, server.workers, deciding)
         self.endpoints = [sockets.endpoint_of(*listener) for listener in shares[0]]
-        # What a restart keeps, and tells this gateway from the others on its host.
+        # Identifies this gateway across restarts, and among others on the same host.
         self.place = f"{socket.gethostname()} {config.settings.client_endpoints[:1]}"
         self.admin_sockets = [s for s, _ in sockets.bind([admin.listen])[0]] if admin.listen else []
         self.admin_endpoints = [sockets.endpoint_of(listener) for listener in self.admin_sockets]
@@ -69,7 +69,7 @@ class Supervisor:
         log.info("draining")
         await asyncio.sleep(self.config.settings.server.drain_delay)
         await last_use_of_workers()
-        # While we still listen on them: after that, a path may be a new gateway's socket.
+        # Unlink while we still listen: afterwards, the path may belong to a new gateway.
         _unlink(self.endpoints)
         saved = await self.workers.drain()
         _unlink(self.admin_endpoints)

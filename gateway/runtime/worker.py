@@ -55,7 +55,7 @@ from policies.stores.redis.client import RedisClient
 
 USAGE_LOST = 1  # the exit status of a stop that could not save all quota usage
 
-# In a drain, those who wait get this long for their turn; then a 503 sends them elsewhere.
+# In a drain, waiting requests get this long for their turn, and then a 503.
 _QUEUE_GRACE = 2.0
 _DRAIN_POLL = 0.02
 # Shorter than the supervisor's wait for a call, so that the operator is told the true cause.

@@ -10,7 +10,7 @@ if expected then
   if found ~= expected then return {0, found} end
 end
 
--- First, because a full Redis lets a script go on once it has begun with a removal.
+-- Remove first: when Redis is out of memory, it allows a script whose first write is a removal.
 local now_ms = redis.call('TIME')[1] * 1000
 local oldest = (now_ms - kept_ms) * 1000
 redis.call('ZREMRANGEBYLEX', trail, '-', '(' .. string.format('%016d', oldest))

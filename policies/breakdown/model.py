@@ -49,7 +49,7 @@ class Breakdowns(Protocol):
         """Some of the rows that have a breakdown."""
 
     async def merge(self, shares: Sequence[Share], origin: str) -> None:
-        """Add what this store has not yet had from `origin`; then the higher count stands."""
+        """Add the units from `origin` that are new here, and keep at least the given count."""
 
     async def sweep(self, now: int) -> bool:
         """Delete some of those whose rows are no longer kept. Returns whether there were any."""

@@ -10,7 +10,7 @@ from policies.stores import Clock, wall_clock
 
 # Automatic bans that the store has yet to take. Beyond this the oldest is lifted.
 MAX_UNSTORED = 20_000
-_MOST_PAST = 16  # of one client's
+_MOST_PAST = 16  # replaced or removed changes that are kept for each client
 
 Table = dict[str, Change]  # by subject
 
@@ -49,7 +49,7 @@ class Changes:
         return known and tuple({c.id: c for c in known if c.start <= time < c.end}.values())
 
     def count_overrides(self) -> int:
-        """And grants, of those that are in force."""
+        """The overrides and grants that are in force."""
         now, stored = self.now(), self.by_client.values()
         return sum(each.kind != "plan" and each.end > now for own in stored for each in own)
 

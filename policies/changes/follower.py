@@ -155,7 +155,7 @@ class Follower:
 
     async def _read_saved(self) -> None:
         if self._saved:
-            with contextlib.suppress(StoreUnavailable):  # the report says that none is in force
+            with contextlib.suppress(StoreUnavailable):  # `_report` then says that none is in force
                 async for entries in self._saved.pages():
                     self._take(entries)
 
@@ -174,7 +174,7 @@ class Follower:
         return taken
 
     async def _apply(self, edits: Mapping[str, Edit]) -> list[tuple[Change | None, Change | None]]:
-        """Compare and swap, at first supposing that nothing is stored."""
+        """Compare and swap. The first attempt assumes that nothing is stored."""
         expected = dict.fromkeys(edits, "")
         outcomes = {}
         for _ in range(_MAX_ATTEMPTS):

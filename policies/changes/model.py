@@ -17,7 +17,7 @@ PAGE = 1000  # changes in one call: few enough to stall neither the store nor ou
 FOREVER = 2**53 - 1  # exact in Lua, and in whatever reads a backup's JSON
 # An automatic ban is remembered for this long after its end, so that the next one can be longer.
 PROBATION = DAY
-# That a change was lifted is remembered as long as usage is, so that no backup brings it back.
+# A lifted change is remembered for as long as usage is kept, so that no restore brings it back.
 LIFTED_KEPT_FOR = KEPT_FOR
 
 
@@ -59,7 +59,7 @@ class Change(NamedTuple):
 
     @property
     def version(self) -> str:
-        """Tells it from earlier and later changes with its id."""
+        """Distinguishes it from earlier and later changes with the same id."""
         return f"{self.start} {self.id}"
 
     @property

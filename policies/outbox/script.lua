@@ -27,7 +27,7 @@ local function add(new, capacity)
 end
 
 local function exchange(ids, delays, wanted, lease)
-  -- A removal comes first, since Redis then lets the script go on when it is out of memory.
+  -- Remove first: when Redis is out of memory, it allows a script whose first write is a removal.
   redis.call('ZREMRANGEBYSCORE', finished, '-inf', from_now(-remembered_for))
   for _, id in ipairs(cjson.decode(ids)) do
     redis.call('HDEL', messages, id)

@@ -55,9 +55,9 @@ class LimitStore(Protocol):
         """Give back its units, unless that has been done. Nobody waits for this."""
 
     def release(self, verdict: Verdict, then: Callable[[], None] | None = None) -> bool:
-        """Free the verdict's slots. True means that it is worth waiting for others to see that.
+        """Free the verdict's slots. Returns True if the caller should wait for the store.
 
-        In that case it calls `then` later, once they do or the store has failed.
+        In that case it calls `then` later, once the store has confirmed it or has failed.
         """
 
     async def peek(self, plan: Plan, subjects: tuple[str, ...]) -> list[LimitStatus]: ...
@@ -94,7 +94,7 @@ class QueueStore(Protocol):
         """Have other processes remember for so long that this subject was served."""
 
     def ask_served(self, subject: str, then: Callable[[int], None]) -> bool:
-        """False if there is nobody to ask. Otherwise `then` is told how much longer that is."""
+        """False with no shared store. Otherwise `then` gets how long it still counts as served."""
 
 
 class Store(LimitStore, QueueStore, Protocol):

@@ -16,7 +16,7 @@ FOREVER = 2**53  # later than any period ends
 # A clock that steps back by less than this leaves each quota in the period that it has reached.
 SMALL_STEP = 60 * SECOND
 # A store's settled time follows the clock, but gains at most this much at each minute's sweep. It
-# decides what is old enough to delete, so a clock that jumps ahead does not take the history along.
+# decides what is old enough to delete, so a clock that jumps ahead deletes no history.
 SETTLES_BY = 3600 * SECOND
 # Reading or merging this many holds Redis, or the event loop, for a few milliseconds.
 PAGE_SIZE = 250
@@ -61,7 +61,7 @@ class Entry(NamedTuple):
         return self._replace(used=self.used - counted, extra=self.extra - reserved + counted)
 
     def has_begun(self, time: int) -> bool:
-        """Only a clock that has stepped back finds usage in a period that has not."""
+        """Whether its period has begun by then. It has, unless the clock has stepped back."""
         calendar = self.calendar
         return self.end <= calendar.latest_end(time) or calendar.start_before(self.end) <= time
 
@@ -85,7 +85,7 @@ class Ledger(Protocol):
         """Some of the entries whose periods end after `after`, and no later than `until`."""
 
     async def merge(self, entries: list[Entry], origin: str = "", saved_at: int = 0) -> None:
-        """Add what this store has not yet had from `origin`; then the higher count stands.
+        """Add the units from `origin` that are new here, and keep at least the given count.
 
         `saved_at` is for this store's own backup. If Redis has since fallen back to a snapshot
         from before that time, what it lost is added.
@@ -121,14 +121,14 @@ class Ledger(Protocol):
     async def lead(self, marks: Marks) -> Marks | None:
         """Be the process that closes periods for a few seconds more, and set these marks.
 
-        Returns all the marks, or None if another process leads, or one is too old to heed them.
+        Returns all the marks, or None if another process leads, or one runs 0.2.0.
         """
 
     async def last_end(self, until: int) -> int:
         """The latest end by then of any period that has rows, or 0."""
 
     async def set_terms(self, entries: list[Entry], terms: list[str]) -> list[Entry]:
-        """Returns them with the terms that stand: these, unless they had changed meanwhile."""
+        """Returns the entries with their stored terms: these, unless another wrote first."""
 
 
 class LocalLedger(Ledger, Protocol):

@@ -90,7 +90,7 @@ class QuotaFile:
         present = open_end or account.period(entry.calendar, now).end, family, subject
         reached = max(self._database.settled, store.final)
         if terms and (entry.has_begun(reached) or present[0] <= store.final):
-            # It is the present time that is wrong, or else its period can take no more.
+            # The clock is wrong now, or the present period is final. Leave the row where it is.
             store.reload_at = min(store.reload_at, entry.calendar.start_before(end))
         else:  # the clock had jumped ahead, and these units belong to the present period
             if late:

@@ -55,7 +55,7 @@ def bound(
         if rows[owner] < MAX_ROWS:
             had, has = bool(before.terms), bool(before.terms or terms) and not is_empty
             rows[owner] = max(0, rows[owner] + has - had)
-        elif not before.terms:  # a full count never falls, so no subject is in both places
+        elif not before.terms:  # the count stays full, so no subject is counted twice
             other = *owner[:2], owner[2] + OTHER
             extras[other] -= before.used + before.extra
             if not (terms and period in journal.merged):  # a restored row is kept as it is

@@ -79,7 +79,7 @@ class SubjectIndex:
                 self._loading = asyncio.create_task(self._load())
 
     async def _load(self) -> None:
-        """The quota file may have given the store some."""
+        """Index the compound subjects that were loaded from the quota file."""
         cursor = None
         while True:
             subjects, cursor = await self._store.find_subjects("|", cursor)
@@ -129,7 +129,7 @@ class SubjectIndex:
                 del subjects[next(iter(subjects))]
 
     def _prune(self, now: int) -> None:
-        """The clients take turns."""
+        """Drop expired subjects for some clients, and move those clients to the back."""
         seen = 0
         for client in list(islice(self._here, _PRUNED_AT_ONCE)):
             subjects = self._here.pop(client)

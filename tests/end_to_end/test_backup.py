@@ -64,7 +64,7 @@ async def test_an_older_backup_brings_back_nothing_that_was_lifted(start_gateway
     file.write_bytes(await backup(gateway))
     for path in "bans/acme", "overrides/monthly/acme", "overrides/monthly/acme?grants=1":
         await api(gateway, "DELETE", f"/api/{path}")
-    assert "4 stored changes, but for 3 that" in (await ask(gateway, "restore", file)).stdout
+    assert "4 stored changes, except 3 that" in (await ask(gateway, "restore", file)).stdout
     assert await gateway.statuses(6, key="a") == [200] * 5 + [429]
     assert await gateway.statuses(1, key="b") == [403]
 

@@ -1,1 +1,1 @@
-"""The store that a fleet shares, and all that lets it outlive Redis."""
+"""The store that a fleet shares, and what keeps it serving while Redis is down."""

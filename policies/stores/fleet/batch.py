@@ -53,7 +53,7 @@ class Batch:
     def __init__(self, id: str = "") -> None:
         self.id = id or new_ticket()
         self.units: dict[Window, Counter[str]] = {}  # by subject
-        self.numbers: dict[Window, int] = {}  # with a subject, one names a bucket to Redis
+        self.numbers: dict[Window, int] = {}  # with a subject, identifies a bucket in Redis
         self.unconfirmed: list[Unconfirmed] = []
         self.in_flight: set[tuple[Window, str]] = set()
         self.began = 0  # when its first units were charged

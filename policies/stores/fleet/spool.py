@@ -26,7 +26,7 @@ from policies.stores.redis.store import RedisStore
 
 SAVE_EVERY = 2.0
 _LOOK_EVERY = 5.0  # for files that are left behind, as by a worker that was killed
-_ABANDONED_AFTER = 3600.0  # an unfinished file
+_ABANDONED_AFTER = 3600.0  # an unfinished file this old is deleted
 
 log = structlog.get_logger()
 
@@ -92,7 +92,7 @@ class Spool:
         while self._saved:
             self._saved.popitem()[1].file.close()
 
-    # Those that others left
+    # Files that other processes left behind
 
     async def replay(self, new_adjustments: Callable[[], PendingAdjustments]) -> None:
         """Add each file that is left behind to Redis, and delete it. Raises StoreUnavailable."""
@@ -102,7 +102,7 @@ class Spool:
             try:
                 if left := await asyncio.to_thread(self._read, path):
                     await self._add(path, *left, new_adjustments())
-            except (FileNotFoundError, BlockingIOError):  # it is gone, or its process lives
+            except (FileNotFoundError, BlockingIOError):  # deleted, or locked by a live process
                 pass
             except (OSError, ValueError, LookupError, TypeError) as error:
                 log.error("pending_usage_unreadable", file=str(path), cause=repr(error))

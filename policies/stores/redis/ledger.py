@@ -27,7 +27,7 @@ from policies.stores.redis.client import RedisClient, Script
 from policies.stores.redis.connection import Refused
 from policies.stores.redis.store import encode
 
-RECORD_BEHIND = "the record is behind"  # as when a cluster has moved a ledger ahead of the rest
+RECORD_BEHIND = "the record is behind"  # as while a cluster is moving our slot
 
 _LISTING, _RECORDS = (
     Script(files("policies.stores.redis.script").joinpath(name).read_text("utf-8"))

@@ -36,7 +36,7 @@ local function is_full(ledger, owner)
   return tonumber(call('HGET', ledger .. ':rows', owner) or 0) >= MAX_ROWS
 end
 
--- A full count never falls, so no subject is in both places.
+-- Once full, the count stays so, or a subject could be counted in its own row and in "(other)".
 local function count_row(ledger, owner, change)
   if not owner or is_full(ledger, owner) then return end
   if call('HINCRBY', ledger .. ':rows', owner, change) <= 0 then
