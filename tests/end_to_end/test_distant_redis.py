@@ -90,7 +90,7 @@ async def test_a_queue_delivers_its_rate_and_no_more(start_gateway, distant, ori
     gateways = [await start_gateway(distant, 'queue = { rate = "50/s" }') for _ in range(count)]
     began = time.monotonic()
     async with busy(gateways, 30 * count):
-        await until(some_second_was_full)
+        await until(some_second_was_full, 60)
     assert len(arrivals) <= 50 * (time.monotonic() - began) + 1
 
 

@@ -259,7 +259,8 @@ async def test_a_cluster_moves_our_slot_under_traffic(start_gateway, start_redis
         moved_at = traffic.sent
         await until(lambda: traffic.sent > moved_at + 10)
     assert await remaining(gateway) == 100_000 - traffic.sent - 1
-    assert target.call("DBSIZE") == 7 and not source.call("DBSIZE")
+    moved = [key for key in target.call("KEYS", "*") if b":history:" not in key]  # on a timer
+    assert len(moved) == 7 and not source.call("DBSIZE")
 
 
 def workers_of(gateway):
