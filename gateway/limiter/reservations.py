@@ -1,7 +1,6 @@
 """What a request reserves of the limits with `cost_from`, and what that is settled to."""
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from gateway.config.sources import LLM
@@ -45,6 +44,7 @@ class Reservation:
         self.crowded: list[Rule] = []  # those that refused only because of open reservations
         self.explanations: dict[Rule, str] = {}  # of quotas that refused, though some remains
         self._free: tuple[int, ...] = ()  # the places at which it can cost nothing
+        self._reserved: dict[int, int] = {}  # by place, where that depends on the call
         self.llm: PricedCall | None = None
         self.plan = metered.plan
         if metered.llm:
@@ -54,7 +54,8 @@ class Reservation:
                 self.llm = PricedCall(caller, prices, cache_use, metered)
             llm = self.llm
             self._free = tuple([m.place for m in metered.llm if not llm or llm.is_free(m)])
-            self.plan = self.plan.with_costs({m.place: self._to_reserve(m) for m in metered.llm})
+            self._reserved = {m.place: self._to_reserve(m) for m in metered.llm}
+            self.plan = self.plan.with_costs(self._reserved)
 
     def _to_reserve(self, limit: MeteredLimit) -> int:
         if not self.llm or limit.place in self._free:
@@ -65,14 +66,15 @@ class Reservation:
 
     def with_companions(self, subjects: tuple[str, ...]) -> tuple[Plan, tuple[str, ...]]:
         """The plan and subjects to check, so that the companions are charged in the same step."""
-        refusing, costs = self._metered.refusing, [cost for _, cost in self.plan.charges]
-        costs += [costs[place] for place in refusing]
-        plan = self._metered.with_companions(self._free).with_costs(dict(enumerate(costs)))
+        refusing, costs = self._metered.refusing, self._reserved.copy()
+        for companion, place in enumerate(refusing, len(subjects)):
+            costs[companion] = self.plan.charges[place].cost
+        plan = self._metered.with_companions(self._free).with_costs(costs)
         if lease := self._lease(costs):  # then both plans are this request's own
             plan.lease = self.plan.lease = lease
         return plan, (*subjects, *[subjects[place] for place in refusing])
 
-    def _lease(self, costs: list[int]) -> Lease | None:
+    def _lease(self, costs: dict[int, int]) -> Lease | None:
         """A quota holds all but the prompt's estimate on lease. A rate recovers by itself."""
         llm, units = self.llm, {}
         if not llm:
@@ -106,14 +108,16 @@ class Reservation:
     def _reserves_by_call(self, place: int) -> bool:
         return any(m.place == place and m.stated_cost is None for m in self._metered.llm)
 
-    def true_costs(self, status: int, meter: Meter | None) -> Iterator[Settled]:
+    def true_costs(self, status: int, meter: Meter | None) -> list[Settled]:
         """`meter` has followed the response, if it came through the gateway."""
         if self.llm and meter:
             self.llm.settle(status, meter)
+        costs = []
         for limit in self._metered.limits:
             units, missing, ended_early = self._true_cost(limit, status, meter)
             units = min(units, MAX_UNITS)
-            yield Settled(limit.place, limit.rule.limit, units, missing, ended_early)
+            costs.append(Settled(limit.place, limit.rule.limit, units, missing, ended_early))
+        return costs
 
     def _true_cost(
         self, limit: MeteredLimit, status: int, meter: Meter | None

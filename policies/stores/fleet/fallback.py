@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from typing import NamedTuple
 
 from policies.accounts import NO_ACCOUNT, Account, owner_of
 from policies.cache import BoundedCache
@@ -16,13 +15,12 @@ MAX_SEEN = 200_000
 _MAX_PLANS = 4096
 
 
-class Snapshot(NamedTuple):
+class Snapshot:
     """How a bucket stood in Redis."""
 
-    used: int
-    wait: int
-    reset: int
-    at: int  # on this process's clock
+    def __init__(self, used: int, wait: int, reset: int, at: int) -> None:
+        self.used, self.wait, self.reset = used, wait, reset
+        self.at = at  # on this process's clock
 
 
 class _Answer:
@@ -71,7 +69,9 @@ class LocalFallback:
         if last is None or isinstance(last, Snapshot):
             return last
         plan, reply = last.plan, last.reply
-        index = list(zip(plan.families, last.subjects, strict=True)).index((rule.family, subject))
+        index = plan.families.index(rule.family)
+        while last.subjects[index] != subject:  # a rule that comes again has another subject
+            index = plan.families.index(rule.family, index + 1)
         numbers = UNPACK[len(reply)](reply)
         wait, remaining, reset = numbers[WIDTH * index : WIDTH * (index + 1)]
         at = min(abs(numbers[-1]) + self.clock_offset, self.memory.clock())
@@ -96,7 +96,8 @@ class LocalFallback:
         return verdict
 
     def _resume(self, charge: Charge, subject: str, snapshot: Snapshot) -> None:
-        (rule, cost), (used, wait, reset, at) = charge, snapshot
+        rule, cost = charge
+        used, wait, reset, at = snapshot.used, snapshot.wait, snapshot.reset, snapshot.at
         if rule.per == "global":
             used = -(-used // self.processes)
         if rule.follows_account and rule.calendar and reset:

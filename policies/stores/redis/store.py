@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from policies.cache import BoundedCache
-from policies.model import SECOND, WIDTH, Claim, Lease, LimitStatus, Pace, Plan, Rule
+from policies.model import SECOND, WIDTH, Claim, LimitStatus, Pace, Plan, Rule
 from policies.stores import Clock, new_ticket
 from policies.stores.ledger import KEPT_FOR
 from policies.stores.redis.channel import (
@@ -63,6 +63,15 @@ def _tell_served(reply: Reply, then: Callable[[int], None]) -> None:
     then(0 if isinstance(reply, NoReply) else UNPACK[len(reply)](reply)[0])
 
 
+def _own_ticket(plan: Plan, slots: str) -> str:
+    """What only this request has; see `reserve` in reservations.lua."""
+    costs = ",".join([str(int(charge.cost)) for charge in plan.charges])
+    if not plan.lease:
+        return f'["{slots}",[{costs}]]'
+    units = ",".join([str(each) for each in plan.lease.units.values()])
+    return f'["{slots}",[{costs}],"{plan.lease.id}",[{units}]]'
+
+
 class RedisStore:
     """Each method joins the channel at once, so operations run in the order of the calls."""
 
@@ -73,6 +82,7 @@ class RedisStore:
         self._prefix = channel.prefix
         self._clock = clock
         self._admissions = BoundedCache(_MAX_ENCODED, self._encode_admission)
+        self._reserves = BoundedCache(_MAX_ENCODED, self._encode_reserve)
         self._adjustments = BoundedCache(_MAX_ENCODED, self._encode_adjustment)
         self._adjustments_once = BoundedCache(_MAX_ENCODED, self._encode_adjustment_once)
         self._encoded_at = clock()
@@ -87,6 +97,15 @@ class RedisStore:
         return f"{self._prefix}{family}{subject}"
 
     def _encode_admission(self, plan: Plan) -> _Admission:
+        return self._encode_plan(plan, "admit", bool(plan.slots))
+
+    def _encode_reserve(self, kind: tuple[Plan, tuple[int, ...]]) -> _Admission:
+        """Redis keeps how to give each leased part back, since this process may not live to say."""
+        plan, indexes = kind
+        leased = [(at, self._adjustments[plan.charges[at].rule].text.decode()) for at in indexes]
+        return self._encode_plan(plan, "reserve", True, leased=leased)
+
+    def _encode_plan(self, plan: Plan, kind: str, ticketed: bool, **details: Any) -> _Admission:
         groups: dict[tuple[str, int], list[dict[str, Any]]] = {}
         repeats = Counter[str]()  # a rule that comes again has another subject
         for index, (rule, cost) in enumerate(plan.charges):
@@ -94,13 +113,8 @@ class RedisStore:
             name = rule.family if rule.algorithm in _OWN_KEY or rule.own_subjects else rule.per
             group = groups.setdefault((name, repeats[rule.family]), [])
             group.append({**self._describe(rule, cost), "index": index})
-        operation = encode(
-            "admit",
-            len(groups),
-            WIDTH * len(plan.charges),
-            bool(plan.slots),
-            groups=[*groups.values()],
-        )
+        answers, details["groups"] = WIDTH * len(plan.charges), [*groups.values()]
+        operation = encode(kind, len(groups), answers, ticketed, **details)
         indexes = [group[0]["index"] for group in groups.values()]
         prefixes = [(self.key(plan.charges[index].rule, ""), index) for index in indexes]
         return operation, prefixes
@@ -144,6 +158,7 @@ class RedisStore:
     def expire_encodings(self) -> None:
         if abs(self._clock() - self._encoded_at) > _REENCODE_AFTER:
             self._admissions.clear()
+            self._reserves.clear()
             self._adjustments.clear()
             self._adjustments_once.clear()
             self._encoded_at = self._clock()
@@ -157,31 +172,17 @@ class RedisStore:
         context: object,
     ) -> None:
         """Replies with each wait, remaining and reset; then the time, negated if refused."""
-        if not plan.base:
-            operation, prefixes = self._admissions[plan]
-        elif len(plan.charges) > _LONGEST_KEPT:
-            operation, prefixes = self._encode_admission(plan)
+        if plan.base or plan.lease:
+            leased = tuple(plan.lease.units) if plan.lease else ()
+            kind, kept = (plan.base or plan, leased), len(plan.charges) <= _LONGEST_KEPT
+            operation, prefixes = self._reserves[kind] if kept else self._encode_reserve(kind)
+            ticket = _own_ticket(plan, ticket)
         else:
-            operation, prefixes = self._admissions[plan.base]
-            costs = ",".join([str(cost) for _, cost in plan.charges]).encode()
-            operation = Operation(
-                b'{"costs":[%b],%b' % (costs, operation.text[1:]), operation.width
-            )
-        if plan.lease:
-            operation = self._leasing(operation, plan, plan.lease)
+            operation, prefixes = self._admissions[plan]
         keys = []
         for prefix, index in prefixes:
             keys.append(prefix + subjects[index])
         self._channel.submit(operation, keys, ticket, on_reply, context)
-
-    def _leasing(self, admission: Operation, plan: Plan, lease: Lease) -> Operation:
-        """Redis keeps how to give each part back, since this process may not live to say."""
-        leased = [
-            (index, units, self._adjustments[plan.charges[index].rule].text.decode())
-            for index, units in lease.units.items()
-        ]
-        named = json.dumps({"name": "reserve", "lease": lease.id, "leased": leased}).encode()
-        return Operation(admission.text.replace(b'"name":"admit"', named[1:-1], 1), admission.width)
 
     def adjustment(self, rule: Rule, subject: str, units: int, charged_at: int) -> Request:
         return self._adjustments[rule], [self.key(rule, subject)], f"[{units},{charged_at}]"

@@ -86,14 +86,11 @@ local function fields_link(rules, number, next_link)
 end
 
 -- The rules come in groups, one for each key. Answers wait, remaining and reset for each rule, in
--- the order of their `index`. A request's own `costs`, in that order, replace the rules'.
+-- the order of their `index`.
 function operations.admit(operation)
   local groups, chain = operation.groups, nil
   for number = #groups, 1, -1 do
     local rules = groups[number]
-    if operation.costs then
-      for _, rule in ipairs(rules) do rule.cost = operation.costs[rule.index + 1] end
-    end
     if rules[1].field then
       chain = fields_link(rules, number, chain)
     else

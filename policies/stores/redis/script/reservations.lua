@@ -13,17 +13,22 @@ local function digits(number)
   return string.format('%d', number)
 end
 
--- As `admit`. Each of `leased` is a rule's index, its units, and the operation that adjusts it.
+-- As `admit`, for requests with costs of their own. Each of `leased` is a rule's index, and the
+-- operation that adjusts it. The ticket has the slots' ticket and the costs, and then any lease's
+-- id and its units for each of `leased`. So such requests share one description.
 function operations.reserve(operation)
-  local admit, keys, rules = operations.admit(operation), {}, {}
+  local keys, rules = {}, {}
   for number, group in ipairs(operation.groups) do
     for _, rule in ipairs(group) do keys[rule.index], rules[rule.index] = number, rule end
   end
   return function(ticket)
-    if admit(ticket) then return true end
+    local slots, costs, id, leased_units = unpack(cjson.decode(ticket))
+    for index, cost in ipairs(costs) do rules[index - 1].cost = cost end
+    local refused = operations.admit(operation)(slots)
+    if refused or not id then return refused end
     local charges = {}
-    for _, each in ipairs(operation.leased) do
-      local index, units, adjustment = unpack(each)
+    for number, each in ipairs(operation.leased) do
+      local index, adjustment, units = each[1], each[2], leased_units[number]
       local rule, key, at = rules[index], own_key(keys[index]), replied + 3 * index
       if reply[at + 1] == 0 then
         local charge = { adjustment, key, string.format('[%d,%d]', -units, now) }
@@ -35,10 +40,12 @@ function operations.reserve(operation)
         charges[#charges + 1] = charge
       end
     end
-    call('HSET', CHARGES, operation.lease, cjson.encode(charges))
-    call('ZADD', ENDS, digits(now + RESERVED_FOR), operation.lease)
+    call('HSET', CHARGES, id, cjson.encode(charges))
+    call('ZADD', ENDS, digits(now + RESERVED_FOR), id)
   end
 end
+
+local adjusters = {} -- by description, which most of a call's leases share
 
 local function end_lease(id)
   local charges = cjson.decode(call('HGET', CHARGES, id) or '[]')
@@ -55,7 +62,8 @@ local function end_lease(id)
     elseif reserved and call('HINCRBY', reserved, subject, change) <= 0 then
       call('HDEL', reserved, subject)
     end
-    operations.adjust(cjson.decode(adjustment))(refund, key)
+    adjusters[adjustment] = adjusters[adjustment] or operations.adjust(cjson.decode(adjustment))
+    adjusters[adjustment](refund, key)
   end
 end
 
