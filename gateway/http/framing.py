@@ -15,6 +15,7 @@ LAST_CHUNK: Final = b"0\r\n\r\n"
 _MAX_SIZE_LINE: Final = 4096
 # Decoding takes time for each byte of a size line, and next to none for a chunk's content.
 _SIZE_LINES_A_FEED: Final = 2048
+_USUAL_SIZE_LINE: Final = 8  # with the line end before it
 _TOKEN: Final = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]++"
 _QUOTED: Final = rb'"(?:[\t !#-\[\]-~\x80-\xff]|\\[\t -~\x80-\xff])*+"'
 _EXTENSION: Final = rb";[ \t]*+%b(?:=(?:%b|%b))?" % (_TOKEN, _TOKEN, _QUOTED)
@@ -71,8 +72,9 @@ class ChunkedDecoder(Decoder):
     def feed(self, data: bytes) -> tuple[bytes, bytes]:
         """Raises FramingError."""
         data, self._unfinished = self._unfinished + data, b""
-        pieces, at, left, size_line = [], 0, self._left, self._size_line.match
-        allowance = _SIZE_LINES_A_FEED
+        pieces, at, left, allowance = [], 0, self._left, _SIZE_LINES_A_FEED
+        # A stream's chunks have few sizes. Each line's length and size, by the bytes at its start.
+        known: dict[bytes, tuple[int, int]] = {}
         while self._trailer_room is None:
             if left:
                 pieces.append(data[at : at + left])
@@ -83,14 +85,18 @@ class ChunkedDecoder(Decoder):
             if allowance <= 0:
                 self._left = 0
                 return b"".join(pieces), data[at:]
-            line = size_line(data, at, at + _MAX_SIZE_LINE)
-            if not line:
+            start = data[at : at + _USUAL_SIZE_LINE]
+            if (seen := known.get(start)) is not None:
+                length, left = seen
+            elif line := self._size_line.match(data, at, at + _MAX_SIZE_LINE):
+                length, left = line.end() - at, int(line[1], 16)
+                if length <= _USUAL_SIZE_LINE:
+                    known[start] = length, left
+            else:
                 self._left = 0
                 self._keep_size_line(data[at:])
                 return b"".join(pieces), b""
-            end = line.end()
-            allowance -= end - at
-            at, left = end, int(line[1], 16)
+            at, allowance = at + length, allowance - length
             if not left:
                 self._trailer_room = MAX_HEAD
         return b"".join(pieces), self._skip_trailers(data, at, self._trailer_room)

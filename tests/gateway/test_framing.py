@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from gateway.addresses import LOOPBACK
 from gateway.downstream.request_head import parse_head
+from gateway.http.framing import ChunkedDecoder
 from gateway.upstream.response_head import ResponseHead
 from tests.support.framing_checks import CHECKS
 from tests.support.wire import request_bytes
@@ -24,6 +25,13 @@ def test_inputs_close_to_good_ones(check, data, edits, places):
     for at, dropped, added in edits:
         sent = sent[:at] + added + sent[at + dropped :]
     check(sent, places)
+
+
+def test_size_lines_that_begin_alike_keep_their_own_sizes():
+    lines = [b"10", b"10", b"100", b"10;a", b"10;ab", b"000010", b"0000100", b"10"]
+    pieces = [b"x" * int(line.partition(b";")[0], 16) for line in lines]
+    body = b"".join(b"%b\r\n%b\r\n" % each for each in zip(lines, pieces, strict=True))
+    assert ChunkedDecoder().feed(body + b"0\r\n\r\nnext") == (b"".join(pieces), b"next")
 
 
 def test_control_characters_in_a_reason_are_not_relayed():
