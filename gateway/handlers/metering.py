@@ -8,7 +8,7 @@ from time import monotonic
 from gateway.http.fields import without_fields
 from gateway.http.framing import chunk
 from gateway.limiter.decision import Decision
-from gateway.metering.bodies import EventStream, body_format
+from gateway.metering.bodies import EventStream
 from gateway.metering.meter import Meter
 from gateway.metering.usage_chunk import UsageChunkFilter, asking_for_usage
 from gateway.upstream.response_head import ResponseHead
@@ -46,7 +46,7 @@ class MeteredExchange:
         """Call it before the head is relayed, since a shortened body cannot keep its length."""
         self._meter.begin(head)
         self._begun_at = monotonic()
-        if self._asked and body_format(head.get("Content-Type") or "") is EventStream:
+        if self._asked and self._meter.format is EventStream:
             self._filter = UsageChunkFilter()
             if head.length is not None:
                 head.length, head.lines = None, without_fields(head.lines, _LENGTH)

@@ -36,8 +36,10 @@ class PriceList:
     def _first_match(self, model: str) -> Price | None:
         if len(model) > _LONGEST_MODEL:
             return None
-        matches = (price for name, price in self._patterns if name.fullmatch(model.lower()))
-        return next(matches, None)
+        for name, price in self._patterns:
+            if name.fullmatch(model.lower()):
+                return price
+        return None
 
 
 class CacheUse:

@@ -86,9 +86,8 @@ class Waits:
 
     def finish(self, passed: bool, sent: bool) -> None:
         waiter, hold, state = self._waiter, self._hold, self._limiter.state
-        self._waiter = self._hold = self._ask = self._on_held = self._on_turn = self._has_left = (
-            None
-        )
+        self._waiter = self._hold = None
+        self._has_left = self._ask = self._on_held = self._on_turn = None
         if waiter:
             state.room.leave(waiter)
         if hold and passed:

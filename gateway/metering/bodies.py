@@ -9,6 +9,8 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Protocol
 
+import jiter
+
 from gateway.metering.scanner import Path, Scanner
 
 # A longer line or event is scanned as it comes, and not kept.
@@ -36,7 +38,12 @@ class Reader(Protocol):
         """Takes the body's next documents, the latest first, for as long as it needs them."""
 
 
-def _parsed(text: bytes) -> Any:
+def parsed(text: bytes) -> Any:
+    """None if it is not JSON."""
+    try:
+        return jiter.from_json(text, cache_mode="keys")
+    except ValueError:  # it also refuses what is merely odd, such as half a surrogate pair
+        pass
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -47,9 +54,9 @@ def _scanner(reader: Reader) -> Scanner:
     return Scanner(reader.paths, reader.unwraps, lambda document: reader.read([document]))
 
 
-def _documents(reader: Reader, parsed: Any) -> list[Any]:
+def _documents(reader: Reader, value: Any) -> list[Any]:
     """The last first."""
-    return parsed[::-1] if reader.unwraps and isinstance(parsed, list) else [parsed]
+    return value[::-1] if reader.unwraps and isinstance(value, list) else [value]
 
 
 class JsonBody:
@@ -59,7 +66,7 @@ class JsonBody:
 
     def feed(self, batch: bytes, last: bool) -> None:
         if not self._scanner:
-            if last and (whole := _parsed(batch)) is not None:
+            if last and (whole := parsed(batch)) is not None:
                 self._reader.read(_documents(self._reader, whole))
                 return
             self._scanner, batch = _scanner(self._reader), batch.removeprefix(_BOM)
@@ -104,7 +111,7 @@ class JsonLines:
             while before > 0 and (at := records.rfind(clue, 0, before)) >= 0:
                 before, end = records.rfind(self._END, 0, at), records.find(self._END, at)
                 content = self._content(records[max(before, 0) : end if end >= 0 else None])
-                yield from _documents(self._reader, _parsed(content))
+                yield from _documents(self._reader, parsed(content))
 
     def _content(self, record: bytes) -> bytes:
         return record
@@ -129,7 +136,7 @@ class EventStream(JsonLines):
         super().feed(batch, last)
 
     def _content(self, record: bytes) -> bytes:
-        return b"\n".join(line[5:] for line in record.split(b"\n") if line.startswith(b"data:"))
+        return b"\n".join([line[5:] for line in record.split(b"\n") if line.startswith(b"data:")])
 
     def _content_start(self, record: bytes) -> int:
         field = _DATA_FIELD.search(record)

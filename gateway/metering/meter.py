@@ -33,6 +33,7 @@ class Meter:
         self._watches_tools = watches_tools
         self.begun = False
         self.is_stream = False  # of events or lines
+        self.format: type[Body] = JsonBody
         self._whole = False  # whether the response came to its end
         self._failed = False  # whether it ended with an error in its body
         self._cancelled_after = 0.0
@@ -40,14 +41,13 @@ class Meter:
         self._pointers: dict[Source, PointerReader] = {}
         self._usage = UsageReader()
         self._text: TextCounter | None = None
-        self._format: type[Body] = JsonBody
         self._bodies: list[Body] = []
         self._batch: list[bytes] = []
         self._batch_size = 0
         self._tail = b""
 
     def begin(self, head: Head) -> None:
-        self._format = body = body_format(head.get("Content-Type") or "")
+        self.format = body = body_format(head.get("Content-Type") or "")
         self.begun, self.is_stream = True, body is not JsonBody
         for source in self._figures:
             if source.kind == "header":
@@ -80,7 +80,7 @@ class Meter:
                 self.is_stream or not self._usage.has_report
             ):
                 errors = ErrorReader()
-                self._format(errors).feed(ending[-BATCH - _TAIL :], True)
+                self.format(errors).feed(ending[-BATCH - _TAIL :], True)
                 self._failed = errors.found
             if not self.tokens_are_final:
                 self._text.feed(batch)

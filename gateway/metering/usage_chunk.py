@@ -6,15 +6,18 @@ Such a client may well read `choices[0]` of every chunk, and that chunk has no c
 import json
 import re
 from collections.abc import Callable
-from itertools import pairwise
 
+from gateway.metering.bodies import parsed
 from gateway.metering.scanner import members
 
 # The chunk is a few hundred bytes. A longer event is passed on without waiting for its end.
 MAX_HELD = 8 * 1024
 
+# It ends its stream, so only the last few events that mention tokens are looked at.
+_EVENTS_TRIED = 16
+
 _CLUE = b'_tokens"'
-_ENDS = (b"\n\n", b"\r\n\r\n")
+_ENDS = (b"\n\n", b"\n\r\n")
 _EVENT_END = re.compile(rb"\n\r?\n")
 _ASKING = b'{"include_usage":true}'
 
@@ -51,20 +54,17 @@ def _with_member(text: bytes, member: bytes) -> bytes:
 
 
 def _is_usage_chunk(event: bytes) -> bool:
-    if _CLUE not in event or b'"usage"' not in event:
+    if b'"usage"' not in event:
         return False
-    try:
-        chunk = json.loads(event.partition(b"data:")[2])
-    except (ValueError, RecursionError):
-        return False
+    chunk = parsed(event.partition(b"data:")[2])
     return isinstance(chunk, dict) and bool(chunk.get("usage")) and not chunk.get("choices")
 
 
-def _after_last_event(text: bytes) -> int:
-    """0 if none has ended."""
+def _after_last_event(text: bytes, before: int) -> int:
+    """0 if none has ended by then."""
     start = 0
     for end in _ENDS:
-        if (at := text.rfind(end, max(0, start - 1))) >= 0:
+        if (at := text.rfind(end, max(0, start - 1), before)) >= 0:
             start = at + len(end)
     return start
 
@@ -79,12 +79,15 @@ class UsageChunkFilter:
         if self._held:
             data, self._held = self._held + data, b""
         if not (last or data.endswith(_ENDS)):
-            whole = _after_last_event(data)
+            whole = _after_last_event(data, len(data))
             if len(data) - whole <= MAX_HELD:
                 data, self._held = data[:whole], data[whole:]
-        if _CLUE in data:
-            edges = [0, *(end.end() for end in _EVENT_END.finditer(data)), len(data)]
-            for start, end in reversed(list(pairwise(edges))):
-                if _is_usage_chunk(data[start:end]):
-                    return data[:start] + data[end:]
+        start = len(data)
+        for _ in range(_EVENTS_TRIED):
+            if (clue := data.rfind(_CLUE, 0, start)) < 0:
+                break
+            start, ending = _after_last_event(data, clue), _EVENT_END.search(data, clue)
+            end = ending.end() if ending else len(data)
+            if _is_usage_chunk(data[start:end]):
+                return data[:start] + data[end:]
         return data
