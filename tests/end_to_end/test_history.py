@@ -63,7 +63,11 @@ async def test_any_gateway_shows_the_sum_or_one_alone(start_gateway, redis):
         await asyncio.sleep(0.2)
         return sum(row["requests"] for row in (await get(one, "/api/top"))["senders"]) == 29
 
+    async def all_have_met():
+        return len((await get(one, "/api/fleet"))["gateways"]) == 3
+
     await until(summed)
+    await until(all_have_met)
     top, history = await get(one, "/api/top"), await get(one, "/api/history")
     assert await refused(one) == {"acme": 6}
     assert top["senders"][0]["subject"] == "203.0.113.9"
