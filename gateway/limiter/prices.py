@@ -114,8 +114,11 @@ class PricedCall:
         return self._cache_use.expected(self._subject, self.model, self.call.prompt)
 
     def settle(self, status: int, meter: Meter) -> None:
-        """A provider bills a call that it had yet to answer, so that one is estimated too."""
-        refused = meter.begun and not 200 <= status < 300
+        """A provider bills a call that it was still working on, so that one is estimated too.
+
+        The gateway's own 502 is for a provider that hung up, often before the call reached it.
+        """
+        refused = not 200 <= status < 300 if meter.begun else status == 502
         if refused or (self._only_counts and not meter.has_usage):
             self.usage = Usage([], [])
             return
