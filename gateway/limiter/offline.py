@@ -14,7 +14,7 @@ from policies.changes.copy import Changes
 from policies.model import StoreError, Verdict
 from policies.stores import Clock, wall_clock
 from policies.stores.memory import MemoryStore
-from policies.waiting.holds import holding_limit
+from policies.waiting.hold import holding_limit
 
 
 class _GivenRequest:

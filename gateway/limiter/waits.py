@@ -10,7 +10,7 @@ from gateway.limiter.limiter import Limiter
 from gateway.rules.routes import RouteMatch
 from policies.model import Plan, StoreError, Verdict
 from policies.stores import OnVerdict
-from policies.waiting.holds import Hold
+from policies.waiting.hold import Hold
 from policies.waiting.queue import Permit, Place, Queue
 from policies.waiting.room import RESUMING
 from policies.waiting.waiter import Shed, Waiter
