@@ -7,8 +7,9 @@ from gateway.config.limits import DEFAULT_TIER
 from gateway.identity.caller import Client
 from gateway.limiter.limiter import Limiter
 from gateway.limiter.usage import Usage, describe_most_used
+from gateway.rules.extractor import address_subjects
 from gateway.rules.limit_set import MetLimit
-from gateway.rules.sources import address_subjects, parts_named
+from gateway.rules.sources import parts_named
 from gateway.subjects import GLOBAL, client_subject
 from policies.model import Charge, LimitStatus, Plan
 from policies.stores.ledger import Cursor

@@ -24,10 +24,10 @@ from gateway.limiter.reservations import Reservation
 from gateway.limiter.settlement import settle
 from gateway.limiter.waits import LEFT, Waits
 from gateway.metering.meter import Meter
+from gateway.rules.extractor import SeveralSubjects
 from gateway.rules.limit_set import NO_LIMITS, LimitSet
 from gateway.rules.parts import PartValues
 from gateway.rules.routes import NO_MATCH, RouteMatch
-from gateway.rules.sources import SeveralSubjects
 from policies import receipts
 from policies.background import spawn
 from policies.batching import soon

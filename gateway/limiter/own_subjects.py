@@ -2,8 +2,8 @@
 
 from gateway.config.sources import BODY_KINDS
 from gateway.identity.caller import Caller
+from gateway.rules.extractor import all_subjects
 from gateway.rules.limit_set import MetLimit
-from gateway.rules.sources import all_subjects
 
 MOST_SUBJECTS = 200  # under one limit, since any client may ask for them to be read
 

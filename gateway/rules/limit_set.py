@@ -10,10 +10,10 @@ from gateway.config.responses import FieldStyle
 from gateway.http.batch import Item
 from gateway.http.errors import ErrorReply, HttpError
 from gateway.identity.caller import Caller
+from gateway.rules.extractor import Extractor, SeveralSubjects, all_subjects
 from gateway.rules.metered import MeteredLimits
 from gateway.rules.parts import Parts, PartValues
 from gateway.rules.ratelimit_headers import BatchHeaders, RateLimitHeaders
-from gateway.rules.sources import Extractor, SeveralSubjects, all_subjects, subjects_by_item
 from policies.cache import BoundedCache
 from policies.model import MAX_UNITS, Charge, Plan, Rule
 
@@ -163,7 +163,7 @@ def _units_by_subject(met: MetLimit, caller: Caller, uses: Uses | None) -> dict[
     if uses is None:
         return dict.fromkeys(all_subjects(met.extractor, caller), met.cost)
     rule, units = met.rule, Counter[str]()
-    by_item = subjects_by_item(met.extractor, caller, [item for item, _ in uses])
+    by_item = met.extractor.by_item(caller, [item for item, _ in uses])
     for subjects, (_, cost) in zip(by_item, uses, strict=True):
         for subject in subjects:
             # However many its items, one request is open.

@@ -6,7 +6,8 @@ from gateway.config.geo import Geo
 from gateway.config.sources import DAY, Source
 from gateway.http.errors import HttpError
 from gateway.identity.caller import Caller
-from gateway.rules.sources import SeveralSubjects, extractor
+from gateway.rules.extractor import SeveralSubjects
+from gateway.rules.sources import extractor
 
 # For each such quota: its place in the plan, its parts' names, and the values of all but the day.
 PartValues = list[tuple[int, tuple[str, ...], tuple[str, ...]]]

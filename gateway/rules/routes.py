@@ -8,11 +8,11 @@ from gateway.config.sources import Source
 from gateway.http.errors import BODY_TOO_LARGE, ErrorReply
 from gateway.identity.caller import Caller
 from gateway.rules.conditions import Passed
+from gateway.rules.extractor import Extractor
 from gateway.rules.limit_set import NO_LIMITS, LimitSet
 from gateway.rules.paths import NONE
 from gateway.rules.patterns import NO_OTHERS
 from gateway.rules.readings import has_dot_segment, has_unclear_dot_segment
-from gateway.rules.sources import Extractor
 from policies.model import SECOND
 
 FORBIDDEN: Final = ErrorReply(403, "forbidden", "this request is not allowed here; do not retry it")
