@@ -9,7 +9,8 @@ from math import inf
 from time import monotonic
 from typing import Final, cast
 
-from gateway.net import kernel, outbox
+from gateway.net import kernel
+from gateway.net.outbox import Writer
 from gateway.net.watchdog import Watchdog
 
 # Closing on unread data resets the connection, and the client may lose our answer. So we read
@@ -18,11 +19,11 @@ _LINGER_SILENCE: Final = 2.0
 _LINGER_TOTAL: Final = 30.0
 
 
-class ClientSocket(asyncio.Protocol):
+class ClientSocket(Writer):
     def __init__(self, watchdog: Watchdog, descriptor: int, secure: bool, timeout: float) -> None:
         """From when it is accepted: a PROXY header and TLS may come before a transport."""
+        super().__init__()
         self.secure = secure
-        self.transport: asyncio.Transport | None = None
         self.stop_opening: Callable[[], object] | None = None
         self.deadline = monotonic() + timeout
         self._watchdog = watchdog
@@ -100,7 +101,7 @@ class ClientSocket(asyncio.Protocol):
         """Give up the descriptor now."""
         self._watchdog.watched.discard(self)
         if self.transport:
-            outbox.send(self.transport, b"")  # a whole response may be waiting for the turn's end
+            self.flush()  # a whole response may be waiting for the turn's end
             self.transport.abort()
         elif self.stop_opening:
             self.stop_opening()

@@ -12,6 +12,7 @@ from typing import Final, Protocol
 import structlog
 
 from gateway.addresses import Address
+from gateway.buffers import cut, joined
 from gateway.config.schema import Server
 from gateway.downstream.client_socket import ClientSocket
 from gateway.downstream.request_head import check_unfinished, parse_head
@@ -19,7 +20,7 @@ from gateway.http.errors import INTERNAL, ClientError, ErrorReply, HttpError
 from gateway.http.fields import MAX_HEAD
 from gateway.http.framing import ChunkedDecoder, Decoder, FramingError, LengthDecoder
 from gateway.http.request import RequestInfo
-from gateway.net import backlog, kernel, outbox
+from gateway.net import backlog, kernel
 from gateway.net.watchdog import Watchdog
 from policies.batching import soon
 
@@ -132,7 +133,7 @@ class ClientConnection(ClientSocket):
             self._read_body(self._decoder, data)
             self._offer_body()
         else:
-            self._buffer += data
+            self._buffer = joined(self._buffer, data)
             soon(ClientConnection._read_head, self)
         if self._body_size or len(self._buffer) > MAX_HEAD:
             self._throttle()
@@ -160,14 +161,11 @@ class ClientConnection(ClientSocket):
             if end < 4:
                 self._await_rest_of_head(data)
                 return
+            head, rest = cut(data, end)
             self._request = request = parse_head(
-                data[:end],
-                self.peer,
-                self.trusted,
-                self.secure,
-                self.server.client_ip_header,
+                head, self.peer, self.trusted, self.secure, self.server.client_ip_header
             )
-            self._buffer, self._checked, self.deadline = data[end:], 0, inf
+            self._buffer, self._checked, self.deadline = rest, 0, inf
             self._keep_alive = False
             if (length := request.body_length) != 0:
                 self._continue_sent = False
@@ -271,13 +269,10 @@ class ClientConnection(ClientSocket):
         self._keep_alive = True
         return b"" if request.http11 else b"Connection: keep-alive\r\n"
 
-    def write(self, data: bytes) -> None:
-        outbox.send(self.transport, data)
-
     def end_response(self, data: bytes) -> None:
         """Write the response's last bytes, and go on to the next request."""
         self._handler = None
-        outbox.post(self.transport, data)
+        self.post(data)
         if self._keep_alive:
             self._await_request()
         else:
@@ -358,7 +353,7 @@ class ClientConnection(ClientSocket):
         self._input_ended, self._buffer = True, b""
         if not (transport := self.transport):
             return
-        self.write(b"")  # what is still in the outbox
+        self.flush()
         if linger and not transport.is_closing():
             self._drop_body()
             self._linger(transport)

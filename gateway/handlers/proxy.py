@@ -12,6 +12,7 @@ from time import monotonic
 from typing import TypeVar, cast
 
 from gateway.addresses import Address
+from gateway.buffers import joined
 from gateway.downstream.connection import ClientConnection
 from gateway.handlers.bodies import BodyReader
 from gateway.handlers.metering import MeteredExchange
@@ -294,7 +295,7 @@ class Exchange:
     def on_response_body(self, body: bytes, done: bool, head: bytes = b"") -> None:
         if self._meter:
             body = self._meter.relay(body, done)
-        data = head + (chunk(body, done) if self._chunked else body)
+        data = joined(head, chunk(body, done) if self._chunked else body)
         client = self._client
         if done:
             self._finish(data)

@@ -20,7 +20,7 @@ def response_head(
     """
     if head.ratelimit or prefixed:
         fields = merge_limits(fields, head)
-    if head.lines.find(b"\nDate:") < 0 and head.get("Date") is None:
+    if b"\nDate:" not in head.lines and head.get("Date") is None:
         fields += date_field()
     chunked, delimited = False, True
     if head.length is None and head.status not in (204, 304) and request.method != "HEAD":

@@ -8,6 +8,7 @@ must be fed again. Bodies are always framed afresh for the next hop, and trailer
 import re
 from typing import Final
 
+from gateway.buffers import cut
 from gateway.http.fields import MAX_HEAD
 
 LAST_CHUNK: Final = b"0\r\n\r\n"
@@ -49,7 +50,7 @@ class LengthDecoder(Decoder):
         left = self.left
         self.left = left - len(data)
         self.done = self.left <= 0
-        return data[:left], data[left:]
+        return cut(data, left)
 
 
 class UntilCloseDecoder(Decoder):

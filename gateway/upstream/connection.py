@@ -11,6 +11,7 @@ from typing import Final, Protocol, cast
 
 import structlog
 
+from gateway.buffers import joined
 from gateway.http.errors import INTERNAL, HttpError, UpstreamError
 from gateway.http.fields import MAX_HEAD
 from gateway.http.framing import (
@@ -20,7 +21,8 @@ from gateway.http.framing import (
     LenientChunkedDecoder,
     UntilCloseDecoder,
 )
-from gateway.net import backlog, outbox
+from gateway.net import backlog
+from gateway.net.outbox import Writer
 from gateway.net.watchdog import Watchdog
 from gateway.upstream.backend import Backend
 from gateway.upstream.response_head import ResponseHead
@@ -49,10 +51,10 @@ class ResponseHandler(Protocol):
     def fail(self, error: HttpError) -> None: ...
 
 
-class UpstreamConnection(asyncio.Protocol):
+class UpstreamConnection(Writer):
     def __init__(self, backend: Backend["UpstreamConnection"], watchdog: Watchdog) -> None:
+        super().__init__()
         self.backend = backend
-        self.transport: asyncio.Transport | None = None
         self.address = ""
         self.deadline = inf
         self.reused = False
@@ -97,13 +99,13 @@ class UpstreamConnection(asyncio.Protocol):
         self.deadline = monotonic() + timeout
         self.keep_alive = 0.0
         if self.transport:
-            outbox.post(self.transport, data)
+            self.post(data)
         else:
             self.connection_lost(None)
 
     def write(self, data: bytes) -> None:
         self.deadline = monotonic() + self._timeout
-        outbox.send(self.transport, data)
+        super().write(data)
 
     def pause_writing(self) -> None:
         self.writing_paused = True
@@ -142,7 +144,7 @@ class UpstreamConnection(asyncio.Protocol):
         if not self._handler:  # nobody asked for this
             self.close()
             return
-        self._buffer += data
+        self._buffer = joined(self._buffer, data)
         self._read()
 
     def _read(self) -> None:
