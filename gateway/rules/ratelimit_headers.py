@@ -1,15 +1,10 @@
 """The fields that report a verdict, in each style that the file asks for."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
-from operator import itemgetter
-from typing import Final
+from collections.abc import Collection
 
 from gateway.config.responses import FieldStyle
-from policies.cache import BoundedCache
 from policies.model import SECOND, Plan, Rule, Verdict
-
-_ROUND_UP: Final = SECOND - 1
 
 
 def _policy(rule: Rule) -> str:
@@ -19,17 +14,16 @@ def _policy(rule: Rule) -> str:
     return f'"{rule.limit}";q={rule.capacity};w={time_to_fill}'
 
 
-class _Template:
-    def __init__(
-        self, listed: list[int], lines: bytes, pick: Callable[[Sequence[int]], tuple[int, ...]]
-    ) -> None:
-        self.listed = listed  # the limits' indexes
-        self.lines = lines
-        self.pick = pick  # the values for the lines, in their order
-        self.refusals = BoundedCache[tuple[int, ...], bytes](64, self.fill)  # a flood's are alike
+def _remaining(verdict: Verdict, index: int) -> bytes:
+    return b"%d" % max(0, verdict.balance(index))
 
-    def fill(self, values: Sequence[int]) -> bytes:
-        return self.lines % self.pick(values)
+
+def _until_more(verdict: Verdict, index: int) -> int:
+    return verdict.wait(index) or verdict.reset(index)
+
+
+def _seconds(microseconds: int) -> bytes:
+    return b"%d" % ((microseconds + SECOND - 1) // SECOND)
 
 
 class RateLimitHeaders:
@@ -44,7 +38,8 @@ class RateLimitHeaders:
         self._three = "ratelimit" in styles
         self._lists = "ietf" in styles
         self.prefixed = "x-ratelimit" in styles
-        self._templates: dict[int, _Template] = {}  # by the limit that comes first
+        self._names = [rule.limit.encode() for rule in self._rules]
+        self._policies: dict[int, bytes] = {}  # by the limit that comes first
 
     def tightest(self, verdict: Verdict) -> int:
         """The limit with the longest wait, and then with the fewest such requests left."""
@@ -61,36 +56,42 @@ class RateLimitHeaders:
             return b""
         if first is None:
             first = self.tightest(verdict)
-        template = self._templates.get(first) or self._make_template(first)
-        values = []  # for each limit, what remains and the seconds until there is more
-        for index in template.listed:
-            values.append(max(0, verdict.balance(index)))
-            values.append(((verdict.wait(index) or verdict.reset(index)) + _ROUND_UP) // SECOND)
-        if self.prefixed:
-            reset = verdict.wait(first) or verdict.reset(first)
-            values.append((time.time_ns() // 1000 + reset + _ROUND_UP) // SECOND)
-        return template.fill(values) if verdict.allowed else template.refusals[tuple(values)]
-
-    def _make_template(self, first: int) -> _Template:
-        three = "{0}-Limit: {1}\r\n{0}-Remaining: %d\r\n{0}-Reset: %d\r\n"
-        capacity, listed = self._rules[first].capacity, [first]
-        lines, picks = "", []
+        remaining, reset = _remaining(verdict, first), _until_more(verdict, first)
+        seconds, fields = _seconds(reset), b""
         if self._three:
-            lines += three.format("RateLimit", capacity)
-            picks += [0, 1]
+            fields = self._three_fields(b"RateLimit", first, remaining, seconds)
         if self._lists:
-            listed += [index for index, _ in self._shown if index != first]
-            rules = [self._rules[index] for index in listed]
-            # Draft 12 renamed `r` to `a`. Clients of each draft ignore the other's.
-            members = ", ".join(f'"{rule.limit}";r=%d;t=%d;a=%d' for rule in rules)
-            lines += f"RateLimit: {members}\r\n"
-            lines += f"RateLimit-Policy: {', '.join(map(_policy, rules))}\r\n"
-            picks += [2 * number + offset for number in range(len(rules)) for offset in (0, 1, 0)]
+            members = [self._member(first, remaining, seconds)]
+            for index, _ in self._shown:
+                if index != first:
+                    seconds = _seconds(_until_more(verdict, index))
+                    members.append(self._member(index, _remaining(verdict, index), seconds))
+            policy = self._policies.get(first) or self._policy_field(first)
+            fields = b"%bRateLimit: %b\r\n%b" % (fields, b", ".join(members), policy)
         if self.prefixed:
-            lines += three.format("X-RateLimit", capacity)
-            picks += [0, -1]
-        self._templates[first] = _Template(listed, lines.encode(), itemgetter(*picks))
-        return self._templates[first]
+            reset_at = _seconds(time.time_ns() // 1000 + reset)
+            fields += self._three_fields(b"X-RateLimit", first, remaining, reset_at)
+        return fields
+
+    def _three_fields(self, name: bytes, index: int, remaining: bytes, reset: bytes) -> bytes:
+        return b"%b-Limit: %d\r\n%b-Remaining: %b\r\n%b-Reset: %b\r\n" % (
+            name,
+            self._rules[index].capacity,
+            name,
+            remaining,
+            name,
+            reset,
+        )
+
+    def _member(self, index: int, remaining: bytes, seconds: bytes) -> bytes:
+        # Draft 12 renamed `r` to `a`. Clients of each draft ignore the other's.
+        return b'"%b";r=%b;t=%b;a=%b' % (self._names[index], remaining, seconds, remaining)
+
+    def _policy_field(self, first: int) -> bytes:
+        listed = [first, *(index for index, _ in self._shown if index != first)]
+        members = ", ".join(_policy(self._rules[index]) for index in listed)
+        self._policies[first] = field = f"RateLimit-Policy: {members}\r\n".encode()
+        return field
 
 
 class BatchHeaders(RateLimitHeaders):
