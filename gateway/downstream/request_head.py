@@ -22,11 +22,9 @@ MAX_FIELDS: Final = 256
 
 # A method in lower case is refused: Django would read "post" as POST, past a limit on POST.
 METHOD: Final = "[A-Z][A-Z_-]{0,31}"
-_METHODS: Final = BoundedCache[bytes, str](
-    64, lambda name: name.decode() if re.fullmatch(METHOD.encode(), name) else ""
-)
-_TARGET: Final = re.compile(rb"[!-~\x80-\xff]++")
-_VERSION: Final = re.compile(rb"HTTP/\d\.\d")
+_IS_METHOD: Final = BoundedCache[str, bool](64, lambda name: bool(re.fullmatch(METHOD, name)))
+_CONTROL: Final = re.compile(r"[\0-\x1f\x7f]")
+_VERSION: Final = re.compile(r"HTTP/\d\.\d", re.ASCII)
 _REQUEST_START: Final = re.compile(rb"\Z|%b(?: |\Z)" % METHOD.encode())
 _BARE_NEWLINE: Final = re.compile(rb"\n(?<!\r\n)")
 _ABSOLUTE: Final = re.compile(r"https?://([^/?#]+)/?(.*)", re.IGNORECASE)
@@ -36,6 +34,8 @@ HOST_IS_VALID: Final = BoundedCache[str, bool](4096, lambda host: bool(_HOST.ful
 _REPEATABLE: Final = re.compile(
     rb"\n(?=(?:content-(?:location|range|type)|etag|max-forwards|server|user-agent):)", re.I
 )
+# In place of the request line, for HTTP/1.0 and 1.1. These cost aiohttp least.
+_PLAIN_LINES: Final = (b"OPTIONS * HTTP/1.0", b"OPTIONS * HTTP/1.1")
 _MALFORMED: Final = "this is not valid HTTP/1.1"
 
 _idle_parsers: Final[list[HttpRequestParser]] = []
@@ -57,24 +57,25 @@ def parse_head(
     head: bytes, peer: Address, trusted: bool, secure: bool, client_ip_header: str = ""
 ) -> RequestInfo:
     """Raises ClientError."""
-    line_end = head.find(b"\r\n")
-    parts = head[:line_end].split(b" ")
+    line = head[: head.find(b"\r\n")]
+    parts = line.decode("utf-8", "surrogateescape").split(" ")
     if len(parts) != 3:
         raise ClientError(_MALFORMED)
-    method, target, version = (
-        _METHODS[parts[0]],
-        parts[1].decode("utf-8", "surrogateescape"),
-        parts[2],
-    )
-    http11 = version == b"HTTP/1.1"
-    target_is_valid = target.isprintable() or _TARGET.fullmatch(parts[1])  # the first is quicker
-    if not (method and target and target_is_valid and (http11 or _VERSION.fullmatch(version))):
+    method, target, version = parts
+    http11 = version == "HTTP/1.1"
+    target_is_valid = target.isprintable() or not _CONTROL.search(target)  # the first is quicker
+    if not (
+        _IS_METHOD[method]
+        and target
+        and target_is_valid
+        and (http11 or _VERSION.fullmatch(version))
+    ):
         raise ClientError(_MALFORMED)
     if len(head) > MAX_LINE and max(map(len, head.split(b"\r\n"))) > MAX_LINE:
         raise _too_large()
-    if not http11 and version != b"HTTP/1.0":
+    if not http11 and version != "HTTP/1.0":
         raise ClientError("speak HTTP/1.1", 505)
-    plain = b"OPTIONS * " + head[line_end - len(version) :]  # which costs aiohttp least
+    plain = head.replace(line, _PLAIN_LINES[http11], 1)
     try:
         message = _parse(plain)
         headers = message.headers
