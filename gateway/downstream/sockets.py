@@ -1,4 +1,4 @@
-"""Binds the listening sockets, or says in one line why not; and accepts from them."""
+"""Binds the listening sockets, or says in one line why not."""
 
 import contextlib
 import enum
@@ -101,16 +101,15 @@ def endpoint_of(listener: socket.socket, role: Role = Role.PLAIN) -> Endpoint:
     return Endpoint(address[0], address[1], tls=tls)
 
 
-class _Accepted(socket.socket):
-    """Gives its family and type as numbers. uvloop reads them often, and enums are slow."""
+class Socket(socket.socket):
+    """Gives its family and type as numbers. Accepting reads them often, and enums are slow."""
 
     __slots__ = ()
     family, type = socket.SocketType.family, socket.SocketType.type  # type: ignore[assignment]
 
 
-def accept(listener: socket.socket, family: int) -> tuple[socket.socket, object]:
-    """As `listener.accept`, but the socket is an `_Accepted`, and does not block."""
-    plain, source = listener.accept()
-    client = _Accepted(family, socket.SOCK_STREAM, 0, plain.detach())
-    client.setblocking(False)
-    return client, source
+def take_over(plain: socket.socket, family: int) -> Socket:
+    """The same descriptor, which now does not block."""
+    taken = Socket(family, socket.SOCK_STREAM, 0, plain.detach())
+    taken.setblocking(False)
+    return taken
