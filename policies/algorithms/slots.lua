@@ -2,13 +2,15 @@
 -- sorted set, scored by when it lapses unless it is renewed.
 local LEASE_MS = 5000
 
+-- Redis 7.0 is slow to turn a number into an argument, so times go as text.
 local function count_leases(key, now)
-  redis.call('ZREMRANGEBYSCORE', key, '-inf', floor(now / 1000))
-  return redis.call('ZCARD', key)
+  local count = redis.call('ZCARD', key)
+  if count == 0 then return 0 end
+  return count - redis.call('ZREMRANGEBYSCORE', key, '-inf', string.format('%d', now / 1000))
 end
 
 local function lease(key, ticket, now)
-  local lapses = floor(now / 1000) + LEASE_MS
+  local lapses = string.format('%d', now / 1000 + LEASE_MS)
   redis.call('ZADD', key, lapses, ticket)
   redis.call('PEXPIREAT', key, lapses)
 end

@@ -136,7 +136,9 @@ class RedisStore:
         if rule.algorithm not in _OWN_KEY:
             described["field"] = rule.family
         if cost is not None:
-            described |= {"cost": cost, "ceiling": rule.ceiling, "least": int(rule.charged_after)}
+            described |= {"cost": cost, "ceiling": rule.ceiling}
+            if rule.charged_after:
+                described["least"] = 1
         if rule.algorithm == "sliding_window":
             described["slices"] = rule.slices
         if rule.shadow:

@@ -10,7 +10,7 @@ local function skew_of(rule)
 end
 
 local function step_of(rule)
-  local room = rule.cost and rule.ceiling - max(rule.cost, rule.least) or math.huge
+  local room = rule.cost and rule.ceiling - max(rule.cost, rule.least or 0) or math.huge
   return algorithms[rule.algorithm](rule, room, now + skew_of(rule))
 end
 
