@@ -1,4 +1,4 @@
-"""Decides in this process while Redis is away, from the last state that it saw there."""
+"""Decides in this process while Redis is down, from the last state that it saw there."""
 
 from collections import defaultdict
 from dataclasses import replace

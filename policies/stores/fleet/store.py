@@ -224,7 +224,7 @@ class FleetStore:
         elif self._on_failure == "allow" or all(r.shadow or r.unlimited for r, _ in plan.charges):
             verdict = Verdict(plan, subjects, True, at=self._clock())
         else:
-            return StoreUnavailable("Redis is away")
+            return StoreUnavailable("Redis is down")
         self._reservations.hold(verdict)
         for index, (rule, _) in enumerate(plan.charges):
             if rule.calendar and verdict.charged(index):
@@ -289,7 +289,7 @@ class FleetStore:
 
     def _bring_up_to_date(self, subjects: tuple[str, ...]) -> None:
         if not self.available:
-            raise StoreUnavailable("Redis is away")
+            raise StoreUnavailable("Redis is down")
         self.adjustments.send_for(subjects)
 
     def forget_refusals(self) -> None:
@@ -313,7 +313,7 @@ class FleetStore:
                 self._local.note_claim(claim)
         if not claim:
             if self._on_failure == "deny":
-                raise StoreUnavailable("Redis is away")
+                raise StoreUnavailable("Redis is down")
             claim = await self._fallback.claim(pace, wanted, earliest, horizon)
         for ticket in claim.tickets if pace.in_flight else ():
             self._leases.hold(ticket, [self._redis.queue_key(pace, "slots")])

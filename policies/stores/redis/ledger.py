@@ -68,7 +68,7 @@ class RedisLedger:
     async def command(self, *command: object) -> Any:
         """Raises Refused, or StoreUnavailable."""
         if not self._channel.connection:
-            raise StoreUnavailable("Redis is away")
+            raise StoreUnavailable("Redis is down")
         return await self._client.command(*command, patience=_PATIENCE)
 
     async def _ask(self, *command: object) -> Any:
@@ -80,7 +80,7 @@ class RedisLedger:
     async def _run(self, operation: str, given: object) -> Any:
         """One of records.lua."""
         if not self._channel.connection:
-            raise StoreUnavailable("Redis is away")
+            raise StoreUnavailable("Redis is down")
         arguments = operation, self._record, json.dumps(given)
         return await self._client.run(_RECORDS, [self._marks], *arguments, patience=_PATIENCE)
 
