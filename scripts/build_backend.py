@@ -51,7 +51,7 @@ def translate(patterns: list[str]) -> list:
     modules = sorted(
         path for path in paths if f"!{path}" not in patterns and not path.endswith("__init__.py")
     )
-    options = {"opt_level": "3", "debug_level": "0", "multi_file": True}
+    options = {"opt_level": "2", "debug_level": "0", "multi_file": True}
     extensions = mypycify([*_MYPY_OPTIONS, *modules], group_name="gateway", **options)
     for extension in extensions:
         extension.extra_compile_args = [*extension.extra_compile_args, *_C_OPTIONS]
