@@ -5,8 +5,6 @@ from string import punctuation
 from typing import Final
 from urllib.parse import quote
 
-from aiohttp.hdrs import ACCEPT, USER_AGENT, X_FORWARDED_PROTO
-
 from gateway.http.request import RequestInfo
 
 # Search crawlers and feed readers accept what a browser does, but say what they are.
@@ -17,7 +15,7 @@ _LONGEST_RELOAD_URL: Final = 1024
 
 
 def wants_page(request: RequestInfo) -> bool:
-    return "application/xhtml+xml" in request.headers.get(ACCEPT, "")
+    return "application/xhtml+xml" in request.headers.get("Accept", "")
 
 
 def is_person_loading_page(request: RequestInfo) -> bool:
@@ -27,9 +25,9 @@ def is_person_loading_page(request: RequestInfo) -> bool:
     if "Sec-Fetch-Mode" in headers:  # browsers send it only over HTTPS
         if headers["Sec-Fetch-Mode"] != "navigate":
             return False
-    elif "atom+xml" in headers[ACCEPT] or "rss+xml" in headers[ACCEPT]:
+    elif "atom+xml" in headers["Accept"] or "rss+xml" in headers["Accept"]:
         return False
-    return not _ROBOT.search(headers.get(USER_AGENT, "")[:_LONGEST_AGENT].lower())
+    return not _ROBOT.search(headers.get("User-Agent", "")[:_LONGEST_AGENT].lower())
 
 
 def is_from_own_page(request: RequestInfo) -> bool:
@@ -51,6 +49,6 @@ def reload_field(request: RequestInfo) -> bytes:
 
 def uses_https(request: RequestInfo) -> bool:
     """The browser does, whatever a proxy between us uses."""
-    if request.trusted and (proto := request.headers.get(X_FORWARDED_PROTO)):
+    if request.trusted and (proto := request.headers.get("X-Forwarded-Proto")):
         return proto.lower().startswith("https")
     return request.secure

@@ -2,8 +2,7 @@
 
 from typing import Final, TypeAlias
 
-from aiohttp.hdrs import CONNECTION
-from multidict import CIMultiDict, CIMultiDictProxy
+from multidict import CIMultiDict, CIMultiDictProxy, istr
 
 from gateway.addresses import Address
 from gateway.http.fields import HOP_BY_HOP, connection_options, encode
@@ -12,6 +11,7 @@ from policies.cache import BoundedCache
 Headers: TypeAlias = CIMultiDictProxy[str]
 NO_HEADERS: Final[Headers] = CIMultiDictProxy(CIMultiDict())
 
+_CONNECTION: Final = istr("Connection")
 # These are read here, and then dropped or written afresh, whether or not Connection names them.
 _FOR_THIS_HOP: Final = {
     *map(str.encode, HOP_BY_HOP),
@@ -77,7 +77,7 @@ class RequestInfo:
 
 
 def named_by_connection(headers: Headers) -> set[bytes] | None:
-    options = headers.getall(CONNECTION, None)
+    options = headers.getall(_CONNECTION, None)
     return _NAMED[",".join(options)] if options else None
 
 
@@ -94,9 +94,9 @@ def describe_request(
     declared = headers.get("Content-Length", "").lstrip("0")[:20]
     length = int(declared) if declared.isdecimal() else 0
     upgrades = False
-    if CONNECTION in headers:
+    if _CONNECTION in headers:
         headers = without_headers(headers, named_by_connection(headers) or set())
-        asked = "upgrade" in headers[CONNECTION].lower() and not length
+        asked = "upgrade" in headers[_CONNECTION].lower() and not length
         upgrades = asked and headers.get("Upgrade", "").lower() == "websocket"
     return RequestInfo(
         method,

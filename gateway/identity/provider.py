@@ -2,14 +2,16 @@
 
 import enum
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
-import aiohttp
 import structlog
 
 from gateway.config.digests import digest
 from gateway.http.retry_after import seconds_to_wait
 from gateway.identity.caller import Client
-from gateway.net.outbound import as_written, open_session, proxy_for
+
+if TYPE_CHECKING:
+    import aiohttp
 
 # A request may be waiting for the answer.
 _CALL_TIMEOUT = 2.0
@@ -104,6 +106,11 @@ class IdentityProvider:
 
     async def _call(self, method: str, url: str, json: object = None) -> tuple[int, bytes]:
         """Raises ServiceError, also for a 429 or a 5xx."""
+        # Here, since `simulate` and `explain` make no calls, and would start more slowly.
+        import aiohttp
+
+        from gateway.net.outbound import as_written, open_session, proxy_for
+
         self._session = self._session or open_session(_CALL_TIMEOUT)
         try:
             async with self._session.request(
