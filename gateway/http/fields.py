@@ -1,11 +1,7 @@
 """Rules about header fields that hold in both directions."""
 
-import re
 import time
-from collections.abc import Iterable
 from email.utils import formatdate
-from itertools import groupby
-from operator import itemgetter
 from typing import Final
 
 from policies.cache import BoundedCache
@@ -45,19 +41,6 @@ def encode(text: str) -> bytes:
 def is_forwarding(name: str) -> bool:
     """Whether only a trusted proxy may send this field. Its name is in lower case."""
     return name in _FORWARDING or name.startswith("x-forwarded-")
-
-
-def any_name(patterns: Iterable[str]) -> bytes:
-    """A regular expression for any of these names, in any letter case.
-
-    Each is a pattern that starts with one literal character. Setting that apart lets the engine
-    pass over most of a head's lines at once.
-    """
-    branches = []
-    for first, group in groupby(sorted(patterns), itemgetter(0)):
-        rests = "|".join(pattern[1:] for pattern in group)
-        branches.append(f"[{re.escape(first + first.upper())}](?i:{rests})")
-    return f"(?:{'|'.join(branches)})".encode()
 
 
 def connection_options(value: bytes) -> set[bytes]:

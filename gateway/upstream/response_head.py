@@ -1,27 +1,40 @@
 """Reads one whole response head.
 
-httptools checks it. One expression then takes out the few fields that the gateway acts on, and the
-rest is relayed as the bytes that came.
+The few fields that end at this hop are taken out, and the rest is relayed as the bytes that came.
 """
 
-import contextlib
 import re
+import string
 from dataclasses import dataclass
 from math import inf
 from typing import Final
 
-from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
-
 from gateway.http.errors import UpstreamError
-from gateway.http.fields import HOP_BY_HOP, any_name, connection_options, without_fields
+from gateway.http.fields import HOP_BY_HOP, connection_options, without_fields
 from policies.cache import BoundedCache
 
-# httptools would let control characters through in the reason.
-_STATUS_LINE: Final = re.compile(rb"HTTP/1\.[01] ([1-9]\d\d)(?: [\t -~\x80-\xff]*+)?\r")
-_RATELIMIT: Final = "ratelimit(?:-policy|-limit|-remaining|-reset)?"
-_split_at_taken_out: Final = re.compile(rb"\n(%b:.*)" % any_name([*HOP_BY_HOP, _RATELIMIT])).split
-_find_length: Final = re.compile(rb"\n%b:[ \t]*+0*(\d+)" % any_name(["content-length"])).search
+_STATUS_LINE: Final = re.compile(rb"HTTP/1\.[01] ([1-9]\d\d)(?: .*)?\r")
 _TIMEOUT: Final = re.compile(rb"\btimeout=(\d{1,9})")
+_COLON: Final = 0x3A
+_CR: Final = 0x0D
+
+# A head's punctuation is what is left without the bytes that a name may have (RFC 9110, 5.6.2).
+# Names, numbers and ids are gone, so few differ, and each is checked only once.
+_TOKEN_BYTES: Final = f"!#$%&'*+-.^_`|~{string.digits}{string.ascii_letters}".encode()
+_PUNCTUATION: Final = re.compile(rb"%b(?::%b)*+\r\n" % ((rb"[\t -~\x80-\xff]*+\r\n",) * 2))
+_IS_WELL_PUNCTUATED: Final = BoundedCache[bytes, bool](
+    1024, lambda punctuation: bool(_PUNCTUATION.fullmatch(punctuation)), longest_key=1024
+)
+
+_LENGTH: Final = b"content-length"
+_MOST_DIGITS: Final = 19
+_RATELIMIT: Final = ["ratelimit" + end for end in ("", "-policy", "-limit", "-remaining", "-reset")]
+_TAKEN_OUT: Final = {name.encode() for name in [*HOP_BY_HOP, *_RATELIMIT]}
+# By a line's first byte, the lengths of the names that we act on and that begin so.
+_NAME_LENGTHS: Final = [
+    sorted({len(name) for name in [*_TAKEN_OUT, _LENGTH] if name[0] == first | 0x20})
+    for first in range(256)
+]
 
 
 @dataclass(frozen=True)
@@ -36,18 +49,19 @@ class _TakenOut:
     ratelimit: list[tuple[bytes, bytes]]  # the upstream's own fields
 
 
-def _interpret(text: bytes) -> _TakenOut | None:
-    """None if the status line is malformed."""
-    if not (line := _STATUS_LINE.match(text)):
-        return None
-    version, status, lines = text[:8], int(line[1]), text[line.end() :].split(b"\r")[:-1]
+def _interpret(text: bytes) -> _TakenOut:
+    first, *lines = text.split(b"\n")
+    if not (line := _STATUS_LINE.fullmatch(first)):
+        raise UpstreamError("the status line is malformed")
+    version, status = text[:8], int(line[1])
     fields = [(name, value.strip()) for name, _, value in (x.partition(b":") for x in lines)]
 
     def joined(wanted: bytes) -> bytes:
         return b",".join(value for name, value in fields if name.lower() == wanted).lower()
 
+    coded = any(name.lower() == b"transfer-encoding" for name, _ in fields)
     # Any other coding would be relayed with nothing to say that it was applied.
-    if (coding := joined(b"transfer-encoding")) not in (b"", b"chunked"):
+    if coded and joined(b"transfer-encoding") != b"chunked":
         raise UpstreamError("its Transfer-Encoding is not chunked")
     options, timeout = (
         connection_options(joined(b"connection")),
@@ -59,7 +73,7 @@ def _interpret(text: bytes) -> _TakenOut | None:
     return _TakenOut(
         status=status,
         keep_alive=(int(timeout[1]) if timeout else inf) if stays_open else 0,
-        chunked=bool(coding),
+        chunked=coded,
         upgrade=bool(joined(b"upgrade")),
         named=options - {b"close", b"keep-alive", b"upgrade"},
         ratelimit=[field for field in fields if field[0].lower().startswith(b"ratelimit")],
@@ -73,24 +87,36 @@ _INTERPRETED: Final = BoundedCache(1024, _interpret)
 class ResponseHead:
     def __init__(self, head: bytes) -> None:
         """Raises UpstreamError."""
-        try:
-            HttpResponseParser(None).feed_data(head)
-        except (HttpParserError, HttpParserUpgrade):
-            head = _repaired(head)
-        parts: list[bytes] = _split_at_taken_out(head)
-        while not (taken_out := _INTERPRETED[head[: head.find(b"\n")] + b"".join(parts[1::2])]):
-            parts = _split_at_taken_out(head := _repaired(head))
+        lines = _lines(head) or _lines(_repaired(head))
+        if not lines:
+            raise UpstreamError("its head has a line that is not a field")
+        self.length: int | None = None
+        relayed, taken = [lines[0][8:]], [lines[0]]
+        for index in range(1, len(lines) - 1):
+            name = _known_name(line := lines[index])
+            (taken if name in _TAKEN_OUT else relayed).append(line)
+            if name == _LENGTH:
+                self._read_length(line[len(_LENGTH) + 1 :].strip())
+        taken_out = _INTERPRETED[b"\n".join(taken)]
+        if taken_out.chunked and self.length is not None:
+            raise UpstreamError("it has both Content-Length and Transfer-Encoding")
         self.status = taken_out.status
         self.keep_alive = taken_out.keep_alive
         self.chunked = taken_out.chunked
         self.upgrade = taken_out.upgrade
         self.ratelimit = taken_out.ratelimit
-        length = _find_length(head)
-        self.length = int(length[1]) if length else None
         # From the space before the status to the end of the last field that is relayed.
-        self.lines = b"".join(parts[::2])[8:-2]
+        relayed.append(b"")
+        self.lines = b"\n".join(relayed)
         if taken_out.named:
             self.lines = without_fields(self.lines, taken_out.named)
+
+    def _read_length(self, value: bytes) -> None:
+        if self.length is not None:
+            raise UpstreamError("it has Content-Length twice")
+        if not value.isdigit() or len(value) > _MOST_DIGITS:
+            raise UpstreamError("its Content-Length is not a valid length")
+        self.length = int(value)
 
     def get(self, name: str) -> str | None:
         """A field's first value."""
@@ -101,16 +127,28 @@ class ResponseHead:
         return value.strip().decode(errors="surrogateescape")
 
 
+def _lines(head: bytes) -> list[bytes]:
+    """Each with its CR, the empty one too. There are none if the head is not well formed."""
+    if not _IS_WELL_PUNCTUATED[head.translate(None, _TOKEN_BYTES)]:
+        return []
+    lines = head.split(b"\n")
+    lines.pop()
+    for line in lines:
+        if line[0] == _COLON or line[-1] != _CR:  # which the punctuation cannot show
+            return []
+    return lines
+
+
+def _known_name(line: bytes) -> bytes:
+    """The field's name in lower case, if it may be one that we act on. Most lines cost no call."""
+    for length in _NAME_LENGTHS[line[0]]:
+        if length < len(line) and line[length] == _COLON:
+            return line[:length].lower()
+    return b""
+
+
 def _repaired(head: bytes) -> bytes:
     """Mends what RFC 9112 lets a proxy mend: line ends, folds, spaces and control characters."""
     head = re.sub(rb"\r?\n", b"\r\n", head)
     head = re.sub(rb"\r\n[ \t]+|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)", b" ", head)
-    head = re.sub(rb"(\n[^\s:]++)[ \t]++:", rb"\1:", head)
-    if not _STATUS_LINE.match(head):
-        raise UpstreamError("the status line is malformed")
-    try:
-        with contextlib.suppress(HttpParserUpgrade):
-            HttpResponseParser(None).feed_data(head)
-    except HttpParserError as error:
-        raise UpstreamError(f"its head is malformed: {error}") from None
-    return head
+    return re.sub(rb"(\n[^\s:]++)[ \t]++:", rb"\1:", head)

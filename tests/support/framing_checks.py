@@ -81,7 +81,7 @@ def request_head(data, places):
 
 
 def response_head(data, places):
-    """A head is refused, or what is relayed is well formed and states the length that we follow."""
+    """A head is refused, or llhttp takes what is relayed, which has the length that we follow."""
     try:
         head = ResponseHead(re.match(rb"(?s).*?\n\r?\n", data.lstrip(b"\r\n") + b"\r\n\r\n")[0])
     except UpstreamError:
@@ -93,6 +93,7 @@ def response_head(data, places):
     if head.status >= 200 and head.status != 204:
         assert lengths == ([] if head.length is None else [head.length])
         assert not (lengths and head.chunked)
+        httptools.HttpResponseParser(None).feed_data(b"HTTP/1.1%b\r\n" % head.lines)
 
 
 # With inputs to start from.
