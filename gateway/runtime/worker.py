@@ -203,7 +203,8 @@ class Worker:
                 self._state.room.shed_all()
         if server.clients or self._upstreams.open_requests:
             log.warning("drain_timed_out", connections=len(server.clients))
-            for connection in list(self._watchdog.watched):
+            # Clients first, or a call that we cut would pass for one that its upstream dropped.
+            for connection in [*server.clients, *self._watchdog.watched]:
                 connection.abort()
             await asyncio.sleep(_DRAIN_POLL)  # for them to settle
         await self._close()
