@@ -11,14 +11,8 @@ from typing import Any, Final, TypeVar, cast
 from gateway.config.sources import Source
 from gateway.http.batch import Batch
 from gateway.http.errors import ClientError, ErrorReply, HttpError
-from gateway.http.json_body import (
-    HUGE_NUMBER,
-    Outline,
-    find_all,
-    outline_of,
-    parse_json,
-    pointer_steps,
-)
+from gateway.http.json_body import Outline, find_all, outline_of, parse_json, pointer_steps
+from gateway.http.large_json import HUGE_NUMBER
 from gateway.http.multipart import check_json_charset
 from gateway.http.parameters import form_fields, form_values
 from gateway.http.request import NO_HEADERS, Headers

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gateway.http.batch import MAX_DIFFERENT, MAX_TEXT, Item
 from gateway.http.errors import ErrorReply
-from gateway.http.spelling import CUT, LONGEST
+from gateway.http.letters import CUT, LONGEST
 from gateway.rules.limit_set import LimitSet, Uses
 from gateway.rules.patterns import MOST_SEARCHED, Patterns
 from gateway.rules.routes import BodyReader, RouteMatch

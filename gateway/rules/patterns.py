@@ -8,8 +8,9 @@ from gateway.config.sources import Source
 from gateway.http.batch import Item
 from gateway.http.body import CONTAINER, NO_BODY, NULL
 from gateway.http.errors import ClientError
+from gateway.http.letters import CUT
 from gateway.http.parameters import query_values
-from gateway.http.spelling import CUT, FIELD_NAMES, fold_case, fold_value
+from gateway.http.spelling import FIELD_NAMES, fold_case, fold_value
 from gateway.identity.caller import Caller
 from gateway.rules import paths
 from gateway.rules.model import model_of
