@@ -78,8 +78,9 @@ class BodyReader:
         self._request = request
         self._max_size = max_size
         self._then: Callable[[Body], None] | None = then
+        self._data = b""  # once it has stopped
         # Not a list of pieces, which for tiny ones takes many times their size.
-        self._data: bytes | bytearray = bytearray()
+        self._earlier: bytearray | None = None
         self._size = 0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -107,14 +108,18 @@ class BodyReader:
         except ClientError as error:
             self.stop(error.reply)
             return
-        self._data += data
+        if done and not self._size:
+            self._data = data
+        elif self._earlier is None:
+            self._earlier = bytearray(data)
+        else:
+            self._earlier += data
         self._size += len(data)
         if self._size > _SMALL:
             MEMORY.resize(self, self._size)
         if self._size > self._max_size:
             self.stop(BODY_TOO_LARGE)
         elif done:
-            self._data = bytes(self._data)
             self.stop(None)
         elif self._client.disconnected:
             self.stop(_LATE)
@@ -123,8 +128,10 @@ class BodyReader:
         then, self._then = self._then, None
         if self._timer:
             self._timer.cancel()
+        if self._earlier:
+            self._data, self._earlier = bytes(self._earlier), None
         if then:
-            then(Body(b"" if error else bytes(self._data), self._request.headers, error))
+            then(Body(b"" if error else self._data, self._request.headers, error))
 
     def give_way(self) -> None:
         if self._then:
@@ -134,11 +141,11 @@ class BodyReader:
 
     def take(self) -> bytes:
         """What was read, to be forwarded. Under a shadow limit, more may follow."""
-        data, self._data, self.forwarded = bytes(self._data), b"", True
+        data, self._data, self.forwarded = self._data, b"", True
         return data
 
     def release(self) -> None:
-        self._then, self._data = None, b""
+        self._then, self._data, self._earlier = None, b"", None
         if self._timer:
             self._timer.cancel()
         if self._size > _SMALL:
