@@ -262,14 +262,16 @@ async def test_the_loss_of_redis_is_announced_with_its_effect(start_gateway, pag
     await page.open(gateway)
     await page.shows("#summary", "Redis connected")
     redis.stop()
-    await page.shows("#alerts", "Redis is away", "503", "only this gateway")
+    await page.shows("#alerts", "Redis is down", "503", "only this gateway")
     await gateway.statuses(2, key=KEY)
     await page.shows("#alerts", "Requests are failing", "2 got 503 because the limits")
     await page.shows("#refused", "this gateway only", "acme store_unavailable 2")
     redis.start()
     await page.shows("#summary", "Redis connected")
     await page.shows("#events li", "Redis was down")
-    assert await page.run("return /Redis was down for/.test(document.body.textContent)")
+    assert await page.run(
+        r"return /Redis was down for \d+ s(?! so far)/.test(document.body.textContent)"
+    )
 
 
 async def test_a_gateway_that_was_killed_is_warned_of(start_gateway, page, redis):
@@ -320,6 +322,29 @@ async def test_an_upstream_that_fails_every_request_raises_an_alert(start_gatewa
     assert "healthy" not in (await page.texts("#upstreams li"))[0]
 
 
+async def test_the_alert_ends_when_good_answers_follow_the_failures(start_gateway, page):
+    await page.open(await start_gateway(ADMIN))
+    failing = await page.run(
+        """return (async () => {
+          const {History} = await import("./dashboard/history.js");
+          const {failingUpstreams} = await import("./dashboard/upstreams.js");
+          const answered = {
+            recovered: [9, 0, 9, 0], idle: [9, 0, 0, 0],
+            lucky: [0, 0, 1, 0], unreported: [0, 0, 0, 9],
+          };
+          const names = Object.keys(answered);
+          const recent = new History({
+            times: [0, 5, 10, 15, 17], since: 0, until: 17, step: 5, covered: [],
+            gateways: ["a", "b"],
+            upstreams: Object.fromEntries(names.map(name => [name, {answered: answered[name]}])),
+            events: names.map(name => ({kind: "upstream_failing", name, start: 5, end: 9})),
+          }, 17);
+          return failingUpstreams({recent, status: {time: 17}});
+        })()"""
+    )
+    assert failing == ["idle", "lucky", "unreported"]
+
+
 async def test_a_shadow_quota_is_ranked_apart_and_is_no_spend(start_gateway, page, origin):
     origin.answer = always(response_bytes(headers={"X-Cost": "1"}))
     budget = 'per = "client", cost_from = "header:X-Cost"'
@@ -335,6 +360,9 @@ async def test_a_shadow_quota_is_ranked_apart_and_is_no_spend(start_gateway, pag
     await page.lists("#quotas tbody td:last-child", ["$2.00 of $10.00 20%"])
     await page.lists("#spend tbody td:last-child", ["$2.00"])
     await page.shows("#shadow-quotas", "never enforced", "trial", "100%")
+    await page.type("#search", "trial")
+    await page.lists("#quotas tbody tr, #spend tbody tr", [])
+    await page.shows("#shadow-quotas", "acme")
 
 
 async def test_a_span_of_the_past_shows_who_was_refused_then(start_gateway, page, redis):
@@ -357,7 +385,7 @@ async def test_a_span_of_the_past_shows_who_was_refused_then(start_gateway, page
         "#events li", time.strftime("%H:%M:%S", time.localtime(then)), "for 1 min 30 s"
     )
     midnights = await page.run("return document.querySelectorAll('#traffic .axis text').length")
-    assert midnights in (7, 8)  # the span starts on the hour, which once a day is midnight
+    assert midnights in (6, 7)  # one at the very edge has no label
     await page.drag("#traffic .chart", 0.65, 0.8)
     await page.lists("#refused button", ["night-owl"])
     await page.shows("#chosen-span", "Showing")

@@ -124,6 +124,8 @@ async def test_spend_is_shown_and_granted_in_dollars(start_fleet, page, origin):
     await page.act("#usage", "Grant", units="5")
     await page.shows("#usage", "$2.50 of $15.00")
     await page.shows("#spend", "budget: $3.75 spent by 2")
+    await page.lists("#spend tbody td:last-child", ["$2.50"])
+    await page.type("#search", "")
     await page.lists("#spend tbody td:last-child", ["$2.50", "$1.25"])
 
 

@@ -8,7 +8,7 @@ import {subjectLink} from "./link.js";
 
 const ROWS = 12;
 const KEPT_FOR = 400 * 86400;  // seconds; no period is kept for longer
-const SOURCES = {stored: "set by an operator", listing: "from the file", default: "nothing sets another", lookup: "from the lookup service"};
+const SOURCES = {stored: "set by an operator", listing: "from the file", default: "by default", lookup: "from the lookup service"};
 
 export async function readAccount(client, status) {
   const hasQuotas = Object.values(status.limits).some(({kind}) => kind === "quota");

@@ -4,7 +4,7 @@ import {$, h, show, span} from "./dom.js";
 import {brief, clock, failure, gatewayNames, plural} from "./format.js";
 import {RECENT, ongoing} from "./history.js";
 import {refusals} from "./rankings.js";
-import {rankedUpstreams} from "./upstreams.js";
+import {failingUpstreams, rankedUpstreams} from "./upstreams.js";
 
 const NAMED = 3;  // upstreams in one alert; their own list has the rest
 const FLOOD = 10;  // refusals a second
@@ -30,7 +30,7 @@ function processAlerts({store, workers, workers_configured: configured, draining
   if (!workers) return [["No worker is answering.", "Requests wait until one has started."]];
   return [
     !store.up && (store.kind === "redis"
-      ? ["Redis is away.", `${ON_FAILURE[store.on_failure]} (on_failure = "${store.on_failure}")`
+      ? ["Redis is down.", `${ON_FAILURE[store.on_failure]} (on_failure = "${store.on_failure}")`
         + " Until it is back, this page shows only this gateway."]
       : ["The quota file cannot be written.", "Usage is held in memory only, and a stop would lose it. Free some disk space."]),
     store.evicts && ["Redis may evict quotas and bans.",
@@ -41,8 +41,7 @@ function processAlerts({store, workers, workers_configured: configured, draining
 }
 
 function upstreamAlerts(upstreams, state) {
-  const failing = [...new Set(ongoing(state, "upstream_failing").map(({name}) => name))]
-    .filter(name => state.status.upstreams[name]?.healthy);
+  const failing = failingUpstreams(state).filter(name => state.status.upstreams[name]?.healthy);
   const down = upstreams.filter(({healthy}) => !healthy);
   const partly = upstreams.filter(({healthy, servers}) => healthy && healthy < servers);
   return [
@@ -125,7 +124,7 @@ export function showHealth(state) {
     urgent.length ? span("bad", draining ? "● Draining" : "● Needs attention")
       : !state.recent ? span("quiet", "● Loading")
       : span(alerts.length ? "" : "good", alerts.length ? `● Live, ${plural(alerts.length, "warning")}` : "● Live"),
-    span(store.up ? "" : "bad", store.kind === "memory" ? "Memory store" : store.up ? "Redis connected" : "Redis away"),
+    span(store.up ? "" : "bad", store.kind === "memory" ? "Memory store" : store.up ? "Redis connected" : "Redis down"),
     fleet.gateways.length > 1 && span("", `${fleet.gateways.length} gateways`),
     span("quiet", fleet.gateways.length > 1 && "This one: ", `${plural(workers, "worker")}, ${plural(connections, "connection")}`));
 }

@@ -14,7 +14,8 @@ function ticks({since, until}, most) {
   for (let time = Math.ceil((since + zone) / every) * every - zone; time < until; time += every) {
     found.push([time, (time + zone) % 86400 ? clock(time, time, every < 60) : day(time)]);
   }
-  return found;
+  const margin = 0.4 * (until - since) / most;  // a label nearer an end would stick out
+  return found.filter(([time]) => time >= since + margin && time <= until - margin);
 }
 
 function roundUp(peak) {
@@ -101,5 +102,5 @@ export function chart(history, title, series, {unit = "/s", marks = [], labels =
       ...marks.map(({kind, start, end}) =>
         h("line", {class: kind, x1: `${x(start)}%`, x2: `${x(end)}%`, y1: 0, y2: 0})),
       ...ticks(history, labels).map(([time, text]) => h("text",
-        {x: `${x(time)}%`, y: 15, "text-anchor": x(time) < 8 ? "start" : x(time) > 92 ? "end" : "middle"}, text))));
+        {x: `${x(time)}%`, y: 15, "text-anchor": "middle"}, text))));
 }

@@ -35,6 +35,11 @@ export class History {
     return sum(counts.slice(from, to)) / Math.max(1, this.times[to] - this.times[from]);
   }
 
+  // The total of a series in the steps that began after a time, and that every gateway has reported.
+  totalAfter(time, counts) {
+    return sum(this.rates(counts).map((rate, step) => rate && this.times[step] > time ? counts[step] : 0));
+  }
+
   get isNow() {
     return this.isLive && this.answer.step === FINEST;
   }

@@ -22,8 +22,9 @@ const KINDS = {
   server_out: ["refused", name => `A server of ${name} was out`, true],
   shedding: ["refused", name => `The queue of ${name} shed requests`, true],
   gateway_failing: ["failed", name => `Requests failed with ${name}`, true],
-  restarted_after_crash: ["failed", () => "Restarted after a kill or crash", true],
-  fell_silent: ["failed", () => "Stopped reporting, with no clean stop"],
+  // A stop while Redis is down leaves no record either.
+  restarted_after_crash: ["failed", () => "Restarted, with no clean stop recorded", true],
+  fell_silent: ["failed", () => "Stopped reporting, with no clean stop recorded"],
   reload_failed: ["refused", () => "A reload failed"],
   restarted: ["quiet", () => "Restarted", true],
   started: ["quiet", () => "Started"],
@@ -37,7 +38,7 @@ function entries({answer, time, isLive}, isFleet, store) {
   const events = answer.events.filter(({kind}) => kind in KINDS).map(({kind, name, start, end, gateways}) => {
     const [color, words, lasts] = KINDS[kind], isRestart = kind.startsWith("restarted");
     const isOver = isRestart || (kind === "redis_down" && store.up);
-    const length = isLive && !isOver && time - end < ONGOING / 2 ? `${duration(end - start + 1)} so far`
+    const length = isLive && !isOver && time - end < ONGOING / 2 ? `for ${duration(end - start + 1)} so far`
       : `${isRestart ? "away " : ""}for ${duration(Math.max(1, end - start))}`;
     return {kind: color, start, end, text: words(name), details: [lasts && length, isFleet && gatewayNames(gateways)]};
   });

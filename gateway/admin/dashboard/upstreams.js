@@ -5,8 +5,18 @@ import {$, h, heading, meter, show, small, span} from "./dom.js";
 import {brief, failure, plural, scopeOf, sum, whole} from "./format.js";
 import {ongoing} from "./history.js";
 
+const RECOVERED_AFTER = 5;  // good answers
+
 // A request can also end here by its client's fault, which says nothing of the upstream.
 const isFailure = outcome => /^(5\d\d|queue_.*|upstream_.*|overloaded)$/.test(outcome);
+
+// A failure that ended a moment ago may only have paused, unless good answers have followed it.
+export function failingUpstreams(state) {
+  const {recent} = state;
+  return [...new Set(ongoing(state, "upstream_failing")
+    .filter(({name, end}) => recent.totalAfter(end, recent.of("upstreams", name).answered) < RECOVERED_AFTER)
+    .map(({name}) => name))];
+}
 
 export function rankedUpstreams(status, history) {
   return Object.entries(status.upstreams).map(([name, upstream]) => {
@@ -58,7 +68,7 @@ function item({name, healthy, servers, open, queue, answered, failures}, history
 
 export function showUpstreams(state) {
   const {status, history} = state;
-  const now = {isFleet: status.fleet.gateways.length > 1, failing: ongoing(state, "upstream_failing").map(({name}) => name)};
+  const now = {isFleet: status.fleet.gateways.length > 1, failing: failingUpstreams(state)};
   const items = rankedUpstreams(status, history).map(upstream => item(upstream, history, now));
   show($("#upstreams"), ...items.length
     ? [heading("Upstreams", scopeOf(history.answer, state)), h("ul", {}, ...items)] : []);
