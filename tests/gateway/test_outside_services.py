@@ -73,6 +73,14 @@ async def test_a_key_verifies_what_its_alg_says(verifier, origin, key, marks, ta
         assert verifier.last_rejection == "wrong algorithm"
 
 
+@pytest.mark.parametrize("odd", [1, ["a"]])
+async def test_a_key_whose_id_is_not_text_spoils_no_other(verifier, origin, odd):
+    entry = RSAAlgorithm.to_jwk(RSA_KEY.public_key(), True)
+    keys = [entry | {"kid": odd}, entry | {"kid": "a"}]
+    origin.answer = always(response_bytes(json.dumps({"keys": keys}).encode()))
+    assert (await verifier.ask(token(RSA_KEY, "RS256"))).name == "acme"
+
+
 async def test_a_key_sets_retry_after_is_obeyed(verifier, origin, monkeypatch):
     async def busy(request, wire):
         times.append(asyncio.get_running_loop().time())
