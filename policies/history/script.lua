@@ -8,6 +8,7 @@ end
 
 -- For each record, the keys are its slot and its index.
 function operations.write()
+  local now = tonumber(redis.call('TIME')[1])
   for n = 1, #KEYS / 2 do
     local slot, index = KEYS[2 * n - 1], KEYS[2 * n]
     local step, start, run, data, kept_for = unpack(ARGV, 5 * n - 2, 5 * n + 2)
@@ -16,8 +17,9 @@ function operations.write()
     redis.call('ZREMRANGEBYSCORE', index, start, start)
     redis.call('ZADD', index, start, start .. ' ' .. ARGV[2])
     keep_at_least(index, kept_for)
-    -- No slot that began this long before is still kept.
-    redis.call('ZREMRANGEBYSCORE', index, '-inf', '(' .. start - redis.call('TTL', index) - step)
+    -- No slot that began this long before is still kept. The writer's clock may be ahead.
+    local oldest = math.min(tonumber(start), now) - redis.call('TTL', index) - step
+    redis.call('ZREMRANGEBYSCORE', index, '-inf', '(' .. oldest)
   end
 end
 

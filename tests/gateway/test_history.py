@@ -205,3 +205,12 @@ async def test_a_store_keeps_each_run_s_record_and_tells_when_a_slot_changes(
         await store.write([Record(Slot(60, 6000), "a", b"5", 99)])
         assert list(await store.versions(60, 0, 9999)) == [Slot(60, 6000)]
         await client.close()
+
+
+async def test_a_gateway_whose_clock_is_ahead_erases_nobody_s_history(redis):
+    client = RedisClient(parse_location(redis.url), "gateway", 5)
+    store, start = RedisHistory(client), redis.call("TIME")[0] // 3600 * 3600
+    await store.write([Record(Slot(3600, start), "right", b"1", 7 * 86_400)])
+    await store.write([Record(Slot(3600, start + 30 * 86_400), "ahead", b"2", 7 * 86_400)])
+    assert list(await store.versions(3600, 0, start)) == [Slot(3600, start)]
+    await client.close()
