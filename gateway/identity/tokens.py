@@ -52,7 +52,7 @@ for _name in _EDWARDS:
 
 
 class _Key(NamedTuple):
-    id: object  # as the key set has it, which may not be text
+    id: Any  # as the key set has it, which may not be text
     value: Any
     algorithms: list[str]
 
