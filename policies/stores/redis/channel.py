@@ -33,8 +33,8 @@ MAX_BATCH: Final = 256
 # In every key but the billing record's, which is under v2: older gateways cannot read it.
 FORMAT_VERSION: Final = 1
 
-# A call by itself costs each side as much as several operations in it. Past this many there is
-# little more to save, and the loop would be left with nothing to do while Redis works.
+# A call by itself costs each side as much as several operations in it. Past this many questions
+# there is little more to save, and the loop would be left with nothing to do while Redis works.
 _FLUSH_SIZE: Final = 22
 # How long a call may gather while the loop has other work, and while Redis has an earlier call.
 _LONGEST_GATHERING: Final = 0.003
@@ -107,6 +107,7 @@ class _Call:
         self.order = bytearray()
         self.tickets: list[str] = []
         self.handlers: list[tuple[OnReply, Any, int]] = []
+        self.questions = 0  # operations that answer with more than the time, as admissions do
         self.raw_reply: asyncio.Future[Numbers] | None = None  # instead of handlers
 
 
@@ -189,8 +190,10 @@ class Channel:
         if ticket:
             call.tickets.append(ticket)
         call.handlers.append((on_reply, context, operation.width))
+        call.questions += operation.width > 1
         # While Redis has calls waiting, a larger one keeps nobody idle.
-        if len(call.handlers) >= (MAX_BATCH if len(self._unanswered) > 1 else _FLUSH_SIZE):
+        is_enough = call.questions >= _FLUSH_SIZE and len(self._unanswered) <= 1
+        if is_enough or len(call.handlers) == MAX_BATCH:
             self._flush()
 
     def ask(
@@ -235,9 +238,9 @@ class Channel:
         """Send the call, unless more operations are likely to join it soon."""
         if call is not self._gathering:
             return
-        size, gathered_for = len(call.handlers), monotonic() - self._gathered_since
-        busy = size > 1 and is_busy()
-        due = size >= _FLUSH_SIZE or gathered_for >= _LONGEST_GATHERING
+        gathered_for = monotonic() - self._gathered_since
+        busy = len(call.handlers) > 1 and is_busy()
+        due = call.questions >= _FLUSH_SIZE or gathered_for >= _LONGEST_GATHERING
         if due or not (busy or self._unanswered):
             self._flush()
         elif busy:
