@@ -14,7 +14,7 @@ from gateway.addresses import ADDRESSES, LOOPBACK
 from gateway.downstream import proxy_protocol
 from gateway.downstream.connection import ClientConnection, HttpServer
 from gateway.downstream.eviction import Evictor
-from gateway.downstream.sockets import Role, Sockets, endpoint_of, take_over
+from gateway.downstream.sockets import ListeningSocket, Role, Sockets, endpoint_of
 from gateway.http.errors import NO_DESCRIPTORS
 
 _ACCEPTS_A_TURN = 64
@@ -36,7 +36,7 @@ class Listeners:
         self.deciding = HttpServer(server.watchdog)
         self.deciding.clients = server.clients
         self._server = server
-        self._sockets: Sockets = [(take_over(each, each.family), role) for each, role in sockets]
+        self._sockets: Sockets = [(ListeningSocket(each), role) for each, role in sockets]
         self._loop = asyncio.get_running_loop()
         self._evictor = Evictor(server.clients)
         self._warned = False
@@ -58,10 +58,9 @@ class Listeners:
     def _accept(self, listener: socket.socket, role: Role) -> bool:
         """Whether more may be waiting."""
         server, secure = self.deciding if role is Role.DECIDE else self._server, role is Role.TLS
-        family = listener.family
         for _ in range(_ACCEPTS_A_TURN):
             try:
-                accepted, source = listener.accept()
+                client, source = listener.accept()
             except BlockingIOError:
                 return False
             except ConnectionError:
@@ -70,7 +69,6 @@ class Listeners:
                 self._loop.remove_reader(listener.fileno())
                 self._loop.call_later(_PAUSE_ON_ERROR, self.start)
                 return False
-            client = take_over(accepted, family)
             peer = (ADDRESSES[source[0]] if isinstance(source, tuple) else None) or LOOPBACK
             if not server.watchdog.has_room_for_client():
                 trusted = peer in server.settings.trusted_proxies
@@ -89,6 +87,7 @@ class Listeners:
         reply = server.service.reject(NO_DESCRIPTORS)  # which counts it, sent or not
         with client, contextlib.suppress(OSError):
             if not secure:
+                client.setblocking(False)
                 client.send(reply)
                 client.recv(65536)  # unread data would turn the close into a reset
 

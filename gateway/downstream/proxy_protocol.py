@@ -52,6 +52,7 @@ def parse(header: bytes) -> Address | None:
 
 
 async def read(client: socket.socket) -> Address | None:
+    client.setblocking(False)
     header = b""
     while missing := bytes_missing(header):
         piece = await asyncio.get_running_loop().sock_recv(client, missing)

@@ -101,15 +101,13 @@ def endpoint_of(listener: socket.socket, role: Role = Role.PLAIN) -> Endpoint:
     return Endpoint(address[0], address[1], tls=tls)
 
 
-class Socket(socket.socket):
-    """Gives its family and type as numbers. Accepting reads them often, and enums are slow."""
+class ListeningSocket(socket.socket):
+    """Gives its family and type as numbers, since `accept` reads both, and enums are slow."""
 
     __slots__ = ()
     family, type = socket.SocketType.family, socket.SocketType.type  # type: ignore[assignment]
 
-
-def take_over(plain: socket.socket, family: int) -> Socket:
-    """The same descriptor, which now does not block."""
-    taken = Socket(family, socket.SOCK_STREAM, 0, plain.detach())
-    taken.setblocking(False)
-    return taken
+    def __init__(self, plain: socket.socket) -> None:
+        """Takes its descriptor."""
+        super().__init__(fileno=plain.detach())
+        self.setblocking(False)
