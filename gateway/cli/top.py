@@ -24,6 +24,10 @@ def top(admin: AdminClient, **options: str | None) -> None:
     answer = admin.call("GET", f"/api/top?{query}".removesuffix("?"))
     if admin.as_json:
         return
+    if "senders" not in answer:
+        raise click.ClickException(
+            "that gateway is older than this command; upgrade it, or add --json"
+        )
     limits = answer["limits"]
     shadows = {name: lists["shadow_refused"] for name, lists in limits.items()}
     tables = [

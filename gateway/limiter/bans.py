@@ -131,7 +131,7 @@ class Bans:
         wait = max(wait, other_wait)
         message = f"you are banned for going over the limit {name}; wait {-(-wait // SECOND)} s"
         subject = self._router.extractors[name].subject(caller)
-        return ErrorReply(429, "banned", message, wait, name, subject)
+        return ErrorReply(429, "banned", message, wait, name, banned=subject)
 
     def _waits(self, caller: Caller, now: int) -> Iterator[tuple[int, str]]:
         for name, table in self.automatic.items():

@@ -11,7 +11,9 @@ from urllib.parse import urlsplit
 import jwt
 import pytest
 
+from gateway.admin.api import SERVER_NAME
 from tests.support.gateway import ADMIN, command
+from tests.support.origin import always, response_bytes
 from tests.support.visitors import BROWSER
 from tests.support.waiting import until
 from tests.support.wire import Wire
@@ -234,6 +236,23 @@ async def test_mistakes_are_explained_and_change_nothing(start_gateway):
 
 def banning(more="", ban='"1h"', per="ip", rate="2/hour"):
     return f'[limits.guard]\nper = "{per}"\nrate = "{rate}"\nban = {ban}\n{more}\n'
+
+
+async def test_a_banned_request_counts_against_the_subject_that_is_banned(start_gateway):
+    gateway = await start_gateway(SITE + banning())
+    assert await gateway.statuses(3, ip=VISITOR) == [200, 200, 429]
+    assert await status(gateway, ip=VISITOR, key="acme-key") == 429
+    rows = (await api(gateway, "GET", "/api/top")).json["denied"]["banned"]
+    assert [row["subject"] for row in rows] == [VISITOR]
+    await gateway.stop()
+    assert not gateway.events("model_unpriced")
+
+
+async def test_top_says_that_a_gateway_is_too_old(origin):
+    fields = {"Server": SERVER_NAME, "Content-Type": "application/json"}
+    origin.answer = always(response_bytes(b'{"limits": {}}', headers=fields))
+    result = await asyncio.to_thread(command, "top", "--admin", origin.url)
+    assert result.returncode == 1 and "older than this command" in result.stderr
 
 
 async def test_a_limit_bans_on_all_paths_but_those_spared(start_gateway, store):
