@@ -54,29 +54,28 @@ def _interpret(text: bytes) -> _TakenOut:
     if not (line := _STATUS_LINE.fullmatch(first)):
         raise UpstreamError("the status line is malformed")
     version, status = text[:8], int(line[1])
-    fields = [(name, value.strip()) for name, _, value in (x.partition(b":") for x in lines)]
-
-    def joined(wanted: bytes) -> bytes:
-        return b",".join(value for name, value in fields if name.lower() == wanted).lower()
-
-    coded = any(name.lower() == b"transfer-encoding" for name, _ in fields)
+    values: dict[bytes, list[bytes]] = {}
+    ratelimit = []
+    for name, _, value in (each.partition(b":") for each in lines):
+        values.setdefault(lowered := name.lower(), []).append(value.strip())
+        if lowered.startswith(b"ratelimit"):
+            ratelimit.append((name, value.strip()))
+    joined = {name: b",".join(each).lower() for name, each in values.items()}
     # Any other coding would be relayed with nothing to say that it was applied.
-    if coded and joined(b"transfer-encoding") != b"chunked":
+    if (coding := joined.get(b"transfer-encoding")) not in (None, b"chunked"):
         raise UpstreamError("its Transfer-Encoding is not chunked")
-    options, timeout = (
-        connection_options(joined(b"connection")),
-        _TIMEOUT.search(joined(b"keep-alive")),
-    )
+    options = connection_options(joined.get(b"connection", b""))
+    timeout = _TIMEOUT.search(joined.get(b"keep-alive", b""))
     stays_open = b"close" not in options and (version == b"HTTP/1.1" or b"keep-alive" in options)
     if status == 204 or status < 200:  # RFC 9110, section 8.6
         options.add(b"content-length")
     return _TakenOut(
         status=status,
         keep_alive=(int(timeout[1]) if timeout else inf) if stays_open else 0,
-        chunked=coded,
-        upgrade=bool(joined(b"upgrade")),
+        chunked=bool(coding),
+        upgrade=bool(joined.get(b"upgrade")),
         named=options - {b"close", b"keep-alive", b"upgrade"},
-        ratelimit=[field for field in fields if field[0].lower().startswith(b"ratelimit")],
+        ratelimit=ratelimit,
     )
 
 
