@@ -25,8 +25,8 @@ from bench.rig import LOOPBACK, Rig, free_port
 from bench.rounds import in_turns
 from bench.table import Figures, Table, with_ratios
 from bench.trials import race, throughput
+from policies.clock import wall_clock
 from policies.model import SECOND, Charge, Plan, Rule
-from policies.stores import wall_clock
 from policies.stores.memory import MemoryStore
 
 _JWT_SECRET = "a secret that only the benchmark uses"

@@ -35,7 +35,7 @@ from gateway.config.visitors import Visitors
 from gateway.identity.visitors import VisitorCookies
 from policies.changes.model import PAGE, Change, Swap
 from policies.changes.redis import RedisChanges
-from policies.stores import wall_clock
+from policies.clock import wall_clock
 from policies.stores.redis.client import RedisClient
 from policies.stores.redis.link import parse_location
 

@@ -25,8 +25,8 @@ from gateway.control.actor import Actor
 from gateway.control.call_states import CallState
 from policies.audit.model import Claim, new_id
 from policies.background import repeat
+from policies.clock import wall_clock
 from policies.model import StoreUnavailable
-from policies.stores import wall_clock
 
 KEY_HEADER = "Idempotency-Key"
 

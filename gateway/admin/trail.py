@@ -11,8 +11,8 @@ from aiohttp import web
 from gateway.control import audit, call_states
 from gateway.runtime.worker_pool import WorkerPool
 from policies.audit.model import ENTRY_KEPT_FOR, PAGE, Claim, Entry, id_at
+from policies.clock import wall_clock
 from policies.model import StoreUnavailable
-from policies.stores import wall_clock
 
 Result = TypeVar("Result")
 

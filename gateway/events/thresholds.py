@@ -22,10 +22,11 @@ from gateway.events.sender import Event
 from gateway.rules.metered import companion_rule
 from gateway.subjects import display
 from policies.cache import BoundedCache
+from policies.clock import Clock, wall_clock
 from policies.model import SECOND, Charge, Plan, Rule, StoreError, Verdict
 from policies.periods import Calendar, nearest_quarter_hour
 from policies.rates import DOLLAR, LENGTHS
-from policies.stores import Clock, LimitStore, admit, wall_clock
+from policies.stores import LimitStore, admit
 from policies.stores.memory import MemoryStore
 
 Send = Callable[[Sequence[Event]], Awaitable[None]]  # raises StoreError

@@ -12,7 +12,7 @@ from gateway.downstream.connection import ClientConnection
 from gateway.handlers.error_bodies import BUILT_IN_PAGE, as_json, as_page, as_waiting_page
 from gateway.handlers.request_ids import RequestIds
 from gateway.http import browsers
-from gateway.http.errors import INTERNAL, STORE_AWAY, ErrorReply, HttpError
+from gateway.http.errors import INTERNAL, STORE_DOWN, ErrorReply, HttpError
 from gateway.http.fields import date_field, encode
 from gateway.http.request import RequestInfo
 from gateway.identity.caller import Caller
@@ -44,7 +44,7 @@ def as_http_error(error: Exception) -> HttpError:
     if isinstance(error, HttpError):
         return error
     if isinstance(error, StoreUnavailable):
-        return HttpError(STORE_AWAY)
+        return HttpError(STORE_DOWN)
     log.exception("request_failed")
     return HttpError(INTERNAL)
 

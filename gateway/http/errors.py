@@ -17,7 +17,7 @@ class ErrorReply(NamedTuple):
     banned: str = ""  # the subject of the ban that it follows from; only for the operator
 
 
-STORE_AWAY = ErrorReply(
+STORE_DOWN = ErrorReply(
     503, "store_unavailable", "the limits cannot be checked just now; retry shortly", SECOND
 )
 NO_DESCRIPTORS = ErrorReply(

@@ -13,7 +13,7 @@ import structlog
 
 from gateway.addresses import Address
 from gateway.http.body import MAX_BODY, Body
-from gateway.http.errors import INTERNAL, STORE_AWAY, ErrorReply, HttpError
+from gateway.http.errors import INTERNAL, STORE_DOWN, ErrorReply, HttpError
 from gateway.http.request import RequestInfo
 from gateway.identity.caller import Caller, Client
 from gateway.limiter.decision import UNCHECKED, Decision, Outcome
@@ -264,7 +264,7 @@ class Admission:
         elif isinstance(outcome, Overloaded):
             self._decide(UNCHECKED, ErrorReply(503, "overloaded", str(outcome), SECOND))
         else:
-            self._decide(UNCHECKED, STORE_AWAY if isinstance(outcome, StoreError) else outcome)
+            self._decide(UNCHECKED, STORE_DOWN if isinstance(outcome, StoreError) else outcome)
 
     def _ban(self, verdict: Verdict) -> ErrorReply | None:
         assert self._caller

@@ -11,8 +11,8 @@ from gateway.limiter.admission import Admission
 from gateway.limiter.decision import Decision
 from gateway.limiter.limiter import Limiter, LimiterState
 from policies.changes.copy import Changes
+from policies.clock import Clock, wall_clock
 from policies.model import StoreError, Verdict
-from policies.stores import Clock, wall_clock
 from policies.stores.memory import MemoryStore
 from policies.waiting.hold import holding_limit
 

@@ -12,7 +12,8 @@ from gateway.rules.metered import MeteredLimit, MeteredLimits
 from policies import receipts
 from policies.model import MAX_UNITS, SECOND, Lease, Plan, Rule, Verdict
 from policies.rates import DOLLAR, Dollars
-from policies.stores import LimitStore, new_ticket
+from policies.stores import LimitStore
+from policies.tickets import new_ticket
 
 SHORT_WAIT = SECOND
 NO_USAGE = "usage"

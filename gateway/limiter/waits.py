@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from gateway.http.browsers import wants_page
-from gateway.http.errors import STORE_AWAY, ErrorReply
+from gateway.http.errors import STORE_DOWN, ErrorReply
 from gateway.identity.caller import Caller
 from gateway.identity.visitors import VisitorCookies
 from gateway.limiter.limiter import Limiter
@@ -24,7 +24,7 @@ LEFT = ErrorReply(408, "bad_request", "the connection closed while the request w
 _SHED_MESSAGES = {
     "queue_full": "too many requests are waiting for the upstream; retry later",
     "queue_timeout": "the request waited too long for its turn; retry later",
-    "store_unavailable": STORE_AWAY.message,
+    "store_unavailable": STORE_DOWN.message,
 }
 
 # Its second argument is the index of the only limit that the verdict is about, if there is one.

@@ -14,7 +14,7 @@ from policies.audit.model import (
     Written,
     id_at,
 )
-from policies.stores import Clock, wall_clock
+from policies.clock import Clock, wall_clock
 from policies.stores.ledger import Cursor
 from policies.stores.sqlite import Tables, select_dict
 

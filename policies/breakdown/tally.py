@@ -14,11 +14,13 @@ from policies.background import repeat
 from policies.breakdown.file import FileBreakdowns
 from policies.breakdown.model import Breakdowns, Share
 from policies.breakdown.redis import RedisBreakdowns
+from policies.clock import Clock, wall_clock
 from policies.model import SECOND, Charge, Plan, Rule, StoreUnavailable
 from policies.periods import QUARTER_HOUR, nearest_quarter_hour
-from policies.stores import Clock, Store, new_ticket, wall_clock
+from policies.stores import Store
 from policies.stores.fleet.store import FleetStore
 from policies.stores.ledger import FOREVER, PAGE_SIZE
+from policies.tickets import new_ticket
 
 DAY_PART = "day"
 # Of the sums that wait for the store. What comes past it shows as "(other)".

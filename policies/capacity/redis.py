@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from policies.capacity.samples import Report, Samples
 from policies.capacity.trial import Trial
-from policies.stores import new_ticket
 from policies.stores.redis.client import RedisClient, Script
+from policies.tickets import new_ticket
 
 _SCRIPT = Script(files("policies.capacity").joinpath("exchange.lua").read_text("utf-8"))
 _KEYS = ("leader", "trial", "reports")

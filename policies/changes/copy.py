@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from policies.cache import BoundedCache
 from policies.changes.manual_bans import ManualBans
 from policies.changes.model import MAX_CHANGES, PROBATION, Change, Kind
-from policies.stores import Clock, wall_clock
+from policies.clock import Clock, wall_clock
 
 # Automatic bans that the store has yet to take. Beyond this the oldest is lifted.
 MAX_UNSTORED = 20_000

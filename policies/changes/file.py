@@ -20,7 +20,7 @@ from policies.changes.model import (
     News,
     Swap,
 )
-from policies.stores import Clock, wall_clock
+from policies.clock import Clock, wall_clock
 from policies.stores.sqlite import Tables, select_dict
 
 _SCHEMA = {

@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from sqlite3 import Connection
 
+from policies.clock import Clock, wall_clock
 from policies.outbox.model import LEASE, REMEMBERED_FOR, Full, Message, Taken
-from policies.stores import Clock, wall_clock
 from policies.stores.ledger import PAGE_SIZE, Cursor
 from policies.stores.sqlite import Tables, select_dict
 

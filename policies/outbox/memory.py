@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from heapq import nsmallest
 
+from policies.clock import Clock, wall_clock
 from policies.outbox.model import LEASE, Full, Message, Taken
-from policies.stores import Clock, wall_clock
 
 
 class MemoryOutbox:

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from importlib.resources import files
 from typing import Any
 
+from policies.clock import Clock
 from policies.outbox.model import LEASE, REMEMBERED_FOR, Full, Message, Taken
-from policies.stores import Clock
 from policies.stores.ledger import PAGE_SIZE, Cursor
 from policies.stores.redis.client import RedisClient, Script
 

@@ -1,39 +1,17 @@
 """Where buckets live: in this process, or in Redis with this process as its fallback."""
 
 import asyncio
-import secrets
-import time
 from collections.abc import Callable, Sequence
-from functools import cache
-from itertools import count
 from typing import Protocol
 
 from policies.model import Claim, LimitStatus, Pace, Plan, Rule, StoreError, Verdict
 from policies.stores.faults import Faults
 from policies.stores.ledger import Cursor, Ledger
 
-Clock = Callable[[], int]
 OnVerdict = Callable[[Verdict | StoreError], None]
 # Is told of units that reach a quota other than through a verdict. It gets the
 # quota's rule and subject, the units just added, all that it has used now, and its period's end.
 OnAdded = Callable[[Rule, str, int, int, int], None]
-
-_tickets = count()
-
-
-@cache
-def _process_name() -> str:
-    """Drawn at first use, so that processes forked after the import differ."""
-    return secrets.token_hex(6)
-
-
-def new_ticket() -> str:
-    """A name that no other process of the fleet will make."""
-    return f"{_process_name()}.{next(_tickets)}"
-
-
-def wall_clock() -> int:
-    return time.time_ns() // 1000
 
 
 def ignore_added(rule: Rule, subject: str, units: int, used: int, period_end: int) -> None:

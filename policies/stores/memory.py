@@ -11,15 +11,17 @@ from policies.algorithms.fixed_window import STATE, FixedWindow
 from policies.algorithms.pace import first_departure
 from policies.background import repeat
 from policies.cache import BoundedCache
+from policies.clock import Clock, wall_clock
 from policies.model import Claim, LimitStatus, Overloaded, Pace, Plan, Rule, Verdict
 from policies.periods import crosses_midnight
-from policies.stores import Clock, OnAdded, OnVerdict, ignore_added, new_ticket, wall_clock
+from policies.stores import OnAdded, OnVerdict, ignore_added
 from policies.stores.account_table import AccountTable
 from policies.stores.faults import Faults
 from policies.stores.journal import Journal
 from policies.stores.ledger import FOREVER, Cursor, LocalLedger
 from policies.stores.open_leases import OpenLeases
 from policies.stores.table import NEVER, PINNED, Table, label
+from policies.tickets import new_ticket
 
 # Two buckets for each of a million addresses, with room to spare.
 MAX_BUCKETS = 2_500_000

@@ -14,9 +14,10 @@ from itertools import islice
 
 from policies.accounts import owner_of
 from policies.background import repeat
+from policies.clock import Clock, wall_clock
 from policies.model import SECOND, Rule, StoreUnavailable
 from policies.rates import DAY
-from policies.stores import Clock, Store, wall_clock
+from policies.stores import Store
 from policies.stores.fleet.store import FleetStore
 from policies.stores.ledger import PAGE_SIZE
 from policies.stores.redis.client import RedisClient, Script

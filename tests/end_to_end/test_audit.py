@@ -11,8 +11,8 @@ import pytest
 from gateway.admin.trail import Trail
 from gateway.control import audit
 from policies.audit.model import PAGE, new_id
+from policies.clock import wall_clock
 from policies.model import StoreUnavailable
-from policies.stores import wall_clock
 from tests.support.gateway import command
 from tests.support.operators import FILE, GRANT, KEY, call, granted, losing_relay, trail
 from tests.support.waiting import until

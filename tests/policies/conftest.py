@@ -1,6 +1,6 @@
 import pytest
 
-from policies.stores import wall_clock
+from policies.clock import wall_clock
 from policies.stores.memory import MemoryStore
 from policies.stores.quota_file import QuotaFile
 from tests.support.redis import RedisServer

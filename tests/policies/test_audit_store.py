@@ -5,8 +5,8 @@ import pytest
 from policies.audit.file import FileAudit
 from policies.audit.model import ENTRY_KEPT_FOR, PAGE, Claim, new_id
 from policies.audit.redis import RedisAudit
+from policies.clock import wall_clock
 from policies.rates import DAY
-from policies.stores import wall_clock
 from policies.stores.redis.client import RedisClient
 from policies.stores.redis.link import parse_location
 

@@ -12,8 +12,8 @@ from policies.changes.file import FileChanges
 from policies.changes.follower import Follower
 from policies.changes.model import FOREVER, MAX_CHANGES, PAGE, PROBATION, Change, Full
 from policies.changes.redis import RedisChanges
+from policies.clock import wall_clock
 from policies.model import SECOND, StoreUnavailable
-from policies.stores import wall_clock
 from policies.stores.redis.client import RedisClient
 from policies.stores.redis.link import parse_location
 from tests.support.waiting import free_port, until

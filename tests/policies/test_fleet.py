@@ -7,8 +7,8 @@ import time
 import pytest
 
 from policies import receipts
+from policies.clock import wall_clock
 from policies.model import SECOND, Overloaded, Pace, StoreUnavailable
-from policies.stores import wall_clock
 from policies.stores.fleet.store import MAX_BACKLOG
 from policies.stores.redis.link import parse_location
 from tests.support.stores import (

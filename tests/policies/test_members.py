@@ -1,7 +1,7 @@
 """The list of the fleet's members, and what a process leaves behind in Redis."""
 
+from policies.clock import wall_clock
 from policies.model import SECOND
-from policies.stores import wall_clock
 from policies.stores.redis.members import Gateway
 
 PROCESSES, GATEWAYS = "test:{test}:v1:processes", "test:{test}:changes:v1:gateways"

@@ -15,9 +15,10 @@ from policies.changes.file import FileChanges
 from policies.changes.follower import Follower
 from policies.model import SECOND
 from policies.periods import ACCOUNT_DAY
-from policies.stores import admit, new_ticket
+from policies.stores import admit
 from policies.stores.memory import MemoryStore
 from policies.stores.quota_file import QuotaFile
+from policies.tickets import new_ticket
 from tests.support.stores import EPOCH, Clock, fleet_store, plan, quota
 
 HOUR, DAY = 3600, 86_400

@@ -8,8 +8,9 @@ import asyncio
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
+from policies.clock import Clock
 from policies.model import WIDTH, Plan
-from policies.stores import Clock, OnAdded
+from policies.stores import OnAdded
 from policies.stores.faults import Faults
 from policies.stores.fleet.batch import Adjustment, Batch, Unconfirmed, Window
 from policies.stores.redis.channel import (

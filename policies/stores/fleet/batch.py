@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from policies.model import Rule
 from policies.periods import Calendar
-from policies.stores import new_ticket
 from policies.stores.ledger import KEPT_FOR
 from policies.stores.redis.channel import CallId
+from policies.tickets import new_ticket
 
 Window = tuple[Rule, int]  # with the last instant that is sure to be in the same period
 

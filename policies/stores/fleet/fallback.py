@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from policies.accounts import NO_ACCOUNT, Account, owner_of
 from policies.cache import BoundedCache
+from policies.clock import Clock
 from policies.model import SECOND, WIDTH, Charge, Claim, Pace, Plan, Rule, Verdict
-from policies.stores import Clock
 from policies.stores.memory import MemoryStore
 from policies.stores.redis.channel import UNPACK
 

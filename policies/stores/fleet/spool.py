@@ -17,7 +17,7 @@ from typing import IO, NamedTuple
 
 import structlog
 
-from policies.stores import Clock
+from policies.clock import Clock
 from policies.stores.fleet import batch_file
 from policies.stores.fleet.adjustments import SENT_AT_ONCE, PendingAdjustments
 from policies.stores.fleet.batch import Batch

@@ -9,6 +9,7 @@ from typing import Literal
 import structlog
 
 from policies.background import repeat
+from policies.clock import Clock, wall_clock
 from policies.model import (
     Claim,
     LimitStatus,
@@ -19,7 +20,7 @@ from policies.model import (
     StoreUnavailable,
     Verdict,
 )
-from policies.stores import Clock, OnAdded, OnVerdict, ignore_added, new_ticket, wall_clock
+from policies.stores import OnAdded, OnVerdict, ignore_added
 from policies.stores.fleet.adjustments import PendingAdjustments
 from policies.stores.fleet.batch import Adjustment
 from policies.stores.fleet.fallback import LocalFallback
@@ -35,6 +36,7 @@ from policies.stores.redis.client import RedisClient
 from policies.stores.redis.ledger import RECORD_BEHIND, RedisLedger
 from policies.stores.redis.members import Members
 from policies.stores.redis.store import RedisStore
+from policies.tickets import new_ticket
 
 OnFailure = Literal["local", "allow", "deny"]
 

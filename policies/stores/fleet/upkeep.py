@@ -7,8 +7,8 @@ from pathlib import Path
 
 import structlog
 
+from policies.clock import Clock
 from policies.model import SECOND, StoreUnavailable
-from policies.stores import Clock
 from policies.stores.faults import Faults
 from policies.stores.quota_format import live_usage
 from policies.stores.redis.connection import Refused

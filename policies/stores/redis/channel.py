@@ -21,12 +21,13 @@ from redis.exceptions import RedisError
 
 from policies.batching import is_busy, soon
 from policies.cache import BoundedCache
+from policies.clock import Clock
 from policies.model import SECOND, StoreUnavailable
-from policies.stores import Clock, new_ticket
 from policies.stores.redis.client import RedisClient
 from policies.stores.redis.connection import Connection, Refused
 from policies.stores.redis.link import Link
 from policies.stores.redis.script import RESUME, SCRIPT, SHA
+from policies.tickets import new_ticket
 
 # A full call holds Redis for a few milliseconds. One byte numbers its operations.
 MAX_BATCH: Final = 256

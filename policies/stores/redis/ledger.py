@@ -9,8 +9,8 @@ from struct import Struct
 from typing import Any
 
 from policies.accounts import Account, Statement, owner_of
+from policies.clock import Clock
 from policies.model import MILLISECOND, StoreUnavailable
-from policies.stores import Clock, new_ticket
 from policies.stores.ledger import (
     FOREVER,
     KEPT_FOR,
@@ -26,6 +26,7 @@ from policies.stores.redis.channel import Channel
 from policies.stores.redis.client import RedisClient, Script
 from policies.stores.redis.connection import Refused
 from policies.stores.redis.store import encode
+from policies.tickets import new_ticket
 
 RECORD_BEHIND = "the record is behind"  # as while a cluster is moving our slot
 

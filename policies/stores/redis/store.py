@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from policies.cache import BoundedCache
+from policies.clock import Clock
 from policies.model import SECOND, WIDTH, Claim, LimitStatus, Pace, Plan, Rule
-from policies.stores import Clock, new_ticket
 from policies.stores.ledger import KEPT_FOR
 from policies.stores.redis.channel import (
     UNPACK,
@@ -21,6 +21,7 @@ from policies.stores.redis.channel import (
     Request,
 )
 from policies.stores.redis.members import Members
+from policies.tickets import new_ticket
 
 # Encoded operations hold a calendar's next boundaries, so they are not kept for long.
 _REENCODE_AFTER = 60 * SECOND
