@@ -11,7 +11,7 @@ from typing import Final, Protocol, cast
 
 import structlog
 
-from gateway.buffers import joined
+from gateway.buffers import cut, joined
 from gateway.http.errors import INTERNAL, HttpError, UpstreamError
 from gateway.http.fields import MAX_HEAD
 from gateway.http.framing import (
@@ -160,8 +160,9 @@ class UpstreamConnection(Writer):
                     return
                 decoder = self._decoder_for(head)
             if self._inspected and not (head and head.status == 101):
-                body, rest = decoder.feed(data[:_INSPECTED_A_STEP])
-                rest += data[_INSPECTED_A_STEP:]
+                data, later = cut(data, _INSPECTED_A_STEP)
+                body, rest = decoder.feed(data)
+                rest = joined(rest, later)
             else:
                 body, rest = decoder.feed(data)
             if decoder.done:
