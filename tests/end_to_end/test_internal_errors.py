@@ -41,7 +41,7 @@ async def start_faulty(origin, tmp_path):
         ("gateway.downstream.request_head", "HttpRequestParser"),
         ("gateway.identity.authenticator", "digest"),
         ("gateway.handlers.proxy", "monotonic"),
-        ("gateway.upstream.response_head", "HttpResponseParser"),
+        ("gateway.http.fields", "formatdate"),  # while the response is relayed, as it has no Date
     ],
 )
 async def test_an_internal_error_is_a_500(start_faulty, module, step):

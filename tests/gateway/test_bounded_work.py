@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.config.schema import Server
-from gateway.http import spelling
+from gateway.http import letters
 from gateway.http.errors import ClientError
 from gateway.http.escapes import percent_decoded
 from gateway.http.parameters import cookie_values, form_fields, form_values, query_values
@@ -43,7 +43,7 @@ def test_no_long_run_of_marks_is_sorted(monkeypatch, marks):
         lengths.append(len(text))
         return unicodedata.normalize(form, text)
 
-    monkeypatch.setattr(spelling, "normalize", normalize)
+    monkeypatch.setattr(letters, "normalize", normalize)
     assert fold_case("A" + "".join(mark * 16_000 for mark in marks))[0] == "a"
     assert max(lengths) <= 160
 
