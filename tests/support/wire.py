@@ -58,14 +58,18 @@ class Wire:
     def send(self, data):
         self.writer.write(data)
 
+    # Not wait_for: on Python 3.11 it loses a cancel that comes just as the read ends.
     async def read_until(self, marker):
-        return await asyncio.wait_for(self.reader.readuntil(marker), PATIENCE)
+        async with asyncio.timeout(PATIENCE):
+            return await self.reader.readuntil(marker)
 
     async def read_exactly(self, size):
-        return await asyncio.wait_for(self.reader.readexactly(size), PATIENCE)
+        async with asyncio.timeout(PATIENCE):
+            return await self.reader.readexactly(size)
 
     async def read_to_end(self):
-        return await asyncio.wait_for(self.reader.read(), PATIENCE)
+        async with asyncio.timeout(PATIENCE):
+            return await self.reader.read()
 
     async def head(self):
         return Message(await self.read_until(b"\r\n\r\n"))
