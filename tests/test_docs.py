@@ -23,7 +23,6 @@ from gateway.config.advice import warnings
 from gateway.config.conditions import Condition
 from gateway.config.loading import load
 from gateway.config.section import Section
-from gateway.identity.provider import IdentityProvider
 from gateway.telemetry.stats import ERROR_EVENTS
 from policies.stores.faults import Fault
 from tests.support.origin import always, response_bytes
@@ -161,7 +160,9 @@ def literal_events():
 
 
 def test_the_tables_of_log_events_have_exactly_those_that_are_logged():
-    services = [provider.service for provider in IdentityProvider.__subclasses__()]
+    # From the source, since a compiled class does not show its attributes' defaults.
+    identity = "".join(path.read_text() for path in (ROOT / "gateway/identity").glob("*.py"))
+    services = re.findall(r'^    service = "(\w+)"', identity, re.MULTILINE)
     computed = {
         *get_args(Fault),
         *ERROR_EVENTS,

@@ -89,16 +89,19 @@ class ResponseHead:
         lines = _lines(head) or _lines(_repaired(head))
         if not lines:
             raise UpstreamError("its head has a line that is not a field")
-        self.length: int | None = None
+        length: int | None = None
         relayed, taken = [lines[0][8:]], [lines[0]]
         for index in range(1, len(lines) - 1):
             name = _known_name(line := lines[index])
             (taken if name in _TAKEN_OUT else relayed).append(line)
             if name == _LENGTH:
-                self._read_length(line[len(_LENGTH) + 1 :].strip())
+                if length is not None:
+                    raise UpstreamError("it has Content-Length twice")
+                length = _length(line)
         taken_out = _INTERPRETED[b"\n".join(taken)]
-        if taken_out.chunked and self.length is not None:
+        if taken_out.chunked and length is not None:
             raise UpstreamError("it has both Content-Length and Transfer-Encoding")
+        self.length = length
         self.status = taken_out.status
         self.keep_alive = taken_out.keep_alive
         self.chunked = taken_out.chunked
@@ -109,13 +112,6 @@ class ResponseHead:
         self.lines = b"\n".join(relayed)
         if taken_out.named:
             self.lines = without_fields(self.lines, taken_out.named)
-
-    def _read_length(self, value: bytes) -> None:
-        if self.length is not None:
-            raise UpstreamError("it has Content-Length twice")
-        if not value.isdigit() or len(value) > _MOST_DIGITS:
-            raise UpstreamError("its Content-Length is not a valid length")
-        self.length = int(value)
 
     def get(self, name: str) -> str | None:
         """A field's first value."""
@@ -144,6 +140,13 @@ def _known_name(line: bytes) -> bytes:
         if length < len(line) and line[length] == _COLON:
             return line[:length].lower()
     return b""
+
+
+def _length(line: bytes) -> int:
+    value = line[len(_LENGTH) + 1 :].strip()
+    if not value.isdigit() or len(value) > _MOST_DIGITS:
+        raise UpstreamError("its Content-Length is not a valid length")
+    return int(value)
 
 
 def _repaired(head: bytes) -> bytes:
